@@ -1,0 +1,68 @@
+"""The one exception that every layer raises to refuse or fail a call."""
+
+from enum import StrEnum, auto
+
+
+class Code(StrEnum):
+    """Clients branch on these words, so a released one never changes."""
+
+    DAMAGED_BODY = auto()
+    UNAUTHORIZED = auto()
+    FORBIDDEN = auto()
+    NOT_FOUND = auto()
+    UNKNOWN_OP = auto()
+    METHOD_NOT_ALLOWED = auto()
+    BODY_TOO_LARGE = auto()
+    UNPACKED_TOO_LARGE = auto()
+    RESULT_TOO_LARGE = auto()
+    UNSUPPORTED_FORMAT = auto()
+    UNKNOWN_TENSOR = auto()
+    MISSING_TENSOR = auto()
+    DUPLICATE_TENSOR = auto()
+    UNKNOWN_PARAMETER = auto()
+    INVALID_PARAMETER = auto()
+    INVALID_DTYPE = auto()
+    INVALID_SHAPE = auto()
+    INVALID_VALUE = auto()
+    INDEX_OUT_OF_RANGE = auto()
+    DEVICE_UNAVAILABLE = auto()
+    QUEUE_FULL = auto()
+    MEMORY_FULL = auto()
+    WORKER_DIED = auto()
+    INTERNAL_ERROR = auto()
+    STARTING = auto()
+    DRAINING = auto()
+    DEADLINE_EXCEEDED = auto()
+
+
+class Problem(Exception):
+    """`detail` says what was found and what is needed; `field` names what is at fault."""
+
+    def __init__(self, code: Code, detail: str, field: str | None = None) -> None:
+        super().__init__(code, detail, field)
+        self.code = code
+        self.detail = detail
+        self.field = field
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+class SetupError(Exception):
+    """A fault that the operator must mend: printed as one line, with no traceback."""
+
+
+def excerpt(value: object) -> str:
+    """A caller's value, quoted and cut to a length that suits a message."""
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def in_units(count: int) -> str:
+    """A number of bytes as people read it."""
+    if count >= 1 << 70:
+        return "more than 1024 EiB"
+    power = max(count.bit_length() - 1, 0) // 10
+    if power == 0:
+        return f"{count} bytes"
+    return f"{count / 1024**power:.4g} {'KMGTPE'[power - 1]}iB"

@@ -1,0 +1,63 @@
+"""The tuned CPU back end: Numba kernels, vectorised by hand and run on our own threads."""
+
+import numpy as np
+
+from app.kernels.cpu import classes, copying, gather, indices, matmul, scatter, softmax
+from app.kernels.cpu.lang import compile_ahead
+from app.kernels.cpu.team import Team
+from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.numpy import grouping as plain_grouping
+from app.kernels.numpy import indexing as plain_indexing
+from app.tensors import INT64, Array, DType, Shape
+
+
+def warm_up() -> None:
+
+    compile_ahead()
+    matmul.keep_blas_on_one_thread()
+
+
+class CpuBackend:
+    def __init__(self, resources: Resources) -> None:
+        self._team = Team(resources)
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return self._team.empty(shape, dtype)
+
+    def copy(self, source: Array, target: Array) -> None:
+        copying.copy(self._team, source, target)
+
+    def bounds(self, index: Array) -> tuple[int, int]:
+        if index.dtype != INT64:
+            return int(index.min()), int(index.max())
+        return indices.survey(self._team, index)[:2]
+
+    def locate(
+        self, index: Array, space: Shape, axis: int, shape: Shape, ignore: int | None
+    ) -> Array:
+        return plain_indexing.locate(self._team.memory, index, space, axis, shape, ignore)
+
+    def gather(self, x: Array, index: Array, out: Array, padded: bool = False) -> None:
+        gather.gather(self._team, x, index, out, padded)
+
+    def scatter(self, job: Scatter) -> None:
+        scatter.scatter(self._team, job)
+
+    def softmax(self, job: Softmax) -> None:
+        softmax.dense(self._team, job)
+
+    def grouped_softmax(self, job: Softmax, keys: Array) -> None:
+        softmax.grouped(self._team, job, keys)
+
+    def duplicates(self, keys: Array) -> Classes | None:
+        return classes.duplicates(self._team, keys)
+
+    def rank(self, ids: Array) -> tuple[Classes, Array]:
+        if ids.size == 0 or not np.can_cast(ids.dtype, INT64):
+            return plain_grouping.rank(self._team.memory, ids)
+        keys = self.empty(ids.shape, INT64)
+        self.copy(ids, keys)
+        return classes.rank(self._team, keys)
+
+    def matmul(self, a: Array, b: Array, out: Array) -> None:
+        matmul.matmul(self._team, a, b, out)

@@ -1,0 +1,173 @@
+"""Putting rows with equal keys together, by stable counting sorts."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from app.kernels.cpu.gather import gather
+from app.kernels.cpu.indices import survey
+from app.kernels.cpu.lang import FLAG, Bytes, Indices, Work, claims, inline, kernel, prefetch
+from app.kernels.cpu.team import CHUNK, Team, pieces
+from app.tensors import Array
+
+_DIGIT_BITS = 11
+_AHEAD = 16
+
+
+class Groups(NamedTuple):
+    """Group g is the rows `order[offsets[g]:offsets[g + 1]]`; with no order, that range itself."""
+
+    offsets: Array
+    order: Array | None
+
+
+@inline
+def row_at(order: Indices, place: int) -> int:
+    return order[place] if order else place
+
+
+def taken(team: Team, values: Array, order: Array) -> Array:
+    """`values[order]` for 1-D arrays."""
+    out = team.empty(order.shape, values.dtype)
+    gather(team, values.reshape(1, -1, 1), order.reshape(1, -1, 1), out.reshape(1, -1, 1))
+    return out
+
+
+def by_position(team: Team, positions: Array, count: int, ascending: bool) -> Groups:
+    """One group, perhaps empty, for each of the `count` values that `positions` may hold."""
+    if not ascending:
+        return _counting_sort(team, positions, None, count, 0, 0, -1)
+    offsets = team.empty((count + 1,))
+    team.launch(
+        _find_offsets, positions.size // CHUNK + 1, positions, positions.size, count, offsets
+    )
+    return Groups(offsets, None)
+
+
+def by_keys(team: Team, keys: Array) -> Groups:
+    """A group for each distinct column of `keys` (k, n), n > 0, in lexicographic order."""
+    rank, count = keys.shape
+    starts = team.empty((count + 1,), np.dtype(bool))
+    order = None
+    if mark_starts(team, keys, None, starts):
+        for key in keys[::-1]:
+            offsets, order = _sort_by(team, key, order)
+        if rank == 1 and offsets is not None:
+            return Groups(offsets[np.append(True, offsets[1:] != offsets[:-1])], order)
+        mark_starts(team, keys, order, starts)
+    team.memory.require(8 * int(np.count_nonzero(starts)))
+    return Groups(np.flatnonzero(starts), order)
+
+
+def mark_starts(team: Team, keys: Array, order: Array | None, starts: Array) -> bool:
+    """Mark the n + 1 places where a new key begins or all end. True if the keys ever descend."""
+    rank, count = keys.shape
+    starts[0] = starts[count] = True
+    return team.launch(_mark_starts, pieces(count, CHUNK), keys, rank, count, order, starts)
+
+
+def _sort_by(team: Team, key: Array, order: Array | None) -> tuple[Array | None, Array | None]:
+    """Refine `order` by one key. The offsets of its values come too, if one pass was enough."""
+    least, greatest, _ = survey(team, key)
+    spread = greatest - least + 1
+    if spread <= max(2 * key.size, 1 << _DIGIT_BITS):
+        return _counting_sort(team, key, order, spread, least, 0, -1)
+    for shift in range(0, (spread - 1).bit_length(), _DIGIT_BITS):
+        digits = min(1 << _DIGIT_BITS, 1 << 64 - shift)
+        order = _counting_sort(team, key, order, digits, least, shift, digits - 1).order
+    return None, order
+
+
+def _counting_sort(
+    team: Team, key: Array, order: Array | None, buckets: int, least: int, shift: int, mask: int
+) -> Groups:
+    """A stable sort gives one answer, so here the blocks may follow the thread count."""
+    count = key.size
+    if order is not None:
+        key = taken(team, key, order)
+    blocks = max(min(team.threads, count // max(buckets, CHUNK)), 1)
+    cursors = team.empty((blocks, buckets))
+    offsets, sorted_order = team.empty((buckets + 1,)), team.empty((count,))
+    shared = (key, count, pieces(count, blocks), least, shift, mask, cursors, buckets)
+    team.launch(_count_digits, blocks, *shared)
+    team.launch(_accumulate_counts, 1, cursors, blocks, buckets, offsets)
+    team.launch(_place_rows, blocks, *shared, order, sorted_order)
+    return Groups(offsets, sorted_order)
+
+
+@kernel
+def _find_offsets(work: Work, ids: Indices, count: int, groups: int, offsets: Indices) -> None:
+    """A thread owns the offsets that fall in its run of sorted ids."""
+    for chunk in claims(work):
+        start = chunk * CHUNK
+        group = ids[start - 1] + 1 if start else 0
+        for i in range(start, min(start + CHUNK, count + 1)):
+            reached = ids[i] if i < count else groups
+            while group <= reached:
+                offsets[group] = i
+                group += 1
+
+
+@kernel
+def _mark_starts(
+    work: Work, keys: Indices, rank: int, count: int, order: Indices, starts: Bytes
+) -> None:
+    """Stops early once any thread has seen a descent."""
+    for chunk in claims(work):
+        if work[FLAG]:
+            break
+        first, stop = max(chunk * CHUNK, 1), min((chunk + 1) * CHUNK, count)
+        for i in range(first, stop):
+            starts[i] = 0
+        descents = 0
+        for row in range(rank):
+            key = keys + row * count
+            for i in range(first, stop):
+                previous, current = key[row_at(order, i - 1)], key[row_at(order, i)]
+                descents += (starts[i] == 0) & (current < previous)
+                starts[i] = (starts[i] != 0) | (current != previous)
+        if descents:
+            work[FLAG] = 1
+
+
+@kernel
+def _count_digits(
+    work: Work, key: Indices, count: int, block_size: int,
+    least: int, shift: int, mask: int, cursors: Indices, buckets: int,
+) -> None:  # fmt: skip
+    for block in claims(work):
+        counts = cursors + block * buckets
+        for bucket in range(buckets):
+            counts[bucket] = 0
+        for i in range(block * block_size, min((block + 1) * block_size, count)):
+            counts[(key[i] - least) >> shift & mask] += 1
+
+
+@kernel
+def _accumulate_counts(
+    work: Work, cursors: Indices, blocks: int, buckets: int, offsets: Indices
+) -> None:
+    total = 0
+    for bucket in range(buckets):
+        offsets[bucket] = total
+        for block in range(blocks):
+            count = cursors[block * buckets + bucket]
+            cursors[block * buckets + bucket] = total
+            total += count
+    offsets[buckets] = total
+
+
+@kernel
+def _place_rows(
+    work: Work, key: Indices, count: int, block_size: int, least: int, shift: int, mask: int,
+    cursors: Indices, buckets: int, order: Indices, sorted_order: Indices,
+) -> None:  # fmt: skip
+    for block in claims(work):
+        cursor = cursors + block * buckets
+        stop = min((block + 1) * block_size, count)
+        for i in range(block * block_size, stop):
+            if i + _AHEAD < stop:
+                prefetch(sorted_order + cursor[(key[i + _AHEAD] - least) >> shift & mask], 1)
+            digit = (key[i] - least) >> shift & mask
+            sorted_order[cursor[digit]] = row_at(order, i)
+            cursor[digit] += 1

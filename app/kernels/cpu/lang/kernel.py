@@ -1,0 +1,130 @@
+"""The `@kernel` decorator. A kernel's annotations are its signature, with one free dtype.
+
+So there is one compilation for each kernel and dtype, whatever the ranks, flags or missing
+arguments of a call, and all that float32 needs can be compiled ahead.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args
+
+import numba
+import numpy as np
+from numba import types
+
+from app.kernels.cpu.lang import cache
+from app.kernels.cpu.lang.types import PointerType, real_of, wide_of
+from app.memory import Memory
+from app.tensors import name_of
+
+# Pointers, each with the rule that gives its element type from the kernel's dtype.
+Values = Annotated[Any, lambda dtype: dtype]
+Reals = Annotated[Any, real_of]
+Wides = Annotated[Any, wide_of]
+Indices = Annotated[Any, lambda dtype: "int64"]
+Bytes = Annotated[Any, lambda dtype: "uint8"]
+Words = Annotated[Any, lambda dtype: "uint32"]
+# Values that are only moved, so that all dtypes of one size share a compilation.
+Items = Annotated[Any, lambda dtype: dtype]
+
+OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SCALARS = {int: types.int64, bool: types.boolean}
+_KERNELS: list["Kernel"] = []
+
+
+class Local(NamedTuple):
+    """In place of an array: this many elements of working memory for each thread."""
+
+    size: int
+
+
+def inline(function: Function) -> Function:
+    """A helper of kernels."""
+    helper = numba.njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)(function)
+    return cast(Function, helper)
+
+
+class Kernel:
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._kinds = list(inspect.get_annotations(function).values())[:-1]
+        self._dispatcher: Any = None
+        self.compiled: dict[str, tuple[Callable[..., None], list[str | None]]] = {}
+
+    @property
+    def usual_dtypes(self) -> tuple[str, ...]:
+        """What calls on float32 values and their indices use."""
+        if Items in self._kinds:
+            return ("uint32", "uint64")
+        return ("float32",) if Values in self._kinds else ("int64",)
+
+    def bind(self, dtype: str, args: Sequence[Any], memory: Memory) -> Callable[[], None]:
+        """One thread's call, with its own `Local` arrays."""
+        entry, elements = self.compiled[dtype]
+        arrays, native = [], []
+        for arg, element, kind in zip(args, elements, self._kinds, strict=True):
+            if element is None or arg is None:
+                native.append(0 if arg is None else arg)
+                continue
+            array = memory.empty((arg.size,), np.dtype(element)) if type(arg) is Local else arg
+            found = f"uint{8 * array.itemsize}" if kind is Items else name_of(array.dtype)
+            if not (found == element or kind is Bytes):
+                raise TypeError(f"{self._function.__name__} got {found} for {element}")
+            if not array.flags.c_contiguous:
+                raise TypeError(f"{self._function.__name__} got an array that is not contiguous")
+            arrays.append(array)
+            native.append(array.ctypes.data)
+        # The default argument keeps the arrays alive for as long as their addresses are in use.
+        return lambda alive=arrays: entry(*native)  # type: ignore[misc]
+
+    def dtype_of(self, args: Sequence[Any]) -> str:
+        for arg, kind in zip(args, self._kinds, strict=True):
+            if kind is Values and isinstance(arg, np.ndarray):
+                return name_of(arg.dtype)
+            if kind is Items and isinstance(arg, np.ndarray):
+                return f"uint{8 * arg.itemsize}"
+        return "int64"
+
+    def compile(self, dtype: str, wait: bool = True) -> None:
+        """Load the code for this dtype from the cache, or compile it."""
+        elements = [None if kind in _SCALARS else get_args(kind)[1](dtype) for kind in self._kinds]
+        signature = tuple(
+            PointerType(element) if element else _SCALARS[kind]
+            for element, kind in zip(elements, self._kinds, strict=True)
+        )
+        try:
+            with cache.locked(self._function.__name__, wait):
+                if self._dispatcher is None:
+                    numba.config.CACHE_DIR = str(cache.directory())
+                    self._dispatcher = numba.njit(cache=True, **OPTIONS)(self._function)
+                entry = self._dispatcher.compile(signature)
+        except BlockingIOError:
+            raise
+        except cache.FAULTS as error:
+            logging.getLogger(__name__).warning(
+                "the kernel cache in %s failed (%r); if this repeats, delete that folder",
+                cache.directory(),
+                error,
+            )
+            entry = numba.njit(**OPTIONS)(self._function).compile(signature)
+        self.compiled[dtype] = (entry, elements)
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
+    _KERNELS.append(Kernel(function))
+    return _KERNELS[-1]
+
+
+def compile_ahead() -> None:
+    """Prepare every kernel for float32. Workers that start together share the compiling."""
+    for wait in (False, True):
+        for each in _KERNELS:
+            for dtype in each.usual_dtypes:
+                if dtype not in each.compiled:
+                    with suppress(BlockingIOError):
+                        each.compile(dtype, wait)

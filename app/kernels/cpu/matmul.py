@@ -1,0 +1,50 @@
+"""Matrix products: BLAS on one thread for each tile, and our threads over the tiles.
+
+BLAS's own threads would spin against ours after each call, and could not be cancelled.
+"""
+
+from functools import cache
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from app.kernels.cpu.team import Team, pieces
+from app.tensors import FLOAT64, Array
+
+# Each tile packs its operands anew, so tiles are large, and small products are not cut at all.
+_TILE = 512
+_WORTH_CUTTING = 1 << 23
+_FEW_TILES = 4
+_DEPTH_STEP = 1 << 12
+_MOST_DEPTHS = 32
+
+
+@cache
+def keep_blas_on_one_thread() -> None:
+    threadpool_limits(1, user_api="blas")
+
+
+def matmul(team: Team, a: Array, b: Array, out: Array) -> None:
+    keep_blas_on_one_thread()
+    if not out.flags.c_contiguous:
+        a, b, out = b.T, a.T, out.T
+    (rows, depth), columns = a.shape, b.shape[1]
+    most = max(rows * columns * depth // _WORTH_CUTTING, 1)
+    down = min(pieces(rows, _TILE), most)
+    across = min(pieces(columns, _TILE), pieces(most, down))
+    # A small result of a long contraction is shared out along that instead.
+    deep = min(pieces(depth, _DEPTH_STEP), _MOST_DEPTHS, most) if down * across < _FEW_TILES else 1
+    partials = team.empty((deep, rows, columns), out.dtype) if deep > 1 else out[None]
+
+    def part(number: int, parts: int, size: int) -> slice:
+        return slice(number * size // parts, (number + 1) * size // parts)
+
+    def multiply_tile(tile: int) -> None:
+        layer, place = divmod(tile, down * across)
+        i, j = part(place // across, down, rows), part(place % across, across, columns)
+        k = part(layer, deep, depth)
+        np.matmul(a[i, k], b[k, j], out=partials[layer, i, j])
+
+    team.each(multiply_tile, max(deep, 1) * down * across)
+    if deep > 1:
+        out[...] = partials.sum(axis=0, dtype=FLOAT64)

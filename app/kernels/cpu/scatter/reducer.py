@@ -1,0 +1,66 @@
+"""The arithmetic of sum, mean, max and min, shared by the row and the lane kernels.
+
+The sources of a position are first folded into a value and a count: their sum and number, or their
+extreme and its ties. A minimum is kept mirrored, as a maximum. `finish` then brings in `base`.
+"""
+
+from app.kernels.cpu.lang import Values, Vec, inline, like, load, mirror, select, store, widen
+from app.kernels.interface import Scatter
+
+# The bits of a kernel's `rule`.
+MEAN, EXTREME, MINIMUM, INCLUDE_SELF, SPLIT_TIES, COUNTING = (1 << bit for bit in range(6))
+
+_RULES = {"sum": 0, "mean": MEAN, "max": EXTREME, "min": EXTREME | MINIMUM}
+
+
+def rule_of(job: Scatter) -> int:
+    rule = _RULES.get(job.reduce, 0) | INCLUDE_SELF * job.include_self | SPLIT_TIES * job.split_ties
+    plain_sum = job.reduce == "sum" and (job.include_self or job.base is None)
+    return rule | COUNTING * (not plain_sum)
+
+
+@inline
+def wins(value: Vec, best: Vec) -> Vec:
+    """Whether a value ties with the extreme that it took part in. Any NaN does."""
+    return (value == best) | (value != value)
+
+
+@inline
+def contest(best: Vec, ties: Vec, value: Vec, weight: Vec) -> tuple[Vec, Vec]:
+    """The maximum and its ties, after a value that counts `weight` times."""
+    winner = select((value > best) | (value != value), value, best)
+    return winner, select(wins(best, winner), ties, 0) + select(wins(value, winner), weight, 0)
+
+
+@inline
+def finish(
+    rule: int, value: Vec, count: Vec, at: int, left: int,
+    base: Values, out: Values, grad_out: Values, grad_base: Values,
+) -> tuple[Vec, Vec]:  # fmt: skip
+    """Write `out` and `grad_base`. Returns the result and each counted source's gradient."""
+    own = widen(load(base + at, left, 0)) if base else like(value, 0)
+    untouched = count == 0
+    own_weight = like(value, 0)
+    if rule & INCLUDE_SELF:
+        own_weight = like(value, 1)
+        if rule & EXTREME:
+            contender = mirror(own, rule & MINIMUM != 0)
+            value, count = contest(value, count, contender, own_weight)
+            own_weight = select(wins(contender, value), own_weight, 0)
+        else:
+            value, count = value + own, count + 1
+    result = value / count if rule & MEAN else mirror(value, rule & MINIMUM != 0)
+    if rule & COUNTING:
+        result = select(untouched, own, result)
+        own_weight = select(untouched, 1, own_weight)
+    if out:
+        store(out + at, left, result)
+
+    share = like(value, 0)
+    if grad_out:
+        share = widen(load(grad_out + at, left, 0))
+        if rule & MEAN or (rule & EXTREME and rule & SPLIT_TIES):
+            share = share / select(untouched, 1, count)
+        if grad_base:
+            store(grad_base + at, left, select(own_weight == 0, 0, share))
+    return result, share

@@ -1,0 +1,98 @@
+"""Cutting groups of rows into chunks of about equal work.
+
+Small groups share a chunk, and a long one is split into parts. The cuts follow from the input
+alone, and parts merge in order, so that no result depends on the number of threads.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from app.kernels.cpu.lang import Indices, Work, inline, kernel
+from app.kernels.cpu.team import Team, pieces
+from app.tensors import Array
+
+# A chunk is a row of these: a range of groups, a range of places, and its number among the parts.
+FIRST_GROUP, END_GROUP, FIRST_PLACE, END_PLACE, PART = range(5)
+FIELDS = 5
+WHOLE = -1
+
+
+class Schedule(NamedTuple):
+    chunks: Array
+    # The chunks that are parts of split groups, and where each split group begins among them.
+    parts: Array
+    first_parts: Array
+
+    @classmethod
+    def of(cls, chunks: Array) -> "Schedule":
+        parts = chunks[chunks[:, PART] != WHOLE]
+        if len(parts) == 0:
+            return cls(chunks, parts, parts[:, PART])
+        return cls(chunks, parts, np.flatnonzero(np.diff(parts[:, FIRST_GROUP], prepend=-1)))
+
+    @property
+    def part_counts(self) -> Array:
+        return np.diff(self.first_parts, append=len(self.parts))
+
+
+def of_groups(team: Team, offsets: Array, chunk_rows: int, part_rows: int) -> Schedule:
+    groups, rows = len(offsets) - 1, int(offsets[-1])
+    chunks = team.empty((3 * pieces(rows, part_rows) + (rows + groups) // chunk_rows + 1, FIELDS))
+    used = np.zeros(1, np.int64)
+    team.launch(_cut, 1, offsets, groups, chunk_rows, part_rows, chunks, used)
+    return Schedule.of(chunks[: used[0]])
+
+
+def of_equal_groups(groups: int, length: int, chunk_rows: int, part_rows: int) -> Schedule:
+    if length <= part_rows:
+        step = max(chunk_rows // length, 1)
+        first = np.arange(0, groups, step)
+        end = np.minimum(first + step, groups)
+        columns = [first, end, first * length, end * length, np.full_like(first, WHOLE)]
+    else:
+        each = pieces(length, part_rows)
+        part = np.arange(groups * each)
+        group, size = part // each, pieces(length, each)
+        start = group * length + part % each * size
+        columns = [group, group + 1, start, np.minimum(start + size, (group + 1) * length), part]
+    return Schedule.of(np.stack(columns, axis=1))
+
+
+@inline
+def places_of(chunk: Indices, offsets: Indices, length: int, group: int) -> tuple[int, int]:
+    """The places of a group that lie in this chunk. With no offsets, groups have one length."""
+    start = offsets[group] if offsets else group * length
+    end = offsets[group + 1] if offsets else start + length
+    return max(start, chunk[FIRST_PLACE]), min(end, chunk[END_PLACE])
+
+
+@inline
+def _append(
+    chunks: Indices, used: Indices, group: int, end_group: int, place: int, end: int, part: int
+) -> None:
+    chunk = chunks + used[0] * FIELDS
+    chunk[FIRST_GROUP], chunk[END_GROUP] = group, end_group
+    chunk[FIRST_PLACE], chunk[END_PLACE], chunk[PART] = place, end, part
+    used[0] += 1
+
+
+@kernel
+def _cut(
+    work: Work, offsets: Indices, groups: int, chunk_rows: int, part_rows: int,
+    chunks: Indices, used: Indices,
+) -> None:  # fmt: skip
+    first = parts = 0
+    for group in range(groups):
+        start, end = offsets[group], offsets[group + 1]
+        if end - start > part_rows:
+            if first < group:
+                _append(chunks, used, first, group, offsets[first], start, WHOLE)
+            for place in range(start, end, part_rows):
+                _append(chunks, used, group, group + 1, place, min(place + part_rows, end), parts)
+                parts += 1
+            first = group + 1
+        # A group costs about a row even when it is empty.
+        elif end - offsets[first] + group + 1 - first >= chunk_rows or group + 1 == groups:
+            _append(chunks, used, first, group + 1, offsets[first], end, WHOLE)
+            first = group + 1

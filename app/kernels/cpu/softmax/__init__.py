@@ -1,0 +1,97 @@
+"""Softmax: picks the kernel and the tile, and merges the slices that were split."""
+
+from typing import Any
+
+import numpy as np
+
+from app.kernels.cpu import grouping, schedule
+from app.kernels.cpu.grouping import Groups
+from app.kernels.cpu.lang import LANES, Indices, Items, Local, Work, claims, kernel
+from app.kernels.cpu.softmax.across import softmax_across
+from app.kernels.cpu.softmax.along import softmax_along
+from app.kernels.cpu.softmax.formulas import RESUME, STREAMING, SUMMARY, form_of, merged
+from app.kernels.cpu.team import CHUNK, Team, pieces, rows_in_chunk, worth_streaming
+from app.kernels.interface import Softmax
+from app.tensors import FLOAT64, Array
+
+# The most elements of a slice that are held between the passes over it.
+_HELD_ALONG = 1 << 17
+_HELD_ACROSS = 1 << 16
+_NARROWEST_TILE, _WIDEST_TILE = 64, 256
+_LINE_BYTES = 64
+
+
+def dense(team: Team, job: Softmax) -> None:
+    outer, length, width = job.x.shape
+    _normalise(team, job.reshaped((outer * length, width)), None, length)
+
+
+def grouped(team: Team, job: Softmax, keys: Array) -> None:
+    groups = grouping.by_keys(team, keys)
+    longest = int(np.diff(groups.offsets).max())
+    if job.x.shape[1] > 1 or groups.order is None:
+        _normalise(team, job, groups, longest)
+        return
+
+    # Single elements are sorted first, so that vectors can lie along their slices.
+    order, flat = groups.order, job.reshaped((-1,))
+    x, grad_out = (
+        a if a is None else grouping.taken(team, a, order) for a in (flat.x, flat.grad_out)
+    )
+    out, grad_x = (
+        a if a is None else team.empty(a.shape, a.dtype) for a in (flat.out, flat.grad_x)
+    )
+    assert x is not None
+    in_order = job._replace(x=x, out=out, grad_out=grad_out, grad_x=grad_x).reshaped((-1, 1))
+    _normalise(team, in_order, Groups(groups.offsets, None), longest)
+    for result, target in ((out, job.out), (grad_x, job.grad_x)):
+        if target is not None:
+            team.launch(_put_back, pieces(order.size, CHUNK), result, order, order.size, target)
+
+
+@kernel
+def _put_back(work: Work, values: Items, order: Indices, count: int, target: Items) -> None:
+    for chunk in claims(work):
+        for place in range(chunk * CHUNK, min((chunk + 1) * CHUNK, count)):
+            target[order[place]] = values[place]
+
+
+def _normalise(team: Team, job: Softmax, groups: Groups | None, longest: int) -> None:
+    """For (rows, width) arrays. With no groups, every `longest` rows are one."""
+    rows, width = job.x.shape
+    offsets, order = groups or (None, None)
+    row_bytes = width * job.x.itemsize
+    extra: tuple[Any, ...]
+    if width == 1:
+        chosen, tile, part_rows = softmax_along, 1, _HELD_ALONG
+        extra = (Local(min(longest, part_rows) + LANES),)
+        whole_lines = groups is None and (longest % LANES == 0 or longest >= 64 * LANES)
+    else:
+        fitting = _HELD_ACROSS // longest // _NARROWEST_TILE * _NARROWEST_TILE
+        tile = min(width, max(min(fitting, _WIDEST_TILE), _NARROWEST_TILE))
+        pitch = pieces(tile, LANES) * LANES
+        chosen, part_rows = softmax_across, _HELD_ACROSS // pitch
+        # Rows a power of two apart would compete for a few sets of the cache.
+        pitch += 2 * LANES * (pitch % _NARROWEST_TILE == 0)
+        held = Local(min(longest, part_rows) * pitch)
+        extra = (order, width, tile, pitch, held, held, held, Local(4 * pitch))
+        in_sequence = order is None and tile == width
+        whole_lines = row_bytes % _LINE_BYTES == 0 or (in_sequence and width % LANES == 0)
+
+    chunk_rows = rows_in_chunk(tile)
+    if offsets is None:
+        plan = schedule.of_equal_groups(rows // longest, longest, chunk_rows, part_rows)
+    else:
+        plan = schedule.of_groups(team, offsets, chunk_rows, part_rows)
+    form = form_of(job) | STREAMING * (whole_lines and worth_streaming(job.x))
+    summaries = team.empty((len(plan.parts), SUMMARY, width), FLOAT64)
+
+    def launch(chunks: Array, form: int, summaries: Array) -> None:
+        team.launch(
+            chosen, len(chunks) * pieces(width, tile), chunks, offsets, longest, form,
+            job.x, job.grad_out, job.out, job.grad_x, summaries, *extra,
+        )  # fmt: skip
+
+    launch(plan.chunks, form, summaries)
+    if len(plan.parts):
+        launch(plan.parts, form | RESUME, merged(summaries, plan, form))

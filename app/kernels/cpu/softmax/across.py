@@ -1,0 +1,148 @@
+"""Softmax down the columns of groups of rows. Vectors lie across the slices."""
+
+import math
+
+from app.kernels.cpu.grouping import row_at
+from app.kernels.cpu.lang import (
+    LANES,
+    Indices,
+    Reals,
+    Values,
+    Wides,
+    Work,
+    claims,
+    kernel,
+    like,
+    load,
+    prefetch,
+    store,
+    widen,
+)
+from app.kernels.cpu.schedule import (
+    END_GROUP,
+    END_PLACE,
+    FIELDS,
+    FIRST_GROUP,
+    PART,
+    WHOLE,
+    places_of,
+)
+from app.kernels.cpu.softmax.formulas import (
+    GRADIENT,
+    LOG,
+    PULL,
+    RESUME,
+    RUN,
+    SAVED,
+    SUMMARY,
+    TIES,
+    TOP,
+    TOTAL,
+    absorb,
+    emit,
+    factors,
+    higher,
+    origin,
+)
+
+_ROWS_AHEAD = 8
+
+
+@kernel
+def softmax_across(
+    work: Work, chunks: Indices, offsets: Indices, length: int, form: int,
+    x: Values, grad_out: Values, out: Values, grad_x: Values, summaries: Wides,
+    order: Indices, width: int, tile: int, pitch: int,
+    values: Reals, grads: Reals, terms: Reals, columns: Reals,
+) -> None:  # fmt: skip
+    """A thread owns a tile of columns in whole groups, or in a part of a long one.
+
+    The tile is copied into rows `pitch` apart, so that memory is read and written row by row, once,
+    however far apart the rows lie. `columns` holds four numbers for each column.
+    """
+    tiles = (width + tile - 1) // tile
+    tops, scales, log_sums, pulls = (
+        columns,
+        columns + pitch,
+        columns + 2 * pitch,
+        columns + 3 * pitch,
+    )
+    zero = load(x, 0, 0)
+    for number in claims(work):
+        chunk = chunks + number // tiles * FIELDS
+        left = number % tiles * tile
+        span = min(tile, width - left)
+        summary = summaries + (chunk[PART] * SUMMARY * width + left)
+        for group in range(chunk[FIRST_GROUP], chunk[END_GROUP]):
+            start, end = places_of(chunk, offsets, length, group)
+            rows = end - start
+
+            for row in range(rows):
+                if (order or tiles > 1) and start + row + _ROWS_AHEAD < chunk[END_PLACE]:
+                    coming = row_at(order, start + row + _ROWS_AHEAD) * width + left
+                    prefetch(x + coming, span)
+                    if form & GRADIENT:
+                        prefetch(grad_out + coming, span)
+                at = row_at(order, start + row) * width + left
+                for j in range(0, span, LANES):
+                    store(values + (row * pitch + j), LANES, load(x + (at + j), span - j, 0))
+                    if form & GRADIENT:
+                        grad = load(grad_out + (at + j), span - j, 0)
+                        store(grads + (row * pitch + j), LANES, grad)
+
+            for j in range(0, span, LANES):
+                peak = zero
+                if form & RESUME:
+                    peak = like(zero, load(summary + (TOP * width + j), span - j, 0))
+                elif not form & SAVED:
+                    peak = like(zero, -math.inf)
+                    for row in range(rows):
+                        peak = higher(load(values + (row * pitch + j), LANES, 0), peak)
+                top = origin(peak)
+
+                total = ties = pull = widen(zero)
+                for run in range(0, rows, RUN):
+                    run_total = run_ties = run_pull = zero
+                    for row in range(run, min(run + RUN, rows)):
+                        value = load(values + (row * pitch + j), LANES, 0)
+                        grad = (
+                            load(grads + (row * pitch + j), LANES, 0) if form & GRADIENT else zero
+                        )
+                        term, run_total, run_ties, run_pull = absorb(
+                            form, value, grad, top, run_total, run_ties, run_pull
+                        )
+                        store(terms + (row * pitch + j), LANES, term)
+                    total += widen(run_total)
+                    ties += widen(run_ties)
+                    pull += widen(run_pull)
+
+                if form & RESUME:
+                    total = load(summary + (TOTAL * width + j), span - j, 0)
+                    ties = load(summary + (TIES * width + j), span - j, 0)
+                    pull = load(summary + (PULL * width + j), span - j, 0)
+                elif chunk[PART] != WHOLE:
+                    store(summary + (TOP * width + j), span - j, peak)
+                    store(summary + (TOTAL * width + j), span - j, total)
+                    store(summary + (TIES * width + j), span - j, ties)
+                    store(summary + (PULL * width + j), span - j, pull)
+                scale, log_sum, pull = factors(form, total, ties, pull)
+                store(tops + j, LANES, top)
+                store(scales + j, LANES, scale)
+                store(log_sums + j, LANES, log_sum)
+                store(pulls + j, LANES, pull)
+
+            if chunk[PART] != WHOLE and not form & RESUME:
+                continue
+            for row in range(rows):
+                at = row_at(order, start + row) * width + left
+                for j in range(0, span, LANES):
+                    here = row * pitch + j
+                    emit(
+                        form,
+                        load(values + here, LANES, 0) if form & LOG else zero,
+                        load(terms + here, LANES, 0),
+                        load(grads + here, LANES, 0) if form & GRADIENT else zero,
+                        load(tops + j, LANES, 0), load(scales + j, LANES, 0),
+                        load(log_sums + j, LANES, 0), load(pulls + j, LANES, 0),
+                        out, grad_x, at + j, span - j,
+                    )  # fmt: skip

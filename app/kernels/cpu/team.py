@@ -1,0 +1,83 @@
+"""Runs a kernel or a function on the threads that one call was granted."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from app.kernels.cpu.lang import FLAG, Kernel
+from app.kernels.cpu.lang.work import new_work
+from app.kernels.interface import Resources, Signal
+from app.tensors import INT64, Array, DType, Shape
+
+# Elements in one chunk of work: enough to hide a claims, few enough to balance and to cancel.
+CHUNK = 1 << 16
+# A result this large would only push its inputs out of the cache.
+_STREAMING_BYTES = 1 << 22
+
+# Threads start on demand, so the maximum costs nothing.
+_HELPERS = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="kernel")
+
+
+def pieces(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def rows_in_chunk(row_elements: int) -> int:
+    return max(CHUNK // max(row_elements, 1), 1)
+
+
+def worth_streaming(result: Array) -> bool:
+    return result.nbytes >= _STREAMING_BYTES
+
+
+class Team:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self.memory = resources.memory
+        self.threads = resources.threads
+
+    def empty(self, shape: Shape, dtype: DType = INT64) -> Array:
+        return self.memory.empty(shape, dtype)
+
+    def launch(self, kernel: Kernel, chunks: int, *args: Any) -> bool:
+        """Run all chunks, and tell whether the kernel raised its flag."""
+        signals = self._resources.signals
+        work = new_work(chunks, signals[Signal.CANCEL :])
+        args = (work, *args)
+        dtype = kernel.dtype_of(args)
+        if dtype not in kernel.compiled:
+            signals[Signal.COMPILING] = True
+            try:
+                kernel.compile(dtype)
+            finally:
+                signals[Signal.COMPILING] = False
+        self._run([kernel.bind(dtype, args, self.memory) for _ in range(min(self.threads, chunks))])
+        return bool(work[FLAG])
+
+    def each(self, function: Callable[[int], object], chunks: int) -> None:
+        """Call `function` with each chunk's number. It should spend its time without the GIL."""
+        counter = itertools.count()
+
+        def claim_and_run() -> None:
+            with np.errstate(all="ignore"):
+                while (chunk := next(counter)) < chunks:
+                    self._resources.stop_if_cancelled()
+                    function(chunk)
+
+        self._run([claim_and_run] * min(self.threads, chunks))
+
+    def _run(self, calls: list[Callable[[], None]]) -> None:
+        helpers = [_HELPERS.submit(call) for call in calls[1:]]
+        try:
+            if calls:
+                calls[0]()
+        finally:
+            # All chunks are claimed by now. No helper may outlive the arrays that it writes.
+            faults = [helper.exception() for helper in helpers if not helper.cancel()]
+        for fault in faults:
+            if fault is not None:
+                raise fault
+        self._resources.stop_if_cancelled()

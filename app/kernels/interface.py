@@ -1,0 +1,142 @@
+"""What every back end provides.
+
+Arrays are C-contiguous unless a method says otherwise. Results go into arrays that the caller
+gives, which hold old bytes: a primitive writes every element. A result given as None is not wanted.
+"""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from app.memory import Memory
+from app.tensors import Array, DType, Shape
+
+Reduce = Literal["assign", "sum", "mean", "prod", "max", "min"]
+
+
+class Cancelled(Exception):
+    """The call's cancel flag was raised."""
+
+
+class OutOfRange(Exception):
+    """An index is outside [-n, n). Nothing was read or written through it."""
+
+
+class Signal(IntEnum):
+    """The slots of `Resources.signals`."""
+
+    # Set from outside at any time. Kernels look at it between chunks.
+    CANCEL = 0
+    # Set by a back end while it compiles, which it cannot interrupt and should not lose.
+    COMPILING = 1
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one call is granted. `signals` may be shared with the process that watches over it."""
+
+    memory: Memory
+    threads: int = 1
+    signals: Array = field(default_factory=lambda: np.zeros(len(Signal), np.int64))
+
+    def stop_if_cancelled(self) -> None:
+        if self.signals[Signal.CANCEL]:
+            raise Cancelled
+
+
+class Softmax(NamedTuple):
+    """One softmax, its gradient, or both. All arrays have one shape and one float dtype."""
+
+    x: Array
+    out: Array | None
+    grad_out: Array | None
+    grad_x: Array | None
+    log: bool = False
+    zero_masked: bool = False
+    # `x` is the result of an earlier forward pass, and only the gradient is wanted.
+    saved: bool = False
+
+    def reshaped(self, shape: Shape) -> "Softmax":
+        x, out, grad_out, grad_x = (reshaped(array, shape) for array in self[:4])
+        assert x is not None
+        return Softmax(x, out, grad_out, grad_x, self.log, self.zero_masked, self.saved)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Reduce `src` (outer, m, inner) into `size` positions along the middle axis.
+
+    `index` is int64 and has the shape of `src`, or (1, m, 1) for whole slices. `base`, `out`,
+    `grad_out` and `grad_base` are (outer, size, inner). A position that nothing is written to keeps
+    `base`, or is 0 without one. With `padded`, an index equal to `size` writes nowhere.
+    """
+
+    reduce: Reduce
+    size: int
+    index: Array
+    src: Array
+    out: Array | None
+    base: Array | None = None
+    grad_out: Array | None = None
+    grad_base: Array | None = None
+    grad_src: Array | None = None
+    include_self: bool = False
+    split_ties: bool = True
+    padded: bool = False
+
+
+class Classes(NamedTuple):
+    """Equal items put in classes: the first item of each class, and the class of each item."""
+
+    first: Array
+    inverse: Array
+
+
+class Backend(Protocol):
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """Working memory, held against the call's limit."""
+
+    def copy(self, source: Array, target: Array) -> None:
+        """Broadcast and convert `source` into `target`. Both may have any strides."""
+
+    def bounds(self, index: Array) -> tuple[int, int]:
+        """The least and the greatest value of an integer array that is not empty."""
+
+    def locate(
+        self, index: Array, space: Shape, axis: int, shape: Shape, ignore: int | None
+    ) -> Array:
+        """Flat positions in an array of the shape `space`, for an index stretched to `shape`.
+
+        Off `axis` an element's own coordinate counts, or 0 where `space` has size 1. The index has
+        been checked. Negative values wrap, and `ignore` gives the position just past the end.
+        """
+
+    def gather(self, x: Array, index: Array, out: Array, padded: bool = False) -> None:
+        """Pick from `x` (outer, n, inner) along the middle axis; `index` is as in `Scatter`.
+
+        With `padded`, an index equal to n gives 0. Raises `OutOfRange`.
+        """
+
+    def scatter(self, job: Scatter) -> None:
+        """Raises `OutOfRange`."""
+
+    def softmax(self, job: Softmax) -> None:
+        """Normalise (outer, n, inner) arrays along the middle axis."""
+
+    def grouped_softmax(self, job: Softmax, keys: Array) -> None:
+        """Normalise (n, width) arrays over the rows whose columns of `keys` (k, n) are equal."""
+
+    def duplicates(self, keys: Array) -> Classes | None:
+        """The equal columns of `keys` (k, n), by first occurrence; None if all differ."""
+
+    def rank(self, ids: Array) -> tuple[Classes, Array]:
+        """The equal integers or strings of `ids` (n,), in sorted order, and each class's size."""
+
+    def matmul(self, a: Array, b: Array, out: Array) -> None:
+        """The product of float32 or float64 matrices, each in C or Fortran order."""
+
+
+def reshaped(array: Array | None, shape: Shape) -> Array | None:
+    return None if array is None else array.reshape(shape)

@@ -1,0 +1,66 @@
+"""The reference back end: plain NumPy in extended precision, written to be read."""
+
+import math
+
+import numpy as np
+
+from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.numpy import grouping, indexing, reductions, softmax
+from app.tensors import Array, DType, Shape
+
+# NumPy makes its temporaries unseen, so they are held against the limit by this estimate.
+_BYTES_AN_ELEMENT = 160
+
+
+class NumpyBackend:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+
+    def _admit(self, elements: int) -> None:
+        self._resources.stop_if_cancelled()
+        self._resources.memory.require(elements * _BYTES_AN_ELEMENT)
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return self._resources.memory.empty(shape, dtype)
+
+    def copy(self, source: Array, target: Array) -> None:
+        np.copyto(target, source, casting="unsafe")
+
+    def bounds(self, index: Array) -> tuple[int, int]:
+        return int(index.min()), int(index.max())
+
+    def locate(
+        self, index: Array, space: Shape, axis: int, shape: Shape, ignore: int | None
+    ) -> Array:
+        return indexing.locate(self._resources.memory, index, space, axis, shape, ignore)
+
+    def gather(self, x: Array, index: Array, out: Array, padded: bool = False) -> None:
+        self._admit(out.size)
+        indexing.gather(x, index, out, padded)
+
+    def scatter(self, job: Scatter) -> None:
+        outer, _, inner = job.src.shape
+        self._admit(job.src.size + math.prod((outer, job.size, inner)))
+        reductions.scatter(job)
+
+    def softmax(self, job: Softmax) -> None:
+        self._admit(job.x.size)
+        outer, length, inner = job.x.shape
+        slice_of_row = np.repeat(np.arange(outer), length)
+        softmax.normalise(job.reshaped((outer * length, inner)), slice_of_row)
+
+    def grouped_softmax(self, job: Softmax, keys: Array) -> None:
+        self._admit(job.x.size + keys.size)
+        softmax.normalise(job, grouping.classify(keys).inverse)
+
+    def duplicates(self, keys: Array) -> Classes | None:
+        self._admit(keys.size + keys.shape[1])
+        classes = grouping.classify(keys)
+        return classes if len(classes.first) < keys.shape[1] else None
+
+    def rank(self, ids: Array) -> tuple[Classes, Array]:
+        return grouping.rank(self._resources.memory, ids)
+
+    def matmul(self, a: Array, b: Array, out: Array) -> None:
+        self._resources.stop_if_cancelled()
+        np.matmul(a, b, out=out)

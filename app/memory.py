@@ -1,0 +1,50 @@
+"""The memory that one call may use: every large array is counted before it is made."""
+
+import math
+import weakref
+
+import numpy as np
+
+from app.errors import Code, Problem, in_units
+from app.tensors import Array, DType, Shape, span_of
+
+ALIGNMENT = 64
+_WORTH_COUNTING = 1 << 16
+
+
+class Memory:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+
+    def require(self, nbytes: int, field: str | None = None) -> None:
+        """Refuse the call unless this much more fits."""
+        if self.used + nbytes > self.limit:
+            raise Problem(
+                Code.RESULT_TOO_LARGE,
+                f"{field or 'working memory'} would bring this call to "
+                f"{in_units(self.used + nbytes)}, but a call may use {in_units(self.limit)}",
+                field,
+            )
+
+    def charge(self, shape: Shape, dtype: DType, field: str | None = None) -> int:
+        """Count an array that the caller places itself, and return its size in bytes."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        self.require(nbytes, field)
+        if span_of(shape) * dtype.itemsize >= 1 << 63:
+            raise Problem(Code.RESULT_TOO_LARGE, f"no array can have the shape {shape}", field)
+        self.used += nbytes
+        return nbytes
+
+    def empty(self, shape: Shape, dtype: DType, field: str | None = None) -> Array:
+        """An uninitialised array on a cache-line border, counted for as long as it lives."""
+        nbytes = self.charge(shape, dtype, field)
+        if nbytes < _WORTH_COUNTING:
+            self._refund(nbytes)
+            return np.empty(shape, dtype)
+        block = np.empty(nbytes + ALIGNMENT, np.uint8)
+        weakref.finalize(block, self._refund, nbytes)
+        return np.ndarray(shape, dtype, block, -block.ctypes.data % ALIGNMENT)
+
+    def _refund(self, nbytes: int) -> None:
+        self.used -= nbytes

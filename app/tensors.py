@@ -1,0 +1,83 @@
+"""The dtypes that gradwire knows, and a tensor's description without its data."""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+NUMBERS = (*FLOATS, *INTEGERS)
+BOOL = "bool"
+STRING = "string"
+
+INT64 = np.dtype(np.int64)
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+
+# Half of NumPy's limit, so that an op can join the axes of two tensors.
+MAX_RANK = 32
+
+
+def dtype_named(name: str) -> DType:
+    if name == "bfloat16":
+        # Imported late: the kernels also run on machines that lack ml_dtypes.
+        import ml_dtypes
+
+        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
+    return np.dtype(name)
+
+
+@lru_cache(maxsize=256)
+def name_of(dtype: DType) -> str:
+    return STRING if dtype.kind in "SU" else dtype.name
+
+
+def is_float(dtype: DType) -> bool:
+    return name_of(dtype) in FLOATS
+
+
+def at_least_float32(dtype: DType) -> DType:
+    return FLOAT32 if name_of(dtype) in HALVES else dtype
+
+
+def span_of(shape: Iterable[int]) -> int:
+    """The product of the sizes that are not 0. NumPy bounds it even for an empty array."""
+    return math.prod(size or 1 for size in shape)
+
+
+class TensorSpec(NamedTuple):
+    """A dtype and a shape. The data decides the size at `open_axis`, which is given as 0."""
+
+    dtype: DType
+    shape: Shape
+    open_axis: int | None = None
+
+    @classmethod
+    def of(cls, array: Array) -> "TensorSpec":
+        return cls(array.dtype, array.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def sizes(self) -> tuple[int | None, ...]:
+        """The shape, with None for the size that the data decides."""
+        return tuple(None if i == self.open_axis else size for i, size in enumerate(self.shape))
+
+    def closed(self, open_size: int) -> "TensorSpec":
+        return TensorSpec(self.dtype, tuple(open_size if n is None else n for n in self.sizes))

@@ -1,0 +1,299 @@
+"""Inputs with known answers: the faults that other libraries have had, and corners of the API."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import inf, nan
+
+from app.errors import Code
+from app.tensors import dtype_named
+
+f16, f32, f64 = np.float16, np.float32, np.float64
+i8, i32, i64, u8, u64 = np.int8, np.int32, np.int64, np.uint8, np.uint64
+
+
+def bf16(values):
+    return np.asarray(values, dtype_named("bfloat16"))
+
+
+class Case(NamedTuple):
+    op: str
+    params: dict
+    body: dict
+    # Results by name, or the code of the refusal. An expected array also fixes the dtype.
+    expected: dict | Code
+
+
+def call(op, **params):
+    def with_body(**body):
+        return lambda code=None, **results: Case(op, params, body, code or results)
+
+    return with_body
+
+
+_MATRIX = {
+    "indices": [[0, 0, 0, 1, 1], [0, 3, 4, 1, 3]],
+    "values": f32([11, 14, 15, 22, 24]),
+    "shape": [2, 5],
+}
+
+SOFTMAX = {
+    "a mask spoils no gradient": call("log_softmax")(x=f32([0, -inf, 0]), grad_out=[1, 2, 4])(
+        out=[-0.6931472, -inf, -0.6931472], grad_x=[-2.5, 2, 0.5]
+    ),
+    "an infinite gradient at a mask": call("softmax")(x=f32([0, -inf, 0]), grad_out=[1, inf, 0])(
+        grad_x=[0.25, 0, -0.25]
+    ),
+    "a row masked wholly": call("softmax", masked="zero")(
+        x=f32([[-inf, -inf], [0, 0]]), grad_out=[[1, 2], [1, 0]]
+    )(out=[[0, 0], [0.5, 0.5]], grad_x=[[0, 0], [0.25, -0.25]]),
+    "a column masked wholly, in logs": call("log_softmax", masked="zero", axis=0)(
+        x=f32([[-inf, 0], [-inf, -inf]]), grad_out=[[1, 2], [3, 4]]
+    )(out=[[-inf, 0], [-inf, -inf]], grad_x=[[0, -4], [0, 4]]),
+    "NaN stays in its row": call("softmax")(x=f32([[nan, 0], [inf, 0], [-inf, -inf], [0, 0]]))(
+        out=[[nan, nan], [nan, nan], [nan, nan], [0.5, 0.5]]
+    ),
+    "NaN among masks is no masked row": call("softmax", masked="zero")(x=f32([-inf, nan]))(
+        out=[nan, nan]
+    ),
+    "large equal inputs": call("log_softmax")(x=f32(np.full(4, 3e8)))(
+        out=np.full(4, f32(-1.3862944))
+    ),
+    "the whole range": call("softmax")(x=f32([3e38, -3e38]))(out=[1, 0]),
+    "accuracy near 0": call("log_softmax")(x=f32([0, -25]))(out=[-1.3887944e-11, -25]),
+    "a difference that rounds": call("softmax")(x=f32([3e-6, -70]))(out=[1, 3.9754378e-31]),
+    "a subnormal result": call("softmax")(x=f64([0, -730]))(out=[1, 9.226315e-318]),
+    "never clipped": call("log_softmax")(x=f32([0, -200, -1000]))(out=[0, -200, -1000]),
+    "a long half row": call("log_softmax")(x=f16(np.zeros(70000)))(
+        out=np.full(70000, f16(-11.15625))
+    ),
+    "half in, float32 out": call("softmax", dtype="float32")(x=bf16([1, 1, 1]), grad_out=[9, 0, 0])(
+        out=f32([1 / 3] * 3), grad_x=bf16([2, -1, -1])
+    ),
+    "integers with a dtype": call("softmax", dtype="float64")(x=[7, 7])(out=f64([0.5, 0.5])),
+    "integers without": call("softmax")(x=[7, 7])(Code.INVALID_DTYPE),
+    "0-d": call("softmax")(x=f32(3), grad_out=5)(out=1, grad_x=0),
+    "size 0": call("softmax")(x=f32(np.zeros((2, 3, 0))), grad_out=1)(
+        out=np.zeros((2, 3, 0), f32), grad_x=np.zeros((2, 3, 0), f32)
+    ),
+    "no such axis": call("softmax", axis=2)(x=f32([[1]]))(Code.INVALID_PARAMETER),
+    "grad_out of another shape": call("softmax")(x=f32([1, 2]), grad_out=[1])(Code.INVALID_SHAPE),
+    "backward from the saved result": call("softmax_backward")(
+        out=f32([0.25, 0.75]), grad_out=[1, 0]
+    )(grad_x=[0.1875, -0.1875]),
+    "backward of a masked row": call("log_softmax_backward", masked="zero")(
+        out=f32([[-inf, -inf], [0, -inf]]), grad_out=[[1, 2], [3, 4]]
+    )(grad_x=[[0, 0], [-4, 4]]),
+    "segments far apart": call("segment_softmax")(x=f32([900, 900, 1]), segment_ids=[0, 0, 1])(
+        out=[0.5, 0.5, 1]
+    ),
+    "ids at both ends of int64": call("segment_softmax")(
+        x=f32([5, 1, 5]), segment_ids=[2**63 - 1, -(2**63), 2**63 - 1]
+    )(out=[0.5, 1, 0.5]),
+}
+
+SPARSE = {
+    "by rows": call("sparse_softmax", axis=1)(**_MATRIX)(
+        out=[0.013212887, 0.26538793, 0.72139918, 0.11920292, 0.88079708]
+    ),
+    "by columns": call("sparse_softmax", axis=0)(**_MATRIX)(out=[1, 4.5397869e-5, 1, 1, 0.9999546]),
+    "a negative axis, backward": call("sparse_softmax", axis=-1)(
+        indices=[[0, 0], [0, 1]], values=f32([1, 1]), shape=[2, 2], grad_out=[1, 0]
+    )(out=[0.5, 0.5], grad_values=[0.25, -0.25]),
+    "duplicates": call("sparse_softmax")(
+        indices=[[2, 0, 2]], values=f32([1, 3, 2]), shape=[4], grad_out=[1, 0]
+    )(out=[0.5, 0.5], out_indices=[[2, 0]], grad_values=[0.25, -0.25, 0.25]),
+    "duplicates whose sum passes float16": call("sparse_softmax")(
+        indices=[[0, 0, 1]], values=f16([60000, 60000, 1]), shape=[2]
+    )(out=f16([1, 0])),
+    "grad_out that ignores duplicates": call("sparse_softmax")(
+        indices=[[2, 0, 2]], values=f32([1, 3, 2]), shape=[4], grad_out=[1, 0, 0]
+    )(Code.INVALID_SHAPE),
+    "a gradient of another pattern": call("sparse_softmax")(
+        indices=[[0, 1]], values=f32([0, 0]), shape=[4], grad_out_indices=[[3, 1]], grad_out=[9, 1]
+    )(grad_values=[-0.25, 0.25]),
+    "a gradient of a disjoint pattern": call("sparse_softmax_backward")(
+        indices=[[0, 1]], out=f32([0.5, 0.5]), shape=[4], grad_out_indices=[[3]], grad_out=[9]
+    )(grad_values=[0, 0]),
+    "a saved result with duplicates": call("sparse_softmax_backward")(
+        indices=[[1, 1]], out=f32([0.5, 0.5]), shape=[4], grad_out=1
+    )(Code.INVALID_VALUE),
+    "a dense axis": call("sparse_softmax", axis=1)(
+        indices=[[0, 3]], values=f32([[0, 0], [5, -inf]]), shape=[4, 2]
+    )(out=[[0.5, 0.5], [1, 0]]),
+    "no entries": call("sparse_softmax")(
+        indices=np.zeros((2, 0), i32), values=f32([]), shape=[3, 3], grad_out=1
+    )(out=f32([]), out_indices=np.zeros((2, 0), i32), grad_values=f32([])),
+    "a sparse scalar": call("sparse_softmax")(
+        indices=np.zeros((0, 2), i64), values=f32([1, 2]), shape=i64([])
+    )(out=[1]),
+    "a shape past 2^63": call("sparse_softmax", axis=2)(
+        indices=[[0, 2**24, 2**24], [0, 0, 0], [1, 1, 2]],
+        values=f32([1, 2, 2]),
+        shape=[2**40, 2**40, 3],
+    )(out=[1, 0.5, 0.5]),
+    "offsets past 32 bits": call("sparse_softmax", axis=0)(
+        indices=i32([[69999, 3, 69999], [69999, 69999, 5]]),
+        values=f32([1, 1, 4]),
+        shape=[70000, 70000],
+    )(out=[0.5, 0.5, 1]),
+    "an index outside the shape": call("sparse_softmax")(
+        indices=[[0, 4]], values=f32([1, 1]), shape=[4]
+    )(Code.INDEX_OUT_OF_RANGE),
+    "dense sizes that disagree": call("sparse_softmax")(
+        indices=[[0]], values=f32([[1, 1]]), shape=[4, 3]
+    )(Code.INVALID_SHAPE),
+}
+
+GATHER = {
+    "negative indices, both ways": call("gather")(
+        x=f32([10, 20, 30]), index=[-1, 0, -1], grad_out=[1, 2, 4]
+    )(out=[30, 10, 30], grad_x=[2, 0, 5]),
+    "out of range": call("gather")(x=f32([5, 6]), index=[2])(Code.INDEX_OUT_OF_RANGE),
+    "uint64 that is -1 as int64": call("gather")(x=f32([5, 6]), index=u64([2**64 - 1]))(
+        Code.INDEX_OUT_OF_RANGE
+    ),
+    "out of range in an empty result": call("gather")(x=np.zeros((2, 0), f32), index=[2])(
+        Code.INDEX_OUT_OF_RANGE
+    ),
+    "an empty axis": call("gather")(x=f32([]), index=[0])(Code.INDEX_OUT_OF_RANGE),
+    "int8 on a longer axis": call("gather")(x=np.arange(300), index=i8([-1, 127]))(out=[299, 127]),
+    "a smaller index": call("gather", axis=1)(
+        x=f32([[1, 2, 3], [4, 5, 6]]), index=[[2, 2]], grad_out=1
+    )(out=[[3, 3]], grad_x=[[0, 0, 2], [0, 0, 0]]),
+    "a larger index": call("gather", axis=1)(x=f32([[1, 2]]), index=[[0], [1]])(Code.INVALID_SHAPE),
+    "padding": call("gather", ignore_index=-100)(
+        x=f32([5, nan]), index=[0, -100], grad_out=[1, inf]
+    )(out=[5, 0], grad_x=[1, 0]),
+    "padding that is a valid index": call("gather", ignore_index=-1)(x=f32([5, 6]), index=[-1, 1])(
+        out=[0, 6]
+    ),
+    "the size itself is no padding": call("gather", ignore_index=-1)(x=f32([5, 6]), index=[2])(
+        Code.INDEX_OUT_OF_RANGE
+    ),
+    "take with a 0-d index": call("take", axis=1)(x=[[True, False]], index=-1)(out=[False]),
+}
+
+SCATTER = {
+    "a zero factor": call("scatter", reduce="prod")(
+        x=f32([2]), index=[0, 0], src=f32([0, 3]), grad_out=1
+    )(out=[0], grad_x=[0], grad_src=[6, 0]),
+    "a product that underflows": call("scatter", reduce="prod")(
+        x=f32([1e-30]), index=[0], src=f32([1e-30]), grad_out=1
+    )(out=[0], grad_x=[1e-30], grad_src=[1e-30]),
+    "a product that leaves float64 and returns": call("scatter", reduce="prod")(
+        x=f64([1e-200]), index=[0, 0, 0], src=f64([1e-200, 1e200, 1e200]), grad_out=1
+    )(out=[1], grad_x=[1e200], grad_src=[1e200, 1e-200, 1e-200]),
+    "an overwritten value has no gradient": call("scatter")(
+        x=f32([1, 2]), index=[0, 0, 0], src=f32([7, 8, 9]), grad_out=[1, 10]
+    )(out=[9, 2], grad_x=[0, 10], grad_src=[0, 0, 1]),
+    "src larger than index": call("scatter", reduce="sum")(
+        x=f32([0, 0]), index=[1], src=f32([4, 5, 6]), grad_out=[2, 3]
+    )(out=[0, 4], grad_x=[2, 3], grad_src=[3, 0, 0]),
+    "src is one number": call("scatter", reduce="sum")(
+        x=f32([0, 0]), index=[1, 1, 0], src=2.5, grad_out=[1, 10]
+    )(out=f32([2.5, 5]), grad_src=21),
+    "a number that the dtype cannot hold": call("scatter")(x=u8([0]), index=[0], src=300)(
+        Code.INVALID_VALUE
+    ),
+    "two dtypes": call("scatter")(x=f32([0]), index=[0], src=f64([1]))(Code.INVALID_DTYPE),
+    "x left out, many writers": call("scatter", reduce="sum", include_self=False)(
+        x=f32([100, 200]), index=np.zeros(4096, i64), src=np.ones(4096, f32), grad_out=1
+    )(out=[4096, 200], grad_x=[0, 1]),
+    "x left out of a tie": call("scatter", reduce="max", include_self=False)(
+        x=f32([3]), index=[0, 0], src=f32([3, 1]), grad_out=1
+    )(out=[3], grad_x=[0], grad_src=[1, 0]),
+    "a NaN in x that is left out": call("scatter", reduce="mean", include_self=False)(
+        x=f32([[nan, inf]]), index=[0], src=f32([[1, 2]])
+    )(out=[[1, 2]]),
+    "an integer mean": call("scatter", reduce="mean")(x=i32([-3]), index=[0], src=i32([-4]))(
+        out=i32([-4])
+    ),
+    "an integer sum wraps": call("scatter", reduce="sum")(x=u8([200]), index=[0], src=u8([100]))(
+        out=u8([44])
+    ),
+    "out of range, writing": call("scatter")(x=f32([1]), index=[-2], src=0)(
+        Code.INDEX_OUT_OF_RANGE
+    ),
+}
+
+SEGMENT = {
+    "a half mean": call("segment_reduce", reduce="mean")(
+        x=f16(np.repeat([1, 3], 3000)), segment_ids=np.zeros(6000, i64)
+    )(out=f16([2])),
+    "an integer mean that would overflow": call("segment_reduce", reduce="mean")(
+        x=np.full(4, 2**30, i32), segment_ids=[0, 0, 0, 0]
+    )(out=i32([2**30])),
+    "a mean past 64 bits": call("segment_reduce", reduce="mean")(
+        x=u64([2**64 - 1, 2**64 - 3]), segment_ids=[1, 1]
+    )(out=u64([0, 2**64 - 2])),
+    "a long sum": call("segment_reduce")(
+        x=np.full(10**6, 0.1, f32), segment_ids=np.zeros(10**6, i64)
+    )(out=[100000]),
+    "a long sum in float64": call("segment_reduce")(
+        x=np.full(10**6, 0.1), segment_ids=np.zeros(10**6, i64)
+    )(out=[100000]),
+    "a long sum of rows": call("segment_reduce")(
+        x=np.full((10**6, 2), 0.1, f32), segment_ids=np.zeros(10**6, i64)
+    )(out=[[100000, 100000]]),
+    "ties, with a negative gradient": call("segment_reduce", reduce="max")(
+        x=f32([3, 3, 1]), segment_ids=[0, 0, 0], grad_out=[-1]
+    )(out=[3], grad_x=[-0.5, -0.5, 0]),
+    "ties as in Paddle": call("segment_reduce", reduce="max", ties="all")(
+        x=f32([3, 3, 1]), segment_ids=[0, 0, 0], grad_out=[2]
+    )(grad_x=[2, 2, 0]),
+    "-inf is not empty": call("segment_reduce", reduce="max", num_segments=3)(
+        x=f32([-4, -inf]), segment_ids=[0, 2], grad_out=1
+    )(out=[-4, 0, -inf], grad_x=[1, 1]),
+    "NaN wins": call("segment_reduce", reduce="min")(
+        x=f32([1, nan, 0, 2]), segment_ids=[0, 0, 0, 1], grad_out=1
+    )(out=[nan, 2], grad_x=[0, 1, 0, 1]),
+    "no rows": call("segment_reduce", reduce="max", num_segments=3)(
+        x=np.zeros((0, 2), f32), segment_ids=i64([])
+    )(out=np.zeros((3, 2), f32)),
+    "a negative id": call("segment_reduce")(x=f32([1, 2]), segment_ids=[-1, 0])(
+        Code.INDEX_OUT_OF_RANGE
+    ),
+    "an id past num_segments": call("segment_reduce", num_segments=1)(x=f32([1]), segment_ids=[1])(
+        Code.INDEX_OUT_OF_RANGE
+    ),
+    "a tiny request for a huge result": call("segment_reduce")(x=f32([1]), segment_ids=[10**15])(
+        Code.RESULT_TOO_LARGE
+    ),
+    "an empty result of an impossible shape": call("segment_reduce")(
+        x=np.zeros((1, 0), f32), segment_ids=u64([2**64 - 1])
+    )(Code.RESULT_TOO_LARGE),
+    "a group-by of integers": call("segment_reduce", compact=True)(
+        x=f32([1, 2, 4]), segment_ids=[10**15, -7, 10**15], grad_out=[1, 2]
+    )(out=[2, 5], out_ids=[-7, 10**15], out_counts=[1, 2], grad_x=[2, 1, 2]),
+    "a group-by of strings": call("segment_reduce", compact=True)(
+        x=f32([1, 2, 4]), segment_ids=["zoë", "al", "zoë"]
+    )(out=[2, 5], out_ids=["al", "zoë"], out_counts=[1, 2]),
+}
+
+TENSORDOT = {
+    "a size-1 axis, backward": call("tensordot", axes=1)(
+        a=f32([[1, 2, 3]]), b=f32([[1, 0], [0, 1], [2, 2]]), grad_out=[[1, 10]]
+    )(out=[[7, 8]], grad_a=[[1, 10, 22]], grad_b=[[1, 10], [2, 20], [3, 30]]),
+    "crossed axes": call("tensordot", axes_a=(1, 0), axes_b=(0, -1))(
+        a=f32([[1, 2], [3, 4]]), b=f32([[5, 6], [7, 8]]), grad_out=1
+    )(out=69, grad_a=[[5, 7], [6, 8]], grad_b=[[1, 3], [2, 4]]),
+    "the outer product": call("tensormmul", axes_a=(), axes_b=())(a=f32([1, 2]), b=f32([3]))(
+        out=[[3], [6]]
+    ),
+    "an empty contraction": call("tensordot", axes=1)(
+        a=np.zeros((2, 0), f32), b=np.zeros((0, 1), f32)
+    )(out=[[0], [0]]),
+    "a long half contraction": call("tensordot", axes=1)(
+        a=np.ones(6000, f16), b=np.ones(6000, f16)
+    )(out=f16(6000)),
+    "1 against n": call("tensordot", axes=1)(a=f32([[1]]), b=f32([[1], [2]]))(Code.INVALID_SHAPE),
+    "a repeated axis": call("tensordot", axes_a=(0, -2), axes_b=(0, 1))(a=f32([[1]]), b=f32([[1]]))(
+        Code.INVALID_PARAMETER
+    ),
+    "lists of unequal length": call("tensordot", axes_a=(0,), axes_b=())(a=f32([1]), b=f32([1]))(
+        Code.INVALID_PARAMETER
+    ),
+}
+
+CASES = SOFTMAX | SPARSE | GATHER | SCATTER | SEGMENT | TENSORDOT
