@@ -1,0 +1,1 @@
+"""HTTP: routes, keys, and errors as statuses."""

@@ -1,0 +1,51 @@
+"""Prometheus metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from app.errors import Code
+from app.service.calls import Service, Timing
+
+_SECONDS = (0.0001, 0.001, 0.01, 0.1, 1, 10, 100)
+
+
+class Metrics:
+    def __init__(self, service: Service) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._calls = Counter(
+            "gradwire_calls",
+            "Calls, by op and by error code or ok",
+            ["op", "outcome"],
+            registry=registry,
+        )
+        self._compute = Histogram(
+            "gradwire_compute_seconds",
+            "Time in the worker",
+            ["op"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        for name, meaning, read in (
+            ("queued_calls", "Calls that wait for a worker", lambda: service.pool.waiting),
+            ("workers_busy", "Workers that have a call", lambda: service.pool.busy),
+            ("workers_live", "Workers that can compute", lambda: service.pool.live),
+            ("worker_restarts", "Workers replaced since the start", lambda: service.pool.restarts),
+            (
+                "buffer_bytes_in_use",
+                "Bodies and replies in flight",
+                lambda: service.buffers.leased_bytes,
+            ),
+            (
+                "buffer_bytes_idle",
+                "Shared memory kept for reuse",
+                lambda: service.buffers.idle_bytes,
+            ),
+        ):
+            Gauge(f"gradwire_{name}", meaning, registry=registry).set_function(read)
+
+    def count_reply(self, op: str, timing: Timing) -> None:
+        self._calls.labels(op, "ok").inc()
+        self._compute.labels(op).observe(timing.compute)
+
+    def count_refusal(self, op: str, code: Code) -> None:
+        self._calls.labels(op, code).inc()

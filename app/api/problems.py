@@ -1,0 +1,53 @@
+"""Errors as `application/problem+json`."""
+
+import json
+
+from starlette.responses import Response
+
+from app.errors import Code, Problem
+
+MEDIA_TYPE = "application/problem+json"
+
+_CODES = {
+    400: (Code.DAMAGED_BODY,),
+    401: (Code.UNAUTHORIZED,),
+    403: (Code.FORBIDDEN,),
+    404: (Code.NOT_FOUND, Code.UNKNOWN_OP),
+    405: (Code.METHOD_NOT_ALLOWED,),
+    413: (Code.BODY_TOO_LARGE, Code.UNPACKED_TOO_LARGE, Code.RESULT_TOO_LARGE),
+    415: (Code.UNSUPPORTED_FORMAT,),
+    422: (
+        Code.UNKNOWN_TENSOR,
+        Code.MISSING_TENSOR,
+        Code.DUPLICATE_TENSOR,
+        Code.UNKNOWN_PARAMETER,
+        Code.INVALID_PARAMETER,
+        Code.INVALID_DTYPE,
+        Code.INVALID_SHAPE,
+        Code.INVALID_VALUE,
+        Code.INDEX_OUT_OF_RANGE,
+        Code.DEVICE_UNAVAILABLE,
+    ),
+    429: (Code.QUEUE_FULL, Code.MEMORY_FULL),
+    500: (Code.WORKER_DIED, Code.INTERNAL_ERROR),
+    503: (Code.STARTING, Code.DRAINING),
+    504: (Code.DEADLINE_EXCEEDED,),
+}
+STATUS = {code: status for status, codes in _CODES.items() for code in codes}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "2"},
+}
+
+
+def response_for(problem: Problem) -> Response:
+    status = STATUS[problem.code]
+    body = {
+        "status": status,
+        "code": problem.code,
+        "detail": problem.detail,
+        "field": problem.field,
+    }
+    # Escaped to ASCII: a quoted name may hold what UTF-8 cannot encode.
+    return Response(json.dumps(body) + "\n", status, _HEADERS.get(status), MEDIA_TYPE)

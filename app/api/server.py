@@ -1,0 +1,122 @@
+"""Runs the application on a socket, and drains it on a signal."""
+
+import asyncio
+import logging
+import resource
+import signal
+import socket
+import time
+from contextlib import closing, suppress
+from types import FrameType
+
+import uvicorn
+import uvloop
+
+from app.api.access import Gate, is_loopback
+from app.api.routes import create_app
+from app.errors import SetupError
+from app.service.calls import Service
+from app.settings import Settings
+from app.store import database
+from app.store.keys import Keys
+
+# Longer than clients keep an idle connection, so that it is never we who close one under them.
+_KEEP_ALIVE_SECONDS = 120
+_FLUSH_SECONDS = 5
+_OPEN_FILES = 1 << 16
+
+_log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    """uvicorn would close its socket at the first signal. We go on answering, with 503."""
+
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+        self.hurried = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Only Ctrl-C hurries: a SIGTERM often comes twice, once through `make`.
+        self.hurried = self._service.draining and sig == signal.SIGINT
+        self._service.draining = True
+
+
+def _listen(settings: Settings, keys: Keys) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        if not is_loopback(str(address[0])) and not keys.any_ever_made():
+            raise SetupError(
+                f"with no keys the server listens on loopback only, not on {settings.host}: "
+                "first run `gradwire-server keys create NAME --admin`"
+            )
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(
+            f"cannot listen on {settings.host} port {settings.port}: {error}"
+        ) from None
+
+
+def _allow_many_open_files() -> None:
+    """A call in flight holds a socket and two buffers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+async def _announce(service: Service, url: str) -> None:
+    _log.info("listening on %s; starting workers (the first start compiles the kernels)", url)
+    await service.pool.became_ready.wait()
+    _log.info("ready: %s/docs", url)
+
+
+async def _drain_when_told(server: _Server, service: Service, patience: float) -> None:
+    while not service.draining:
+        await asyncio.sleep(0.1)
+    _log.info("finishing %d calls in flight; Ctrl-C stops at once", service.in_flight)
+    deadline = time.monotonic() + patience
+    while service.in_flight and time.monotonic() < deadline and not server.hurried:
+        await asyncio.sleep(0.02)
+    await service.close()
+    server.should_exit = True
+
+
+async def _serve(settings: Settings, keys: Keys, listener: socket.socket) -> None:
+    service = Service(settings)
+    service.start()
+    config = uvicorn.Config(
+        create_app(service, Gate(keys)),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
+    )
+    server = _Server(config, service)
+    host, port = listener.getsockname()[:2]
+    chores = [
+        asyncio.create_task(
+            _announce(service, f"http://{f'[{host}]' if ':' in host else host}:{port}")
+        ),
+        asyncio.create_task(_drain_when_told(server, service, settings.drain_timeout)),
+    ]
+    try:
+        await server.serve([listener])
+    finally:
+        for chore in chores:
+            chore.cancel()
+        await service.close()
+
+
+def serve(settings: Settings) -> None:
+    _allow_many_open_files()
+    with closing(database.connect(settings.state_dir)) as connection:
+        keys = Keys(connection)
+        uvloop.run(_serve(settings, keys, _listen(settings, keys)))

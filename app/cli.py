@@ -1,0 +1,141 @@
+"""The `gradwire-server` command."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import sqlite3
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import app
+from app.errors import SetupError
+from app.settings import Limits, Settings
+from app.store import database
+from app.store.keys import Keys
+
+
+def _integer(least: int, most: int = 1 << 62) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.strip().isdecimal() and least <= int(text) <= most):
+            bounds = f"from {least} to {most}" if most < 1 << 62 else f"of at least {least}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {bounds}")
+        return int(text)
+
+    return parse
+
+
+def _folder(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+_FLAGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
+    "host": (str, "HOST", "the address to listen on; any but loopback needs a key"),
+    "port": (_integer(0, 65535), "PORT", "0 takes a free one"),
+    "state_dir": (_folder, "DIR", "where keys are kept"),
+    "workers": (_integer(1, 1024), "N", "worker processes, each with one call at a time"),
+    "threads": (_integer(1, 1024), "N", "threads that the running calls share"),
+    "max_body_bytes": (_integer(1), "N", "the largest request body, packed or unpacked"),
+    "max_call_bytes": (_integer(1), "N", "results and working memory of one call"),
+    "max_buffer_bytes": (_integer(1), "N", "bodies and replies of all calls in flight"),
+    "max_queue": (_integer(0), "N", "calls that may wait for a worker"),
+    "default_timeout": (_integer(1), "SECONDS", "the deadline of a call that names none"),
+    "stall_timeout": (_integer(1), "SECONDS", "how long an upload or download may stand still"),
+    "drain_timeout": (_integer(0), "SECONDS", "how long calls may finish after a signal"),
+}
+
+
+def _add_flag(parser: argparse.ArgumentParser, name: str, default: object) -> None:
+    parse, placeholder, meaning = _FLAGS[name]
+    parser.add_argument(
+        f"--{name.replace('_', '-')}",
+        type=parse,
+        metavar=placeholder,
+        default=argparse.SUPPRESS,
+        help=f"{meaning} (default: {str(default).replace('%', '%%')})",
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    defaults = Settings()
+    parser = argparse.ArgumentParser(
+        prog="gradwire-server",
+        description="Serve tensor ops and their gradients over HTTP.",
+        epilog="Each flag is also an environment variable: GRADWIRE_PORT, GRADWIRE_STATE_DIR, ...",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=app.__version__)
+    for name in _FLAGS:
+        _add_flag(
+            parser, name, getattr(defaults if hasattr(defaults, name) else defaults.limits, name)
+        )
+    commands = parser.add_subparsers(dest="command", title="commands, in place of serving")
+    commands.add_parser("openapi", help="print the OpenAPI document")
+    keys = commands.add_parser("keys", help="make, list and revoke keys, also while a server runs")
+    keys.add_argument("action", choices=("create", "list", "revoke"))
+    keys.add_argument("name", nargs="?", metavar="NAME", help="the user whose key it is")
+    keys.add_argument("--admin", action="store_true", help="with create: an admin's key")
+    _add_flag(keys, "state_dir", defaults.state_dir)
+    return parser
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    values = {}
+    for name, (parse, _, _) in _FLAGS.items():
+        variable = f"GRADWIRE_{name.upper()}"
+        if name in arguments:
+            values[name] = getattr(arguments, name)
+        elif os.environ.get(variable):
+            try:
+                values[name] = parse(os.environ[variable])
+            except argparse.ArgumentTypeError as error:
+                raise SetupError(f"{variable}: {error}") from None
+    limits = {f.name: values.pop(f.name) for f in dataclasses.fields(Limits) if f.name in values}
+    return Settings(**values, limits=Limits(**limits))
+
+
+def _manage_keys(keys: Keys, action: str, name: str | None, admin: bool) -> None:
+    if action == "list":
+        for record in keys.records():
+            if name in (None, record.owner):
+                state = f"revoked {record.revoked}" if record.revoked else "live"
+                role = "admin" if record.admin else "user"
+                print(record.owner, role, f"created {record.created}", state, sep="\t")
+    elif name is None:
+        raise SetupError(f"keys {action} needs a NAME")
+    elif action == "create":
+        print(keys.create(name, admin))
+    else:
+        keys.revoke(name)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    settings = _settings(arguments)
+    if arguments.command == "keys":
+        with closing(database.connect(settings.state_dir)) as connection:
+            _manage_keys(Keys(connection), arguments.action, arguments.name, arguments.admin)
+        return
+
+    # Imported late, so that `keys` and `--help` answer at once.
+    from app.api.routes import create_app
+    from app.api.server import serve
+    from app.service.calls import Service
+
+    if arguments.command == "openapi":
+        print(json.dumps(create_app(Service(settings), None).openapi(), indent=1))
+    else:
+        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+        serve(settings)
+
+
+def main() -> None:
+    try:
+        _run(_parser().parse_args())
+    except (SetupError, sqlite3.Error) as error:
+        sys.exit(f"gradwire-server: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

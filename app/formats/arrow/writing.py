@@ -1,0 +1,77 @@
+"""Writing an Arrow stream around tensors, which stay where they are."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from app.errors import Code, Problem
+from app.formats.arrow.columns import BFLOAT16
+from app.formats.common import Piece, bytes_of
+from app.tensors import Array, name_of, span_of
+
+_INT32_END = 1 << 31
+
+
+class _Sink:
+    closed = False
+
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+
+    def write(self, data: Any) -> None:
+        self.pieces.append(memoryview(data).cast("B") if len(data) else b"")
+
+
+def _flat(array: Array) -> Any:
+    """By `from_buffers`, since `pyarrow.array` would import pandas."""
+    if array.dtype.kind in "SU":
+        texts = [
+            text if isinstance(text, bytes) else text.encode() for text in array.ravel().tolist()
+        ]
+        offsets = np.cumsum([0, *map(len, texts)])
+        kind = pa.large_string() if array.dtype.kind == "U" else pa.large_binary()
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
+        return pa.Array.from_buffers(kind, array.size, buffers)
+    kind = BFLOAT16 if name_of(array.dtype) == "bfloat16" else pa.from_numpy_dtype(array.dtype)
+    data = np.packbits(array, bitorder="little") if array.dtype.kind == "b" else array
+    return pa.Array.from_buffers(kind, array.size, [None, pa.py_buffer(bytes_of(data))])
+
+
+def _table_column(name: str, array: Array) -> Any:
+    values, row = _flat(array), array.shape[1:]
+    if not row:
+        return values
+    if span_of(row) >= _INT32_END:
+        detail = f"a row of {name} is too long for an Arrow table; use format=arrow-bundle"
+        raise Problem(Code.INVALID_PARAMETER, detail, "format")
+    rows = pa.list_(values.type, math.prod(row))
+    storage = pa.Array.from_buffers(rows, len(array), [None], children=[values])
+    return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(values.type, row), storage)
+
+
+def _one_list(array: Array) -> Any:
+    values, large = _flat(array), array.size >= _INT32_END
+    kind = pa.large_list(values.type) if large else pa.list_(values.type)
+    offsets = np.array([0, array.size], np.int64 if large else np.int32)
+    return pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(offsets)], children=[values])
+
+
+def _bundle_column(array: Array) -> Any:
+    shape = np.array(
+        array.shape, np.int32 if max(array.shape, default=0) < _INT32_END else np.int64
+    )
+    return pa.StructArray.from_arrays([_one_list(array), _one_list(shape)], ["data", "shape"])
+
+
+def write(tensors: Mapping[str, Array], bundled: bool) -> list[Piece]:
+    columns = [
+        _bundle_column(a) if bundled else _table_column(name, a) for name, a in tensors.items()
+    ]
+    batch = pa.RecordBatch.from_arrays(columns, names=list(tensors))
+    sink = _Sink()
+    with pa.ipc.new_stream(pa.PythonFile(sink, mode="w"), batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.pieces

@@ -1,0 +1,119 @@
+"""NumPy's file for one array. An npz file holds one for each tensor."""
+
+import ast
+import warnings
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from app.errors import Code, Problem, excerpt
+from app.formats.common import Piece, bytes_of, check_shape, damaged
+from app.memory import ALIGNMENT, Memory
+from app.tensors import BOOL, NUMBERS, STRING, Array, DType, Shape, TensorSpec, dtype_named, name_of
+
+MAGIC = b"\x93NUMPY"
+# NumPy's own reader stops at 10,000.
+LONGEST_HEADER = 1 << 14
+
+
+class Header(NamedTuple):
+    # In native byte order.
+    spec: TensorSpec
+    swapped: bool
+    fortran: bool
+    # In bytes, from the magic to the data.
+    length: int
+
+
+def read_header(name: str, start: memoryview | bytes, file_size: int) -> Header:
+    """`start` is the beginning of a file of `file_size` bytes."""
+    if file_size >= len(MAGIC) and start[: len(MAGIC)] != MAGIC:
+        raise damaged(f"{name} does not begin as an npy file does", name)
+    if len(start) < 12:
+        raise damaged(f"{name} ends inside its npy header", name)
+    if start[6] not in (1, 2, 3):
+        raise damaged(f"{name} claims npy version {start[6]}; versions 1 to 3 exist", name)
+    prefix = 10 if start[6] == 1 else 12
+    length = prefix + int.from_bytes(start[8:prefix], "little")
+    if length > min(len(start), LONGEST_HEADER):
+        raise damaged(
+            f"{name} claims an npy header of {length} bytes, which it does not have", name
+        )
+
+    stored, fortran, shape = _parse(name, bytes(start[prefix:length]))
+    spec = TensorSpec(stored if stored.isnative else stored.newbyteorder("="), shape)
+    if length + spec.nbytes != file_size:
+        raise damaged(
+            f"the header of {name} says {name_of(spec.dtype)} {shape}, which is {spec.nbytes} "
+            f"bytes, but {file_size - length} follow it",
+            name,
+        )
+    return Header(spec, not stored.isnative, fortran and len(shape) > 1, length)
+
+
+@lru_cache(maxsize=256)
+def _parse(name: str, text: bytes) -> tuple[DType, bool, Shape]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            fields = ast.literal_eval(text.decode("latin-1").strip())
+        description, fortran, shape = fields["descr"], fields["fortran_order"], fields["shape"]
+    except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError):
+        raise damaged(f"the npy header of {name} cannot be read", name) from None
+    sizes_fit = type(shape) is tuple and all(type(n) is int and n < 1 << 63 for n in shape)
+    if type(fortran) is not bool or not sizes_fit:
+        raise damaged(f"the npy header of {name} has no valid shape and order", name)
+    dtype = _dtype(name, description)
+    check_shape(name, shape, dtype)
+    return dtype, fortran, shape
+
+
+def _dtype(name: str, description: object) -> DType:
+    if description in ("<V2", "|V2", "V2"):
+        return dtype_named("bfloat16")
+    if not isinstance(description, str):
+        detail = f"{name} is a structured array; save each field as a tensor of its own"
+        raise Problem(Code.INVALID_DTYPE, detail, name)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            dtype = np.dtype(description)
+    except (TypeError, ValueError, SyntaxError):
+        raise damaged(f"{name} claims the unknown dtype {excerpt(description)}", name) from None
+    if dtype.hasobject:
+        raise Problem(
+            Code.UNSUPPORTED_FORMAT,
+            f"{name} holds pickled Python objects, which are never loaded; give it a plain dtype "
+            "before saving, as with array.astype(float) or array.astype(str)",
+            name,
+        )
+    if name_of(dtype) not in (*NUMBERS, BOOL, STRING) or dtype.itemsize == 0:
+        raise Problem(Code.INVALID_DTYPE, f"{name} has the dtype {dtype}, which no op takes", name)
+    return dtype
+
+
+def as_tensor(name: str, header: Header, data: memoryview, memory: Memory) -> Array:
+    """The data in C order and native bytes: a view if it is so already."""
+    dtype, shape, _ = header.spec
+    stored = np.ndarray(
+        shape,
+        dtype.newbyteorder("S") if header.swapped else dtype,
+        data,
+        order="F" if header.fortran else "C",
+    )
+    if header.swapped or header.fortran or not stored.flags.aligned:
+        tensor = memory.empty(shape, dtype, name)
+        tensor[...] = stored
+    else:
+        tensor = stored
+    if dtype.kind == "U" and tensor.size:
+        points = tensor.reshape(-1).view(np.uint32)
+        if points.max() > 0x10FFFF or (points >> 11 == 0xD800 >> 11).any():
+            raise damaged(f"{name} holds text that is not valid Unicode", name)
+    return tensor
+
+
+def write(array: Array) -> list[Piece]:
+    text = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}"
+    length = len(text) + 1 + -(len(text) + 11) % ALIGNMENT
+    padded = text.ljust(length - 1).encode() + b"\n"
+    return [MAGIC + b"\x01\x00" + length.to_bytes(2, "little") + padded, bytes_of(array)]

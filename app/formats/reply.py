@@ -1,0 +1,70 @@
+"""Choosing a reply's format, and writing the binary ones."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+from app.errors import Code, Problem
+from app.formats import arrow, npy, npz
+from app.formats.common import Piece
+from app.tensors import Array, TensorSpec
+
+
+class Format(StrEnum):
+    NPZ = "npz"
+    NPY = "npy"
+    ARROW = "arrow"
+    ARROW_BUNDLE = "arrow-bundle"
+    JSON = "json"
+
+
+MEDIA_TYPES = {
+    Format.NPZ: "application/x-npz",
+    Format.NPY: "application/x-npy",
+    Format.ARROW: "application/vnd.apache.arrow.stream",
+    Format.ARROW_BUNDLE: "application/vnd.apache.arrow.stream",
+    Format.JSON: "application/json",
+}
+
+
+class Wish(NamedTuple):
+    """What a caller said about the reply: by `format=`, and by the media type it accepts."""
+
+    named: Format | None = None
+    accepted: Format | None = None
+
+    def settle(
+        self, request: Format, results: Mapping[str, TensorSpec], shares_rows: bool
+    ) -> Format:
+        chosen = self.named or self.accepted or (Format.NPZ if request is Format.NPY else request)
+        # Only `format=arrow` insists on a table.
+        if (
+            chosen is Format.ARROW
+            and not self.named
+            and (request is Format.ARROW_BUNDLE or not shares_rows)
+        ):
+            return Format.ARROW_BUNDLE
+        _check_fit(chosen, results)
+        return chosen
+
+
+def _check_fit(chosen: Format, results: Mapping[str, TensorSpec]) -> None:
+    if chosen is Format.NPY and len(results) > 1:
+        detail = f"npy holds one tensor, not {', '.join(results)}: pick one with outputs="
+        raise Problem(Code.INVALID_PARAMETER, detail, "format")
+    if chosen is Format.ARROW:
+        rows = {spec.sizes[:1] for spec in results.values()} - {(None,)}
+        if len(rows) > 1 or () in rows:
+            shapes = ", ".join(f"{name} {spec.sizes}" for name, spec in results.items())
+            detail = f"a table needs one first axis, but has {shapes}: use format=arrow-bundle"
+            raise Problem(Code.INVALID_PARAMETER, detail, "format")
+
+
+def write(chosen: Format, tensors: Mapping[str, Array]) -> list[Piece]:
+    """Any format but JSON, whose text a worker makes."""
+    _check_fit(chosen, {name: TensorSpec.of(array) for name, array in tensors.items()})
+    if chosen is Format.NPZ:
+        return npz.write(tensors)
+    if chosen is Format.NPY:
+        return npy.write(*tensors.values())
+    return arrow.write(tensors, bundled=chosen is Format.ARROW_BUNDLE)

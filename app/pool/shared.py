@@ -1,0 +1,67 @@
+"""Memory that two processes map, and that vanishes with its last holder."""
+
+import mmap
+import os
+import tempfile
+
+import numpy as np
+
+from app.errors import Code, Problem, in_units
+from app.kernels.interface import Signal
+from app.tensors import Array
+
+_STEP = 1 << 20
+
+
+def anonymous_file() -> int:
+    """A memfd takes nothing from /dev/shm, which Docker limits to 64 MB."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("gradwire")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class SharedBuffer:
+    """Either process may grow it. Views of an earlier, shorter mapping stay valid."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        # The bytes that have memory behind them. The file may be longer, with holes.
+        self.committed = 0
+        self._view = memoryview(bytearray())
+
+    @staticmethod
+    def rounded(size: int) -> int:
+        step = _STEP if size > _STEP else mmap.PAGESIZE
+        return -(-size // step) * step
+
+    def view(self, size: int) -> memoryview:
+        """The first `size` bytes, made to exist if they do not."""
+        try:
+            self.map(size)
+            if size > self.committed:
+                end = self.rounded(size)
+                # So that a shortage is an error here, and no SIGBUS later.
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(self.fd, self.committed, end - self.committed)
+                self.committed = end
+        except OSError as error:
+            detail = f"the server cannot get {in_units(size)} of shared memory ({error.strerror})"
+            raise Problem(Code.MEMORY_FULL, detail) from None
+        return self._view[:size]
+
+    def map(self, size: int) -> None:
+        """Take address space alone, and some spare: a new mapping faults in each page anew."""
+        if size > len(self._view):
+            length = os.fstat(self.fd).st_size
+            if length < size:
+                length = self.rounded(2 * size)
+                os.ftruncate(self.fd, length)
+            self._view = memoryview(mmap.mmap(self.fd, length))
+
+    def signals(self) -> Array:
+        return np.frombuffer(self.view(8 * len(Signal)), np.int64)
+
+    def close(self) -> None:
+        self._view = memoryview(bytearray())
+        os.close(self.fd)

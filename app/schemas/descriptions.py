@@ -1,0 +1,86 @@
+"""What the server says of itself: its ops, its limits and its refusals."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from app.errors import Code
+from app.ops.record import Op
+
+
+class ProblemDescription(BaseModel):
+    status: int
+    code: Code = Field(description="A stable word for the kind of fault.")
+    detail: str = Field(description="What was found, and what is needed.")
+    field: str | None = Field(description="The tensor or parameter at fault.")
+
+
+class InputDescription(BaseModel):
+    name: str
+    description: str
+    dtypes: list[str]
+    required: bool
+
+
+class ParameterDescription(BaseModel):
+    name: str
+    description: str
+    type: str
+    default: Any
+    choices: list[str]
+    aliases: dict[str, str]
+
+
+class OpDescription(BaseModel):
+    name: str
+    summary: str
+    aliases: list[str]
+    differentiable: bool
+    inputs: list[InputDescription]
+    parameters: list[ParameterDescription]
+    example: dict[str, Any]
+
+    @classmethod
+    def of(cls, op: Op) -> "OpDescription":
+        return cls(
+            name=op.name,
+            summary=op.summary,
+            aliases=list(op.aliases),
+            differentiable=op.differentiable,
+            inputs=[
+                InputDescription(
+                    name=i.name, description=i.doc, dtypes=list(i.dtypes), required=i.required
+                )
+                for i in op.tensors.values()
+            ],
+            parameters=[
+                ParameterDescription(
+                    name=p.name,
+                    description=p.doc,
+                    type=p.kind,
+                    default=p.default,
+                    choices=list(p.choices),
+                    aliases=dict(p.aliases),
+                )
+                for p in op.parameters
+            ],
+            example=op.example._asdict(),
+        )
+
+
+class OpList(BaseModel):
+    ops: list[OpDescription]
+
+
+class LimitsDescription(BaseModel):
+    max_body_bytes: int
+    max_unpacked_bytes: int = Field(description="What a compressed body may unpack to.")
+    max_call_bytes: int = Field(description="The results and working memory of one call.")
+    max_buffer_bytes: int = Field(description="The bodies and replies of all calls in flight.")
+    max_queue: int = Field(description="Calls that may wait for a worker.")
+    max_rank: int
+    max_arrow_batches: int
+    max_zip_directory_bytes: int
+    default_timeout: int = Field(description="In seconds, as are the next two.")
+    max_timeout: int
+    stall_timeout: int = Field(description="How long an upload or a download may stand still.")

@@ -1,0 +1,201 @@
+"""Admits a call, takes its body, checks it, has it computed, and frames its reply."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from app.errors import Code, Problem, excerpt, in_units
+from app.formats import reply as replies
+from app.formats import request
+from app.formats.common import Piece
+from app.formats.reply import Format
+from app.kernels import DEVICES
+from app.memory import ALIGNMENT
+from app.ops.record import Specs
+from app.pool.buffers import BufferStock, Lease
+from app.pool.local import LocalPool
+from app.pool.messages import Results, Task
+from app.schemas.calls import Order, TensorDescription, check
+from app.settings import Settings
+
+# Work on fewer bytes than this takes less time than handing it to a thread.
+_INLINE_BYTES = 1 << 16
+_SWEEP_SECONDS = 5
+
+Outcome = TypeVar("Outcome")
+
+
+class Timing(NamedTuple):
+    """In seconds."""
+
+    decode: float
+    queue: float = 0
+    compute: float = 0
+    encode: float = 0
+
+
+class Reply(NamedTuple):
+    """Its pieces are views of shared memory, good until the call's context ends."""
+
+    format: Format
+    pieces: list[Piece]
+    device: str
+    timing: Timing
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.limits = limits = settings.limits
+        self.pool = LocalPool(settings)
+        # Any one call that is within its own limits must fit.
+        self.buffers = BufferStock(
+            max(limits.max_buffer_bytes, limits.max_body_bytes + limits.max_call_bytes)
+        )
+        self.draining = False
+        self.in_flight = 0
+        self._sweeper: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self.pool.start()
+        self._sweeper = asyncio.create_task(self._sweep())
+
+    async def close(self) -> None:
+        if self._sweeper is not None:
+            self._sweeper.cancel()
+        await self.pool.close()
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self.buffers.discard_unneeded()
+
+    def check_ready(self) -> None:
+        self._check_not_draining()
+        if not self.pool.live:
+            raise Problem(Code.STARTING, "no worker can compute yet")
+
+    def _check_not_draining(self) -> None:
+        if self.draining:
+            raise Problem(Code.DRAINING, "the server is shutting down and takes no new calls")
+
+    @contextmanager
+    def admit(self, owner: str, order: Order, body_size: int | None) -> Iterator["AdmittedCall"]:
+        """Refuses before any of the body is read, if it can."""
+        device = "cpu" if order.device == "auto" else order.device
+        if device not in DEVICES:
+            detail = f"device is {excerpt(device)}, but this server has only {', '.join(DEVICES)}"
+            raise Problem(Code.DEVICE_UNAVAILABLE, detail, "device")
+        self.check_body_size(body_size or 0)
+        self._check_not_draining()
+        self.pool.check_room()
+        self.buffers.check_room(body_size or 0)
+        self.in_flight += 1
+        try:
+            with ExitStack() as leases:
+                yield AdmittedCall(self, owner, order._replace(device=device), body_size, leases)
+        finally:
+            self.in_flight -= 1
+
+    def check_body_size(self, size: int) -> None:
+        if size > self.limits.max_body_bytes:
+            raise Problem(
+                Code.BODY_TOO_LARGE,
+                f"the body has {size} bytes or more, but the limit is "
+                f"{self.limits.max_body_bytes} ({in_units(self.limits.max_body_bytes)})",
+            )
+
+
+class AdmittedCall:
+    def __init__(
+        self, service: Service, owner: str, order: Order, body_size: int | None, leases: ExitStack
+    ) -> None:
+        self._service = service
+        self._owner = owner
+        self._order = order
+        self._leases = leases
+        self._body = leases.enter_context(service.buffers.lease(body_size))
+        self._body.buffer.map(body_size or 0)
+
+    async def upload(self, chunks: AsyncIterator[bytes]) -> None:
+        """Memory is taken as bytes arrive, so a claimed length alone ties up none."""
+        body = self._body
+        async for chunk in chunks:
+            start = body.size
+            self._service.check_body_size(start + len(chunk))
+            body.reserve(start + len(chunk))
+            body.view()[start:] = chunk
+
+    async def answer(self) -> Reply:
+        service, order, body = self._service, self._order, self._body
+        started = time.perf_counter()
+        outline = await _off_the_loop(
+            body, lambda view: request.outline(view, order.selection, service.limits)
+        )
+        planned = None
+        if outline.specs is not None:
+            planned = check(order, outline.format, outline.specs, service.limits)[0].results
+        decode = time.perf_counter() - started
+        if order.dry_run and planned is not None:
+            return Reply(Format.JSON, [_described(planned)], order.device, Timing(decode))
+
+        space = self._reply_space(planned)
+        results, queue, compute = await service.pool.run(
+            Task(self._owner, order, outline), body, space
+        )
+        timing = Timing(decode, queue, compute)
+        if order.dry_run:
+            return Reply(Format.JSON, [_described(results.specs)], order.device, timing)
+        started = time.perf_counter()
+        pieces = await _off_the_loop(space, lambda view: _framed(results, view))
+        return Reply(
+            results.format,
+            pieces,
+            order.device,
+            timing._replace(encode=time.perf_counter() - started),
+        )
+
+    def _reply_space(self, planned: Specs | None) -> Lease:
+        size = sum(spec.nbytes + -spec.nbytes % ALIGNMENT for spec in (planned or {}).values())
+        known = planned is not None and all(spec.open_axis is None for spec in planned.values())
+        space = self._leases.enter_context(
+            self._service.buffers.lease(max(size - ALIGNMENT, 0) if known else None)
+        )
+        space.reserve(size)
+        return space
+
+
+async def _off_the_loop(lease: Lease, work: Callable[[memoryview], Outcome]) -> Outcome:
+    """A thread cannot be stopped, so it holds the buffer even if the call is given up."""
+    view = lease.view()
+    if lease.size <= _INLINE_BYTES:
+        return work(view)
+
+    def finished(future: "asyncio.Future[Outcome]") -> None:
+        lease.release()
+        future.exception()
+
+    future = asyncio.get_running_loop().run_in_executor(None, work, view)
+    lease.hold()
+    future.add_done_callback(finished)
+    return await asyncio.shield(future)
+
+
+def _described(specs: Specs) -> bytes:
+    return json.dumps(
+        {name: TensorDescription.of(s).model_dump() for name, s in specs.items()}
+    ).encode()
+
+
+def _framed(results: Results, space: memoryview) -> list[Piece]:
+    if results.text is not None:
+        return [space[results.text]]
+    tensors = {
+        name: np.ndarray(spec.shape, spec.dtype, space[results.offsets[name] :])
+        for name, spec in results.specs.items()
+    }
+    return replies.write(results.format, tensors)

@@ -1,0 +1,1 @@
+"""What lasts across restarts, in the state folder."""
