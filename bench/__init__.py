@@ -1,0 +1,1 @@
+"""gradwire's speed, as ratios to PyTorch in the same run."""

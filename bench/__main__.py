@@ -1,0 +1,91 @@
+"""`make bench`. docs/performance.md gives the method."""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import warnings
+
+import numpy as np
+import torch
+
+from app.settings import machine_cores
+from app.tensors import FLOATS, dtype_named
+from bench.bandwidth import copy_bandwidth
+from bench.measure import Timing, measure
+from bench.workloads import WORKLOADS, Maker
+from tests.support.server import Server
+
+# Without a warm allocator PyTorch pays for page faults on each call, which would flatter us.
+_WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--threads", type=int, default=machine_cores())
+    parser.add_argument("--rounds", type=int, default=7, help="each side's best of these counts")
+    parser.add_argument("--dtype", choices=FLOATS, default="float32")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes")
+    parser.add_argument("--skew", type=float, default=3, help="1 is uniform")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(WORKLOADS):
+        parser.error(f"no workload {', '.join(unknown)}")
+    return arguments
+
+
+def _cells(timing: Timing | None, bandwidth: float) -> str:
+    if timing is None:
+        return f"{'PyTorch cannot':>33}"
+    share = timing.traffic / bandwidth / timing.ours
+    return f"{1e3 * timing.theirs:9.1f} {1e3 * timing.ours:7.1f} {timing.ratio:7.2f}x {share:6.0%}"
+
+
+def _both_ways(server: Server, name: str, arguments: argparse.Namespace) -> list[Timing | None]:
+    make, dtype = Maker(arguments.scale, arguments.skew, np.random.default_rng(0)), arguments.dtype
+    workload = WORKLOADS[name](make)
+    for key, array in workload.tensors.items():
+        if array.dtype.kind == "f":
+            workload.tensors[key] = array.astype(dtype_named(dtype))
+    plan = server.call(workload.op, workload.tensors, dry_run=True, **workload.params).json()
+    shape = [size or len(workload.tensors["values"]) for size in plan["out"]["shape"]]
+    grad_out = make.normal(*shape).astype(dtype_named(dtype))
+    return [measure(server, workload, grad, dtype, arguments.rounds) for grad in (None, grad_out)]
+
+
+def main() -> None:
+    if "MALLOC_MMAP_MAX_" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, os.environ | _WARM_ALLOCATOR)
+    # The server must do without: it is measured as users run it.
+    for variable in _WARM_ALLOCATOR:
+        os.environ.pop(variable, None)
+    arguments = _arguments()
+    warnings.simplefilter("ignore", UserWarning)
+    torch.set_num_threads(arguments.threads)
+    bandwidth = copy_bandwidth(arguments.threads)
+    print(
+        f"PyTorch {torch.__version__}, {arguments.dtype}, {arguments.threads} threads; "
+        f"a copy moves {bandwidth / 1e9:.1f} GB/s. Times in ms.\n"
+    )
+    print(f"{'':22}{'forward':^33}  {'with gradients':^33}")
+    print(f"{'':22}" + "  ".join(["  PyTorch    ours    ratio  limit"] * 2))
+
+    rows = []
+    flags = ("--workers", 1, "--threads", arguments.threads)
+    with tempfile.TemporaryDirectory() as folder, Server(folder, *flags) as server:
+        for name in arguments.names or WORKLOADS:
+            rows.append(_both_ways(server, name, arguments))
+            print(f"{name:22}" + "  ".join(_cells(t, bandwidth) for t in rows[-1]), flush=True)
+
+    print()
+    for label, timings in zip(
+        ("forward", "with gradients (the headline)"), zip(*rows, strict=True), strict=True
+    ):
+        if ratios := [timing.ratio for timing in timings if timing is not None]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"{label}: geometric mean {mean:.2f}x, lowest {min(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    main()
