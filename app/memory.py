@@ -9,7 +9,7 @@ from app.errors import Code, Problem, in_units
 from app.tensors import Array, DType, Shape, span_of
 
 ALIGNMENT = 64
-_WORTH_COUNTING = 1 << 16
+_TINY = 256
 
 
 class Memory:
@@ -39,7 +39,7 @@ class Memory:
     def empty(self, shape: Shape, dtype: DType, field: str | None = None) -> Array:
         """An uninitialised array on a cache-line border, counted for as long as it lives."""
         nbytes = self.charge(shape, dtype, field)
-        if nbytes < _WORTH_COUNTING:
+        if nbytes < _TINY:
             self._refund(nbytes)
             return np.empty(shape, dtype)
         block = np.empty(nbytes + ALIGNMENT, np.uint8)

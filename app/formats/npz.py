@@ -28,7 +28,9 @@ _CENTRAL = struct.Struct("<4s6H3L5H2L")
 _END = struct.Struct("<4s4H2LH")
 _END_64 = struct.Struct("<4sQ2H2L4Q")
 _LOCATOR_64 = struct.Struct("<4sLQL")
-_NEEDS_64 = 0xFFFFFFFF
+# Some readers take the 32-bit fields as signed.
+_ZIP64_FROM = 1 << 31
+_SEE_ZIP64 = 0xFFFFFFFF
 _ENCRYPTED = 1
 _FIRST_DAY = 0x21
 _PADDING_FIELD = 0xD935
@@ -197,8 +199,8 @@ def write(tensors: Mapping[str, Array]) -> list[Piece]:
     for name, array in tensors.items():
         header, data = npy.write(array)
         filename, size = f"{name}.npy".encode(), len(header) + len(data)
-        large = max(size, offset) >= _NEEDS_64
-        short_size, short_offset = (_NEEDS_64, _NEEDS_64) if large else (size, offset)
+        large = max(size, offset) >= _ZIP64_FROM
+        short_size, short_offset = (_SEE_ZIP64, _SEE_ZIP64) if large else (size, offset)
         crc = zlib_ng.crc32(data, zlib_ng.crc32(header))
         shared = (
             45 if large else 20,
@@ -224,8 +226,8 @@ def write(tensors: Mapping[str, Array]) -> list[Piece]:
         offset += len(local) + size
 
     count, end = len(tensors), b""
-    if offset >= _NEEDS_64:
+    if offset >= _ZIP64_FROM:
         end = _END_64.pack(b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, len(directory), offset)
         end += _LOCATOR_64.pack(b"PK\x06\x07", 0, offset + len(directory), 1)
-    end += _END.pack(MAGICS[1], 0, 0, count, count, len(directory), min(offset, _NEEDS_64), 0)
+    end += _END.pack(MAGICS[1], 0, 0, count, count, len(directory), min(offset, _SEE_ZIP64), 0)
     return [*pieces, directory + end]

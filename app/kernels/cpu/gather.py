@@ -19,7 +19,7 @@ from app.kernels.cpu.team import CHUNK, Team, pieces, rows_in_chunk, worth_strea
 from app.kernels.interface import OutOfRange
 from app.tensors import Array
 
-_ROWS_AHEAD = 8
+_ROWS_AHEAD = 24
 _PREFETCH_BYTES = 256
 _TILE_BYTES = 4 * CHUNK
 # A lane up to this many times its index is read in order ahead of its random accesses.

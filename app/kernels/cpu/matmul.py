@@ -14,6 +14,7 @@ from app.tensors import FLOAT64, Array
 # Each tile packs its operands anew, so tiles are large, and small products are not cut at all.
 _TILE = 512
 _WORTH_CUTTING = 1 << 23
+_MULTIPLICATIONS_A_MOVE = 16
 _FEW_TILES = 4
 _DEPTH_STEP = 1 << 12
 _MOST_DEPTHS = 32
@@ -29,12 +30,18 @@ def matmul(team: Team, a: Array, b: Array, out: Array) -> None:
     if not out.flags.c_contiguous:
         a, b, out = b.T, a.T, out.T
     (rows, depth), columns = a.shape, b.shape[1]
-    most = max(rows * columns * depth // _WORTH_CUTTING, 1)
-    down = min(pieces(rows, _TILE), most)
+    # A thin product is bound by the memory that it moves, not by its multiplications.
+    moved = (a.size + b.size + out.size) * _MULTIPLICATIONS_A_MOVE
+    most = max(max(rows * columns * depth, moved) // _WORTH_CUTTING, 1)
+    few = pieces(rows, _TILE) * pieces(columns, _TILE) < _FEW_TILES
+    down = min(pieces(rows, _TILE // 2 if few else _TILE), most)
     across = min(pieces(columns, _TILE), pieces(most, down))
     # A small result of a long contraction is shared out along that instead.
     deep = min(pieces(depth, _DEPTH_STEP), _MOST_DEPTHS, most) if down * across < _FEW_TILES else 1
     partials = team.empty((deep, rows, columns), out.dtype) if deep > 1 else out[None]
+
+    # NumPy does not hand an outer product to BLAS.
+    product: np.ufunc = np.multiply if depth == 1 else np.matmul
 
     def part(number: int, parts: int, size: int) -> slice:
         return slice(number * size // parts, (number + 1) * size // parts)
@@ -43,8 +50,8 @@ def matmul(team: Team, a: Array, b: Array, out: Array) -> None:
         layer, place = divmod(tile, down * across)
         i, j = part(place // across, down, rows), part(place % across, across, columns)
         k = part(layer, deep, depth)
-        np.matmul(a[i, k], b[k, j], out=partials[layer, i, j])
+        product(a[i, k], b[k, j], out=partials[layer, i, j])
 
-    team.each(multiply_tile, max(deep, 1) * down * across)
+    team.each(multiply_tile, deep * down * across)
     if deep > 1:
         out[...] = partials.sum(axis=0, dtype=FLOAT64)

@@ -2,12 +2,13 @@
 
 Numba's arrays know no half types, compile again for each mix of flags, and leave vectorising to
 luck. Here a kernel takes typed pointers, which convert on load and store, and computes on vectors
-of `LANES` elements that LLVM maps to whatever the machine has.
+of a fixed width that LLVM maps to whatever the machine has.
 """
 
 from app.kernels.cpu.lang.access import (
     copy_bytes,
     is_double,
+    lanes_of,
     load,
     lowest,
     prefetch,
@@ -30,14 +31,17 @@ from app.kernels.cpu.lang.kernel import (
     compile_ahead,
     inline,
     kernel,
+    kernel_in_two_widths,
 )
 from app.kernels.cpu.lang.types import LANES
 from app.kernels.cpu.lang.vectors import (
     Vec,
     below,
+    first_lane,
     like,
     max_across,
     mirror,
+    narrow,
     select,
     sum_across,
     widen,
@@ -64,15 +68,19 @@ __all__ = [
     "copy_bytes",
     "exp",
     "exp_difference",
+    "first_lane",
     "inline",
     "is_double",
     "kernel",
+    "kernel_in_two_widths",
+    "lanes_of",
     "like",
     "load",
     "log1p",
     "lowest",
     "max_across",
     "mirror",
+    "narrow",
     "prefetch",
     "select",
     "store",

@@ -79,38 +79,52 @@ def _is_given(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return cgutils.is_not_null(builder, args[0])
 
 
-def _as_vectors(builder: Any, pointer: Any) -> tuple[Any, ir.VectorType]:
-    kind = ir.VectorType(pointer.type.pointee, LANES)
-    return builder.bitcast(pointer, kind.as_pointer()), kind
+def _as_vectors(builder: Any, pointer: Any, lanes: int) -> Any:
+    return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, lanes).as_pointer())
 
 
-def _first_lanes(builder: Any, count: Any) -> Any:
-    lanes = ir.Constant(ir.VectorType(I32, LANES), list(range(LANES)))
-    return builder.icmp_signed("<", lanes, splat(builder, builder.trunc(count, I32)))
+def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    numbers = ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))
+    return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, I32), lanes))
 
 
-def _is_whole(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed(">=", count, I64(LANES))
+def _is_whole(builder: Any, count: Any, lanes: int) -> Any:
+    return builder.icmp_signed(">=", count, I64(lanes))
+
+
+def _has_masked_access(kind: ir.VectorType) -> bool:
+    """For 16-bit elements LLVM would unroll a branch for each lane, which is slow to compile."""
+    return bool(kind.element != ir.IntType(16))
+
+
+def _load_part(builder: Any, address: Any, count: Any, mask: Any) -> Any:
+    kind = address.type.pointee
+    if _has_masked_access(kind):
+        name = f"llvm.masked.load.{suffix(kind)}.p0"
+        return call_llvm(builder, name, kind, address, I32(1), mask, kind(None))
+    staged = cgutils.alloca_once(builder, kind)
+    cgutils.raw_memcpy(builder, staged, address, count, 2)
+    return builder.load(staged)
 
 
 @builtin
 def load(typing: Any, pointer: Any, count: Any, filler: Any) -> Any:
-    """The next vector. Lanes past `count` hold `filler`."""
-    result = pointer.vector
+    """The next vector. Lanes past `count`, which is not negative, hold `filler`."""
+    result, lanes = pointer.vector, pointer.lanes
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, kind = _as_vectors(builder, args[0])
+        address = _as_vectors(builder, args[0], lanes)
         slot = cgutils.alloca_once(builder, context.get_value_type(result))
-        with builder.if_else(_is_whole(builder, args[1]), likely=True) as (whole, partial):
+        with builder.if_else(_is_whole(builder, args[1], lanes), likely=True) as (whole, partial):
             with whole:
                 stored = builder.load(address, align=1)
                 builder.store(decoded(builder, pointer.element, stored), slot)
             with partial:
-                mask = _first_lanes(builder, args[1])
-                name = f"llvm.masked.load.{suffix(kind)}.p0"
-                stored = call_llvm(builder, name, kind, address, I32(1), mask, kind(None))
+                mask = _first_lanes(builder, args[1], lanes)
+                real = decoded(
+                    builder, pointer.element, _load_part(builder, address, args[1], mask)
+                )
                 fill = converted(context, builder, args[2], filler, result)
-                real = decoded(builder, pointer.element, stored)
                 builder.store(builder.select(mask, real, fill), slot)
         return builder.load(slot)
 
@@ -118,14 +132,25 @@ def load(typing: Any, pointer: Any, count: Any, filler: Any) -> Any:
 
 
 def _store(builder: Any, pointer: Any, count: Any, stored: Any) -> None:
-    address, kind = _as_vectors(builder, pointer)
-    with builder.if_else(_is_whole(builder, count), likely=True) as (whole, partial):
+    kind = stored.type
+    address = _as_vectors(builder, pointer, kind.count)
+    with builder.if_else(_is_whole(builder, count, kind.count), likely=True) as (whole, partial):
         with whole:
             builder.store(stored, address, align=1)
         with partial:
-            name = f"llvm.masked.store.{suffix(kind)}.p0"
-            mask = _first_lanes(builder, count)
-            call_llvm(builder, name, ir.VoidType(), stored, address, I32(1), mask)
+            if _has_masked_access(kind):
+                name = f"llvm.masked.store.{suffix(kind)}.p0"
+                mask = _first_lanes(builder, count, kind.count)
+                call_llvm(builder, name, ir.VoidType(), stored, address, I32(1), mask)
+            else:
+                staged = cgutils.alloca_once(builder, kind)
+                builder.store(stored, staged)
+                cgutils.raw_memcpy(builder, address, staged, count, 2)
+
+
+def _alignment(pointer: PointerType) -> int:
+    """In bytes: what a vector needs to go round the cache."""
+    return min(pointer.lanes * bits_of(pointer.element) // 8, CACHE_LINE)
 
 
 def _to_store(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -148,15 +173,16 @@ def store(typing: Any, pointer: Any, count: Any, value: Any) -> Any:
 @builtin
 def stream(typing: Any, pointer: Any, count: Any, value: Any, bypass: Any) -> Any:
     """As `store`. With `bypass` an aligned vector goes round the cache, which saves reading it."""
-    size = LANES * bits_of(pointer.element) // 8
+    size, lanes = _alignment(pointer), pointer.lanes
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         stored = _to_store(context, builder, signature, args)
         misalignment = builder.and_(builder.ptrtoint(args[0], I64), I64(size - 1))
-        possible = builder.and_(cgutils.is_null(builder, misalignment), _is_whole(builder, args[1]))
+        is_aligned = cgutils.is_null(builder, misalignment)
+        possible = builder.and_(is_aligned, _is_whole(builder, args[1], lanes))
         with builder.if_else(builder.and_(args[3], possible)) as (around, through):
             with around:
-                write = builder.store(stored, _as_vectors(builder, args[0])[0], align=size)
+                write = builder.store(stored, _as_vectors(builder, args[0], lanes), align=size)
                 write.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
                 # Or LLVM merges the two stores into one plain store.
                 nothing = ir.FunctionType(ir.VoidType(), [])
@@ -170,12 +196,12 @@ def stream(typing: Any, pointer: Any, count: Any, value: Any, bypass: Any) -> An
 
 @builtin
 def to_border(typing: Any, pointer: Any) -> Any:
-    """The number of elements, 1 to `LANES`, up to the next aligned vector."""
+    """The number of elements, at most one vector of them, after which `stream` can bypass."""
     itemsize = bits_of(pointer.element) // 8
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         element = builder.udiv(builder.ptrtoint(args[0], I64), I64(itemsize))
-        return builder.sub(I64(LANES), builder.and_(element, I64(LANES - 1)))
+        return builder.sub(I64(pointer.lanes), builder.and_(element, I64(pointer.lanes - 1)))
 
     return types.int64(pointer), lower
 
@@ -213,7 +239,9 @@ def transpose_block(typing: Any, source: Any, source_step: Any, target: Any, ste
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def row(pointer: Any, stride: Any, number: int) -> Any:
-            return _as_vectors(builder, builder.gep(pointer, [builder.mul(stride, I64(number))]))[0]
+            return _as_vectors(
+                builder, builder.gep(pointer, [builder.mul(stride, I64(number))]), LANES
+            )
 
         rows = [builder.load(row(args[0], args[1], number), align=1) for number in range(LANES)]
         for _ in range(half.bit_length()):
@@ -237,6 +265,11 @@ def _known(kind: Any, value: float, pointer: PointerType) -> Any:
 def lowest(typing: Any, pointer: Any) -> Any:
     """The value that none of the pointer's elements is below."""
     return _known(pointer.scalar, -math.inf if "float" in pointer.element else -(1 << 63), pointer)
+
+
+@builtin
+def lanes_of(typing: Any, pointer: Any) -> Any:
+    return _known(types.int64, pointer.lanes, pointer)
 
 
 @builtin

@@ -1,6 +1,6 @@
 """The `@kernel` decorator. A kernel's annotations are its signature, with one free dtype.
 
-So there is one compilation for each kernel and dtype, whatever the ranks, flags or missing
+So there is one compilation for each kernel, width and dtype, whatever the ranks, flags or missing
 arguments of a call, and all that float32 needs can be compiled ahead.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 from numba import types
 
 from app.kernels.cpu.lang import cache
-from app.kernels.cpu.lang.types import PointerType, real_of, wide_of
+from app.kernels.cpu.lang.types import LANES, WIDE_LANES, PointerType, real_of, wide_of
 from app.memory import Memory
 from app.tensors import name_of
 
@@ -50,7 +50,9 @@ def inline(function: Function) -> Function:
 
 
 class Kernel:
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], lanes: int) -> None:
+        _KERNELS.append(self)
+        self.lanes = lanes
         self._function = function
         self._kinds = list(inspect.get_annotations(function).values())[:-1]
         self._dispatcher: Any = None
@@ -60,7 +62,7 @@ class Kernel:
     def usual_dtypes(self) -> tuple[str, ...]:
         """What calls on float32 values and their indices use."""
         if Items in self._kinds:
-            return ("uint32", "uint64")
+            return ("uint8", "uint16", "uint32", "uint64")
         return ("float32",) if Values in self._kinds else ("int64",)
 
     def bind(self, dtype: str, args: Sequence[Any], memory: Memory) -> Callable[[], None]:
@@ -94,7 +96,7 @@ class Kernel:
         """Load the code for this dtype from the cache, or compile it."""
         elements = [None if kind in _SCALARS else get_args(kind)[1](dtype) for kind in self._kinds]
         signature = tuple(
-            PointerType(element) if element else _SCALARS[kind]
+            PointerType(element, self.lanes) if element else _SCALARS[kind]
             for element, kind in zip(elements, self._kinds, strict=True)
         )
         try:
@@ -116,8 +118,13 @@ class Kernel:
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
-    _KERNELS.append(Kernel(function))
-    return _KERNELS[-1]
+    return Kernel(function, LANES)
+
+
+def kernel_in_two_widths(function: Callable[..., None]) -> Callable[[int], Kernel]:
+    """For a kernel that asks `lanes_of` its pointers. The result picks by the length of a row."""
+    narrow, wide = Kernel(function, LANES), Kernel(function, WIDE_LANES)
+    return lambda length: wide if length % WIDE_LANES == 0 or length > 3 * WIDE_LANES else narrow
 
 
 def compile_ahead() -> None:

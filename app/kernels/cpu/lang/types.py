@@ -8,7 +8,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
+# A kernel's vectors have one of these widths. The wide one is several registers, whose work
+# interleaves and so hides the latency of long formulas, but it is wasted on short rows.
 LANES = 8
+WIDE_LANES = 32
 
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
@@ -49,9 +52,9 @@ def bits_of(element: str) -> int:
 
 
 class PointerType(types.Type):
-    def __init__(self, element: str) -> None:
-        self.element = element
-        super().__init__(f"pointer_{element}")
+    def __init__(self, element: str, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"pointer_{element}x{lanes}")
 
     @property
     def scalar(self) -> Any:
@@ -59,13 +62,13 @@ class PointerType(types.Type):
 
     @property
     def vector(self) -> "VecType":
-        return VecType(real_of(self.element))
+        return VecType(real_of(self.element), self.lanes)
 
 
 class VecType(types.Type):
-    def __init__(self, element: str) -> None:
-        self.element = element
-        super().__init__(f"vector_{element}")
+    def __init__(self, element: str, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"vector_{element}x{lanes}")
 
     @property
     def scalar(self) -> Any:
@@ -81,7 +84,7 @@ class _PointerModel(models.PrimitiveModel):
 @register_model(VecType)
 class _VecModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: VecType) -> None:
-        super().__init__(manager, kind, ir.VectorType(stored_as(kind.element), LANES))
+        super().__init__(manager, kind, ir.VectorType(stored_as(kind.element), kind.lanes))
 
 
 @unbox(PointerType)
@@ -92,20 +95,21 @@ def _pointer_from_address(kind: PointerType, address: Any, c: Any) -> Any:
 
 def shaped(element: ir.Type, model: Any) -> ir.Type:
     """`element` as a vector if the value `model` is one, else as it is."""
-    return ir.VectorType(element, LANES) if isinstance(model.type, ir.VectorType) else element
+    is_vector = isinstance(model.type, ir.VectorType)
+    return ir.VectorType(element, model.type.count) if is_vector else element
 
 
 def constant(kind: ir.Type, value: float) -> ir.Constant:
-    return ir.Constant(kind, [value] * LANES if isinstance(kind, ir.VectorType) else value)
+    return ir.Constant(kind, [value] * kind.count if isinstance(kind, ir.VectorType) else value)
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
-def splat(builder: Any, scalar: Any) -> Any:
-    blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-    return shuffle(builder, builder.insert_element(blank, scalar, I32(0)), blank, [0] * LANES)
+def splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    blank = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+    return shuffle(builder, builder.insert_element(blank, scalar, I32(0)), blank, [0] * lanes)
 
 
 def converted(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
@@ -115,7 +119,7 @@ def converted(context: Any, builder: Any, value: Any, source: Any, target: Any) 
     if not isinstance(target, VecType):
         return context.cast(builder, value, source, target)
     if not isinstance(source, VecType):
-        return splat(builder, context.cast(builder, value, source, target.scalar))
+        return splat(builder, context.cast(builder, value, source, target.scalar), target.lanes)
     change = {
         ("float32", "float64"): builder.fpext,
         ("float64", "float32"): builder.fptrunc,

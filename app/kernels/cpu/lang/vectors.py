@@ -12,6 +12,7 @@ from numba import types
 from numba.extending import lower_builtin, type_callable
 
 from app.kernels.cpu.lang.types import (
+    I32,
     LANES,
     VecType,
     bits_of,
@@ -26,8 +27,6 @@ from app.kernels.cpu.lang.types import (
 
 # In annotations: a vector, or in generic helpers also a scalar.
 Vec = Any
-
-_MASK = VecType("bool")
 
 
 def _leading(*kinds: Any) -> Any:
@@ -53,7 +52,7 @@ def _define_operator(symbol: Any, emit: Callable[..., Any], compares: bool = Fal
             kind = _leading(left, right)
             if not isinstance(kind, VecType):
                 return None
-            return _MASK if compares else kind
+            return VecType("bool", kind.lanes) if compares else kind
 
         return typer
 
@@ -127,7 +126,7 @@ def like(typing: Any, model: Any, value: Any) -> Any:
 @builtin
 def widen(typing: Any, vector: Any) -> Any:
     """Floats as float64; integers are wide already."""
-    result = VecType("float64") if _is_float(vector) else vector
+    result = VecType("float64", vector.lanes) if _is_float(vector) else vector
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return converted(context, builder, args[0], vector, result)
@@ -151,7 +150,9 @@ def multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
 @builtin
 def reinterpret(typing: Any, vector: Any) -> Any:
     """The same bits: floats as integers, and integers as floats."""
-    result = VecType(f"{'int' if _is_float(vector) else 'float'}{bits_of(vector.element)}")
+    result = VecType(
+        f"{'int' if _is_float(vector) else 'float'}{bits_of(vector.element)}", vector.lanes
+    )
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(result))
@@ -162,7 +163,7 @@ def reinterpret(typing: Any, vector: Any) -> Any:
 @builtin
 def mirror(typing: Any, value: Any, active: Any) -> Any:
     """If `active`, reverse the order of values exactly, so that a maximum serves as a minimum."""
-    width = bits_of(value.name)
+    width = bits_of(value.element if isinstance(value, VecType) else value.name)
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = shaped(ir.IntType(width), args[0])
@@ -185,25 +186,45 @@ def below(typing: Any, position: Any, size: Any) -> Any:
 
 def _across(vector: VecType, combine: Callable[..., Any]) -> Any:
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value, distance = args[0], LANES // 2
-        while distance:
-            partner = shuffle(builder, value, value, [lane ^ distance for lane in range(LANES)])
-            value = combine(builder, value, partner)
-            distance //= 2
-        return shuffle(builder, value, value, [0] * LANES)
+        value = args[0]
+        while (half := value.type.count // 2) > 0:
+            low, high = (list(range(start, start + half)) for start in (0, half))
+            value = combine(
+                builder, *(shuffle(builder, value, value, part) for part in (low, high))
+            )
+        return builder.extract_element(value, I32(0))
 
-    return vector(vector), lower
+    return vector.scalar(vector), lower
+
+
+@builtin
+def narrow(typing: Any, number: Any) -> Any:
+    """A float in all lanes of a narrow float64 vector, for formulas that only vectors have."""
+    result = VecType("float64", LANES)
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return converted(context, builder, args[0], number, result)
+
+    return result(number), lower
+
+
+@builtin
+def first_lane(typing: Any, vector: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.extract_element(args[0], I32(0))
+
+    return vector.scalar(vector), lower
 
 
 @builtin
 def sum_across(typing: Any, vector: Any) -> Any:
-    """The sum of a float vector's lanes, in every lane."""
+    """The sum of a float vector's lanes."""
     return _across(vector, lambda builder, a, b: builder.fadd(a, b))
 
 
 @builtin
 def max_across(typing: Any, vector: Any) -> Any:
-    """The greatest of a float vector's lanes, none of them NaN, in every lane."""
+    """The greatest of a float vector's lanes, none of them NaN."""
     return _across(
         vector, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
     )

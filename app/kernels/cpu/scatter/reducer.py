@@ -26,10 +26,23 @@ def wins(value: Vec, best: Vec) -> Vec:
 
 
 @inline
+def higher(value: Vec, best: Vec) -> Vec:
+    """The greater one, where NaN is greatest."""
+    return select(value != value, value, select(value > best, value, best))
+
+
+@inline
 def contest(best: Vec, ties: Vec, value: Vec, weight: Vec) -> tuple[Vec, Vec]:
     """The maximum and its ties, after a value that counts `weight` times."""
-    winner = select((value > best) | (value != value), value, best)
+    winner = higher(value, best)
     return winner, select(wins(best, winner), ties, 0) + select(wins(value, winner), weight, 0)
+
+
+@inline
+def combine(rule: int, value: Vec, count: Vec, other: Vec, other_count: Vec) -> tuple[Vec, Vec]:
+    if rule & EXTREME:
+        return contest(value, count, other, other_count)
+    return value + other, count + other_count
 
 
 @inline

@@ -4,16 +4,16 @@ from app.kernels.cpu import grouping, indices, schedule
 from app.kernels.cpu.gather import gather
 from app.kernels.cpu.grouping import row_at
 from app.kernels.cpu.lang import (
-    LANES,
     Indices,
     Local,
-    Reals,
     Values,
+    Vec,
     Wides,
     Work,
     claims,
     inline,
-    kernel,
+    kernel_in_two_widths,
+    lanes_of,
     like,
     load,
     lowest,
@@ -24,7 +24,16 @@ from app.kernels.cpu.lang import (
     stream,
     widen,
 )
-from app.kernels.cpu.scatter.reducer import EXTREME, MINIMUM, contest, finish, rule_of, wins
+from app.kernels.cpu.scatter.reducer import (
+    EXTREME,
+    MINIMUM,
+    combine,
+    contest,
+    finish,
+    higher,
+    rule_of,
+    wins,
+)
 from app.kernels.cpu.schedule import (
     END_GROUP,
     END_PLACE,
@@ -40,10 +49,11 @@ from app.kernels.interface import Scatter
 from app.tensors import FLOAT64, INT64, Array, is_float
 
 _TILE = 1024
-# Short enough that ties count exactly in float32, and that a float64 sum does not drift.
+# Short enough that a float64 sum does not drift.
 _PART_ROWS = 2048
-_BYTES_AHEAD = 2048
-_ROWS_AHEAD = 16
+_BAND_ROWS = 16
+_PREFETCHED_COLUMNS = 64
+_ROWS_AHEAD = 32
 
 
 def reduce_rows(team: Team, job: Scatter) -> None:
@@ -60,14 +70,14 @@ def reduce_rows(team: Team, job: Scatter) -> None:
         if out is None and rule & EXTREME:
             out = team.empty(shares.shape, dtype)
     partials = team.empty((outer, len(plan.parts), 2, width), FLOAT64 if is_float(dtype) else INT64)
-    held = Local(tile + LANES)
+    fold_rows = _fold_rows(width)
+    held = Local(tile + fold_rows.lanes)
 
     def fold(chunks: Array, merging: bool) -> None:
         team.launch(
-            _fold_rows, outer * len(chunks) * pieces(width, tile), chunks, len(chunks),
+            fold_rows, outer * len(chunks) * pieces(width, tile), chunks, len(chunks),
             offsets, order, rule, job.size, count, width, job.src, job.base, out,
-            job.grad_out, job.grad_base, shares, partials, len(plan.parts), merging,
-            held, held, held, held,
+            job.grad_out, job.grad_base, shares, partials, len(plan.parts), merging, held, held,
         )  # fmt: skip
 
     fold(plan.chunks, merging=False)
@@ -80,11 +90,11 @@ def reduce_rows(team: Team, job: Scatter) -> None:
     if job.grad_src is None or job.grad_out is None:
         return
     if rule & EXTREME:
-        per_chunk = rows_in_chunk(width)
+        per_chunk, reward = rows_in_chunk(width), _reward_winners(width)
         team.launch(
-            _reward_winners, pieces(outer * count, per_chunk), positions, job.src, out, shares,
+            reward, pieces(outer * count, per_chunk), positions, job.src, out, shares,
             job.grad_src, outer * count, job.size, count, width, per_chunk,
-            worth_streaming(job.grad_src) and width % LANES == 0,
+            worth_streaming(job.grad_src) and width % reward.lanes == 0,
         )  # fmt: skip
     else:
         gather(
@@ -93,49 +103,50 @@ def reduce_rows(team: Team, job: Scatter) -> None:
 
 
 @inline
-def _add_row(row: Values, span: int, totals: Wides) -> None:
-    for j in range(0, span, LANES):
-        store(totals + j, LANES, load(totals + j, LANES, 0) + widen(load(row + j, span - j, 0)))
+def _row(source: Values, order: Indices, place: int, limit: int, width: int, left: int) -> Vec:
+    """A vector of the row at `place`. The same columns of a later row are fetched meanwhile."""
+    coming = min(place + _ROWS_AHEAD, limit - 1)
+    prefetch(source + row_at(order, coming) * width, lanes_of(source))
+    return load(source + row_at(order, place) * width, left, 0)
 
 
 @inline
-def _contest_row(row: Values, span: int, minimum: bool, bests: Reals, ties: Reals) -> None:
-    for j in range(0, span, LANES):
-        value = mirror(load(row + j, span - j, 0), minimum)
-        best, tied = load(bests + j, LANES, 0), load(ties + j, LANES, 0)
-        best, tied = contest(best, tied, value, like(value, 1))
-        store(bests + j, LANES, best)
-        store(ties + j, LANES, tied)
+def _fold_band(
+    rule: int, source: Values, order: Indices, start: int, end: int, limit: int, width: int,
+    left: int, counting_ties: bool, value: Vec, count: Vec,
+) -> tuple[Vec, Vec]:  # fmt: skip
+    """Fold one vector of some rows, in registers, into a value and a count."""
+    if not rule & EXTREME:
+        for place in range(start, end):
+            value += widen(_row(source, order, place, limit, width, left))
+        return value, count + (end - start)
+    minimum = rule & MINIMUM != 0
+    best = load(source, 0, lowest(source))
+    for place in range(start, end):
+        best = higher(mirror(_row(source, order, place, limit, width, left), minimum), best)
+    ties = like(best, 1)
+    if counting_ties:
+        ties, extreme = like(best, 0), mirror(best, minimum)
+        for place in range(start, end):
+            contender = load(source + row_at(order, place) * width, left, 0)
+            ties += select(wins(contender, extreme), like(best, 1), 0)
+    return contest(value, count, widen(best), widen(ties))
 
 
-@inline
-def _merge_part(
-    rule: int, part: Wides, width: int, span: int, values: Wides, counts: Wides
-) -> None:
-    for j in range(0, span, LANES):
-        value, count = load(values + j, LANES, 0), load(counts + j, LANES, 0)
-        other, weight = load(part + j, span - j, 0), load(part + (width + j), span - j, 0)
-        if rule & EXTREME:
-            value, count = contest(value, count, other, weight)
-        else:
-            value, count = value + other, count + weight
-        store(values + j, LANES, value)
-        store(counts + j, LANES, count)
-
-
-@kernel
+@kernel_in_two_widths
 def _fold_rows(
     work: Work, chunks: Indices, chunk_count: int, offsets: Indices, order: Indices,
     rule: int, size: int, rows: int, width: int, src: Values, base: Values, out: Values,
     grad_out: Values, grad_base: Values, shares: Values, partials: Wides, parts: int, merging: bool,
-    values: Wides, counts: Wides, bests: Reals, ties: Reals,
+    values: Wides, counts: Wides,
 ) -> None:  # fmt: skip
     """A thread owns a tile of columns in whole groups, or in a part of a long one.
 
     A part leaves its value and count in `partials`. When `merging`, a chunk's places are those.
     """
-    tiles = (width + _TILE - 1) // _TILE
-    extreme = rule & EXTREME != 0
+    lanes, tiles = lanes_of(src), (width + _TILE - 1) // _TILE
+    # Rows wider than a vector go a few at a time, so that memory is read almost in order.
+    band = _PART_ROWS if width <= lanes and not rule & EXTREME else _BAND_ROWS
     for number in claims(work):
         left = number % tiles * _TILE
         span = min(_TILE, width - left)
@@ -143,56 +154,50 @@ def _fold_rows(
         plane = number // tiles // chunk_count
         source = src + (plane * rows * width + left)
         partial = partials + (plane * parts * 2 * width + left)
-        lead = min(span, _BYTES_AHEAD // _ROWS_AHEAD)
         for group in range(chunk[FIRST_GROUP], chunk[END_GROUP]):
             start, end = places_of(chunk, offsets, 0, group)
+            step = band
             if merging:
-                for j in range(0, span, LANES):
-                    store(values + j, LANES, lowest(src) if extreme else 0)
-                    store(counts + j, LANES, 0)
-                for part in range(chunk[FIRST_PLACE], chunk[END_PLACE]):
-                    _merge_part(rule, partial + part * 2 * width, width, span, values, counts)
-            else:
-                for j in range(0, span, LANES):
-                    if extreme:
-                        store(bests + j, LANES, lowest(src))
-                        store(ties + j, LANES, 0)
+                start, end, step = chunk[FIRST_PLACE], chunk[END_PLACE], 1
+            for first in range(start, max(end, start + 1), step):
+                last = min(first + step, end)
+                for j in range(0, span, lanes):
+                    count = load(counts, 0, 0)
+                    value = like(count, lowest(src) if rule & EXTREME else 0)
+                    if first > start:
+                        value, count = load(values + j, lanes, 0), load(counts + j, lanes, 0)
+                    if merging:
+                        other = load(partial + (2 * first * width + j), span - j, 0)
+                        weight = load(partial + ((2 * first + 1) * width + j), span - j, 0)
+                        value, count = combine(rule, value, count, other, weight)
+                    elif first < last:
+                        value, count = _fold_band(
+                            rule, source + j, order, first, last, chunk[END_PLACE], width,
+                            span - j, bool(grad_out), value, count,
+                        )  # fmt: skip
+
+                    if last < end:
+                        store(values + j, lanes, value)
+                        store(counts + j, lanes, count)
+                    elif chunk[PART] != WHOLE and not merging:
+                        store(partial + (2 * chunk[PART] * width + j), span - j, value)
+                        store(partial + ((2 * chunk[PART] + 1) * width + j), span - j, count)
                     else:
-                        store(values + j, LANES, 0)
-                for place in range(start, end):
-                    if place + _ROWS_AHEAD < chunk[END_PLACE]:
-                        prefetch(source + row_at(order, place + _ROWS_AHEAD) * width, lead)
-                    row = source + row_at(order, place) * width
-                    if extreme:
-                        _contest_row(row, span, rule & MINIMUM != 0, bests, ties)
-                    else:
-                        _add_row(row, span, values)
-
-            for j in range(0, span, LANES):
-                if merging:
-                    value, count = load(values + j, LANES, 0), load(counts + j, LANES, 0)
-                elif extreme:
-                    value, count = widen(load(bests + j, LANES, 0)), widen(load(ties + j, LANES, 0))
-                else:
-                    value = load(values + j, LANES, 0)
-                    count = like(value, end - start)
-                if chunk[PART] != WHOLE and not merging:
-                    store(partial + (chunk[PART] * 2 * width + j), span - j, value)
-                    store(partial + ((chunk[PART] * 2 + 1) * width + j), span - j, count)
-                    continue
-                at = (plane * size + group) * width + left + j
-                _, share = finish(rule, value, count, at, span - j, base, out, grad_out, grad_base)
-                if shares:
-                    store(shares + at, span - j, share)
+                        at = (plane * size + group) * width + left + j
+                        _, share = finish(
+                            rule, value, count, at, span - j, base, out, grad_out, grad_base
+                        )
+                        if shares:
+                            store(shares + at, span - j, share)
 
 
-@kernel
+@kernel_in_two_widths
 def _reward_winners(
     work: Work, positions: Indices, src: Values, out: Values, shares: Values, grad_src: Values,
     rows: int, size: int, count: int, width: int, per_chunk: int, streaming: bool,
 ) -> None:  # fmt: skip
     """The gradient of max and min. A thread owns rows of `grad_src`."""
-    lead = min(width, _BYTES_AHEAD // _ROWS_AHEAD)
+    lanes, lead = lanes_of(src), min(width, _PREFETCHED_COLUMNS)
     for chunk in claims(work):
         start = chunk * per_chunk
         plane, i = start // count, start % count
@@ -202,7 +207,7 @@ def _reward_winners(
                 prefetch(out + coming, lead)
                 prefetch(shares + coming, lead)
             at, here = (plane * size + positions[i]) * width, row * width
-            for j in range(0, width, LANES):
+            for j in range(0, width, lanes):
                 value = load(src + (here + j), width - j, 0)
                 won = wins(value, load(out + (at + j), width - j, 0))
                 grad = select(won, load(shares + (at + j), width - j, 0), 0)

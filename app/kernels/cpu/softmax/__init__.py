@@ -19,6 +19,8 @@ _HELD_ALONG = 1 << 17
 _HELD_ACROSS = 1 << 16
 _NARROWEST_TILE, _WIDEST_TILE = 64, 256
 _LINE_BYTES = 64
+# Streaming pays only where few cache lines are written in part, as at the ends of a row.
+_LONG_ROW = 1024
 
 
 def dense(team: Team, job: Softmax) -> None:
@@ -63,20 +65,21 @@ def _normalise(team: Team, job: Softmax, groups: Groups | None, longest: int) ->
     row_bytes = width * job.x.itemsize
     extra: tuple[Any, ...]
     if width == 1:
-        chosen, tile, part_rows = softmax_along, 1, _HELD_ALONG
-        extra = (Local(min(longest, part_rows) + LANES),)
-        whole_lines = groups is None and (longest % LANES == 0 or longest >= 64 * LANES)
+        typical = longest if offsets is None else rows // (len(offsets) - 1)
+        chosen, tile, part_rows = softmax_along(typical), 1, _HELD_ALONG
+        extra = (Local(min(longest, part_rows) + chosen.lanes),)
+        whole_lines = groups is None and (longest % chosen.lanes == 0 or longest >= _LONG_ROW)
     else:
         fitting = _HELD_ACROSS // longest // _NARROWEST_TILE * _NARROWEST_TILE
         tile = min(width, max(min(fitting, _WIDEST_TILE), _NARROWEST_TILE))
-        pitch = pieces(tile, LANES) * LANES
-        chosen, part_rows = softmax_across, _HELD_ACROSS // pitch
+        chosen = softmax_across(tile)
+        pitch = pieces(tile, chosen.lanes) * chosen.lanes
+        part_rows = _HELD_ACROSS // pitch
         # Rows a power of two apart would compete for a few sets of the cache.
         pitch += 2 * LANES * (pitch % _NARROWEST_TILE == 0)
         held = Local(min(longest, part_rows) * pitch)
         extra = (order, width, tile, pitch, held, held, held, Local(4 * pitch))
-        in_sequence = order is None and tile == width
-        whole_lines = row_bytes % _LINE_BYTES == 0 or (in_sequence and width % LANES == 0)
+        whole_lines = row_bytes % _LINE_BYTES == 0
 
     chunk_rows = rows_in_chunk(tile)
     if offsets is None:

@@ -4,14 +4,14 @@ import math
 
 from app.kernels.cpu.grouping import row_at
 from app.kernels.cpu.lang import (
-    LANES,
     Indices,
     Reals,
     Values,
     Wides,
     Work,
     claims,
-    kernel,
+    kernel_in_two_widths,
+    lanes_of,
     like,
     load,
     prefetch,
@@ -45,10 +45,11 @@ from app.kernels.cpu.softmax.formulas import (
     origin,
 )
 
-_ROWS_AHEAD = 8
+_ELEMENTS_AHEAD = 512
+_MOST_ROWS_AHEAD = 48
 
 
-@kernel
+@kernel_in_two_widths
 def softmax_across(
     work: Work, chunks: Indices, offsets: Indices, length: int, form: int,
     x: Values, grad_out: Values, out: Values, grad_x: Values, summaries: Wides,
@@ -67,7 +68,8 @@ def softmax_across(
         columns + 2 * pitch,
         columns + 3 * pitch,
     )
-    zero = load(x, 0, 0)
+    ahead = min(_ELEMENTS_AHEAD // tile + 1, _MOST_ROWS_AHEAD)
+    lanes, zero = lanes_of(x), load(x, 0, 0)
     for number in claims(work):
         chunk = chunks + number // tiles * FIELDS
         left = number % tiles * tile
@@ -78,40 +80,40 @@ def softmax_across(
             rows = end - start
 
             for row in range(rows):
-                if (order or tiles > 1) and start + row + _ROWS_AHEAD < chunk[END_PLACE]:
-                    coming = row_at(order, start + row + _ROWS_AHEAD) * width + left
+                if start + row + ahead < chunk[END_PLACE]:
+                    coming = row_at(order, start + row + ahead) * width + left
                     prefetch(x + coming, span)
                     if form & GRADIENT:
                         prefetch(grad_out + coming, span)
                 at = row_at(order, start + row) * width + left
-                for j in range(0, span, LANES):
-                    store(values + (row * pitch + j), LANES, load(x + (at + j), span - j, 0))
+                for j in range(0, span, lanes):
+                    store(values + (row * pitch + j), lanes, load(x + (at + j), span - j, 0))
                     if form & GRADIENT:
                         grad = load(grad_out + (at + j), span - j, 0)
-                        store(grads + (row * pitch + j), LANES, grad)
+                        store(grads + (row * pitch + j), lanes, grad)
 
-            for j in range(0, span, LANES):
+            for j in range(0, span, lanes):
                 peak = zero
                 if form & RESUME:
                     peak = like(zero, load(summary + (TOP * width + j), span - j, 0))
                 elif not form & SAVED:
                     peak = like(zero, -math.inf)
                     for row in range(rows):
-                        peak = higher(load(values + (row * pitch + j), LANES, 0), peak)
+                        peak = higher(load(values + (row * pitch + j), lanes, 0), peak)
                 top = origin(peak)
 
                 total = ties = pull = widen(zero)
                 for run in range(0, rows, RUN):
                     run_total = run_ties = run_pull = zero
                     for row in range(run, min(run + RUN, rows)):
-                        value = load(values + (row * pitch + j), LANES, 0)
+                        value = load(values + (row * pitch + j), lanes, 0)
                         grad = (
-                            load(grads + (row * pitch + j), LANES, 0) if form & GRADIENT else zero
+                            load(grads + (row * pitch + j), lanes, 0) if form & GRADIENT else zero
                         )
                         term, run_total, run_ties, run_pull = absorb(
                             form, value, grad, top, run_total, run_ties, run_pull
                         )
-                        store(terms + (row * pitch + j), LANES, term)
+                        store(terms + (row * pitch + j), lanes, term)
                     total += widen(run_total)
                     ties += widen(run_ties)
                     pull += widen(run_pull)
@@ -126,23 +128,23 @@ def softmax_across(
                     store(summary + (TIES * width + j), span - j, ties)
                     store(summary + (PULL * width + j), span - j, pull)
                 scale, log_sum, pull = factors(form, total, ties, pull)
-                store(tops + j, LANES, top)
-                store(scales + j, LANES, scale)
-                store(log_sums + j, LANES, log_sum)
-                store(pulls + j, LANES, pull)
+                store(tops + j, lanes, top)
+                store(scales + j, lanes, scale)
+                store(log_sums + j, lanes, log_sum)
+                store(pulls + j, lanes, pull)
 
             if chunk[PART] != WHOLE and not form & RESUME:
                 continue
             for row in range(rows):
                 at = row_at(order, start + row) * width + left
-                for j in range(0, span, LANES):
+                for j in range(0, span, lanes):
                     here = row * pitch + j
                     emit(
                         form,
-                        load(values + here, LANES, 0) if form & LOG else zero,
-                        load(terms + here, LANES, 0),
-                        load(grads + here, LANES, 0) if form & GRADIENT else zero,
-                        load(tops + j, LANES, 0), load(scales + j, LANES, 0),
-                        load(log_sums + j, LANES, 0), load(pulls + j, LANES, 0),
+                        load(values + here, lanes, 0) if form & LOG else zero,
+                        load(terms + here, lanes, 0),
+                        load(grads + here, lanes, 0) if form & GRADIENT else zero,
+                        load(tops + j, lanes, 0), load(scales + j, lanes, 0),
+                        load(log_sums + j, lanes, 0), load(pulls + j, lanes, 0),
                         out, grad_x, at + j, span - j,
                     )  # fmt: skip

@@ -3,7 +3,6 @@
 import math
 
 from app.kernels.cpu.lang import (
-    LANES,
     Indices,
     Reals,
     Values,
@@ -11,11 +10,14 @@ from app.kernels.cpu.lang import (
     Wides,
     Work,
     claims,
+    first_lane,
     inline,
-    kernel,
+    kernel_in_two_widths,
+    lanes_of,
     like,
     load,
     max_across,
+    narrow,
     prefetch,
     store,
     sum_across,
@@ -43,47 +45,53 @@ from app.kernels.cpu.softmax.formulas import (
     origin,
 )
 
+_GRADIENT_AHEAD = 512
+
 
 @inline
-def _top(x: Values, count: int) -> Vec:
-    first = second = load(x, 0, -math.inf)
-    for i in range(0, count, 2 * LANES):
-        first = higher(load(x + i, count - i, -math.inf), first)
-        if i + LANES < count:
-            second = higher(load(x + (i + LANES), count - i - LANES, -math.inf), second)
-    return max_across(higher(first, second))
+def _top(x: Values, count: int) -> float:
+    top = load(x, 0, -math.inf)
+    for i in range(0, count, lanes_of(x)):
+        top = higher(load(x + i, count - i, -math.inf), top)
+    peak: float = max_across(top)
+    return peak
 
 
 @inline
 def _sums(
     form: int, x: Values, grad_out: Values, count: int, top: Vec, terms: Reals
-) -> tuple[Vec, Vec, Vec]:
-    zero = like(top, 0)
-    total = ties = pull = widen(zero)
-    for run in range(0, count, RUN * LANES):
-        end = min(run + RUN * LANES, count)
-        # The arithmetic here leaves the memory idle, so fetch the next slice meanwhile.
-        prefetch(x + (count + run), end - run)
+) -> tuple[float, float, float]:
+    lanes, zero = lanes_of(x), like(top, 0)
+    total = ties = pull = 0.0
+    for run in range(0, count, RUN * lanes):
         run_total = run_ties = run_pull = zero
-        for i in range(run, end, LANES):
+        for i in range(run, min(run + RUN * lanes, count), lanes):
+            # The arithmetic here leaves the memory idle, so fetch the next slice meanwhile.
+            prefetch(x + (count + i), lanes)
             value = load(x + i, count - i, neutral(form))
-            grad = load(grad_out + i, count - i, 0) if form & GRADIENT else zero
+            grad = zero
+            if form & GRADIENT:
+                prefetch(grad_out + (i + _GRADIENT_AHEAD), lanes)
+                grad = load(grad_out + i, count - i, 0)
             term, run_total, run_ties, run_pull = absorb(
                 form, value, grad, top, run_total, run_ties, run_pull
             )
-            store(terms + i, LANES, term)
-        total += widen(run_total)
-        ties += widen(run_ties)
-        pull += widen(run_pull)
-    return sum_across(total), sum_across(ties), sum_across(pull)
+            store(terms + i, lanes, term)
+        total += sum_across(widen(run_total))
+        if form & LOG:
+            ties += sum_across(run_ties)
+        if form & GRADIENT:
+            pull += sum_across(widen(run_pull))
+    return total, ties, pull
 
 
-@kernel
+@kernel_in_two_widths
 def softmax_along(
     work: Work, chunks: Indices, offsets: Indices, length: int, form: int,
     x: Values, grad_out: Values, out: Values, grad_x: Values, summaries: Wides, terms: Reals,
 ) -> None:  # fmt: skip
     """A thread owns whole slices, or a part of a long one, whose terms fit in `terms`."""
+    lanes, zero = lanes_of(x), load(x, 0, 0)
     for number in claims(work):
         chunk = chunks + number * FIELDS
         summary = summaries + chunk[PART] * SUMMARY
@@ -92,34 +100,30 @@ def softmax_along(
             count = end - start
             values, grads = x + start, grad_out + start
 
-            zero = peak = load(x, 0, 0)
+            peak = 0.0
             if form & RESUME:
-                peak = like(zero, summary[TOP])
+                peak = summary[TOP]
             elif not form & SAVED:
                 peak = _top(values, count)
-            top = origin(peak)
+            top = origin(like(zero, peak))
             total, ties, pull = _sums(form, values, grads, count, top, terms)
-
             if form & RESUME:
-                total = like(total, summary[TOTAL])
-                ties, pull = like(total, summary[TIES]), like(total, summary[PULL])
+                total, ties, pull = summary[TOTAL], summary[TIES], summary[PULL]
             elif chunk[PART] != WHOLE:
-                store(summary + TOP, 1, peak)
-                store(summary + TOTAL, 1, total)
-                store(summary + TIES, 1, ties)
-                store(summary + PULL, 1, pull)
+                summary[TOP], summary[TOTAL], summary[TIES], summary[PULL] = peak, total, ties, pull
                 continue
 
-            wide_scale, wide_log_sum, wide_pull = factors(form, total, ties, pull)
-            scale, log_sum = like(zero, wide_scale), like(zero, wide_log_sum)
-            mean = like(zero, wide_pull)
-            i, step = 0, to_border((out if out else grad_x) + start) if form & STREAMING else LANES
+            found = factors(form, narrow(total), narrow(ties), narrow(pull))
+            scale, log_sum = like(zero, first_lane(found[0])), like(zero, first_lane(found[1]))
+            mean = like(zero, first_lane(found[2]))
+            i, step = 0, to_border((out if out else grad_x) + start) if form & STREAMING else lanes
             while i < count:
                 left = min(step, count - i)
-                value = load(values + i, left, 0) if form & LOG else zero
-                grad = load(grads + i, left, 0) if form & GRADIENT else zero
-                term = load(terms + i, LANES, 0)
                 emit(
-                    form, value, term, grad, top, scale, log_sum, mean, out, grad_x, start + i, left
-                )
-                i, step = i + step, LANES
+                    form,
+                    load(values + i, left, 0) if form & LOG else zero,
+                    load(terms + i, lanes, 0),
+                    load(grads + i, left, 0) if form & GRADIENT else zero,
+                    top, scale, log_sum, mean, out, grad_x, start + i, left,
+                )  # fmt: skip
+                i, step = i + step, lanes

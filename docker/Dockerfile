@@ -1,0 +1,25 @@
+FROM python:3.11-slim
+
+COPY pyproject.toml README.md gradwire_server.py /tmp/source/
+COPY app /tmp/source/app
+RUN pip install --no-cache-dir /tmp/source && rm -r /tmp/source
+
+COPY docker/entrypoint.sh /usr/local/bin/gradwire-entrypoint
+RUN chmod 755 /usr/local/bin/gradwire-entrypoint \
+    && useradd --uid 10001 --no-create-home --home-dir /var/lib/gradwire gradwire \
+    && install -d -o gradwire -g gradwire -m 700 /var/lib/gradwire
+
+# Kernels are compiled for the processor that runs them, so they are cached in the volume.
+ENV GRADWIRE_HOST=0.0.0.0 \
+    GRADWIRE_PORT=8000 \
+    GRADWIRE_STATE_DIR=/var/lib/gradwire \
+    NUMBA_CACHE_DIR=/var/lib/gradwire/cache
+USER gradwire
+VOLUME /var/lib/gradwire
+EXPOSE 8000
+
+HEALTHCHECK --interval=10s --timeout=5s --start-period=180s \
+    CMD python -c "import http.client, os, sys; \
+server = http.client.HTTPConnection('127.0.0.1', int(os.environ['GRADWIRE_PORT'])); \
+server.request('GET', '/readyz'); sys.exit(server.getresponse().status != 200)"
+ENTRYPOINT ["gradwire-entrypoint"]

@@ -1,0 +1,108 @@
+"""Values and gradients agree with PyTorch, on the calls where PyTorch is right."""
+
+import numpy as np
+import pytest
+import torch
+
+from app.kernels import DEVICES
+from tests.support import samples
+from tests.support.samples import Draw
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+_REDUCTIONS = {"max": "amax", "min": "amin"}
+
+
+def _softmax(op, params, x):
+    return getattr(torch, op)(x, params["axis"])
+
+
+def _segment_softmax(op, params, x, segment_ids):
+    out = torch.zeros_like(x)
+    for segment in segment_ids.unique():
+        out[segment_ids == segment] = x[segment_ids == segment].softmax(0)
+    return out
+
+
+def _sparse_softmax(op, params, indices, values, shape):
+    # PyTorch fails on huge shapes, and its gradient is wrong for a negative axis.
+    indices = torch.stack([row.unique(return_inverse=True)[1] for row in indices])
+    axis = params["axis"] % len(shape)
+    matrix = torch.sparse_coo_tensor(indices, values).coalesce()
+    result = getattr(torch.sparse, op.removeprefix("sparse_"))(matrix, axis).coalesce()
+    rows = {tuple(column): row for row, column in enumerate(result.indices().T.tolist())}
+    first_seen = dict.fromkeys(map(tuple, indices.T.tolist()))
+    return result.values()[[rows[column] for column in first_seen]]
+
+
+def _by_elements(params, x, index):
+    """`x` and `index` as PyTorch takes them: of one rank, stretched, and with no negative index."""
+    axis = params["axis"] % x.ndim
+    stretch = params["broadcast"] or index.ndim < x.ndim
+    if index.ndim < x.ndim:
+        index = index.reshape([-1 if other == axis else 1 for other in range(x.ndim)])
+    if stretch:
+        sizes = [max(pair) for pair in zip(x.shape, index.shape, strict=True)]
+        index = index.expand([*sizes[:axis], -1, *sizes[axis + 1 :]])
+        x = x.expand([*sizes[:axis], -1, *sizes[axis + 1 :]])
+    return x, index, axis
+
+
+def _gather(op, params, x, index):
+    x, index, axis = _by_elements(params, x, index)
+    picked = x.gather(axis, index % x.shape[axis])
+    return picked * (index != params["ignore_index"]) if "ignore_index" in params else picked
+
+
+def _take(op, params, x, index):
+    return x[(slice(None),) * (params["axis"] % x.ndim) + (index,)]
+
+
+def _scatter(op, params, x, index, src):
+    stretched, index, axis = _by_elements(params, x, index)
+    if stretched.shape != x.shape or params["reduce"] == "assign":
+        return None
+    src = src.expand(index.shape) if params["broadcast"] else src[tuple(map(slice, index.shape))]
+    reduce = _REDUCTIONS.get(params["reduce"], params["reduce"])
+    index = index % x.shape[axis]
+    return x.scatter_reduce(axis, index, src, reduce, include_self=params["include_self"])
+
+
+def _segment_reduce(op, params, x, segment_ids):
+    if params.get("compact"):
+        segment_ids = segment_ids.unique(return_inverse=True)[1]
+    start = x.new_zeros(params.get("num_segments", int(segment_ids.max()) + 1), *x.shape[1:])
+    if params["reduce"] == "sum":
+        return start.index_add(0, segment_ids, x)
+    reduce = _REDUCTIONS.get(params["reduce"], params["reduce"])
+    return start.index_reduce(0, segment_ids, x, reduce, include_self=False)
+
+
+def _tensordot(op, params, a, b):
+    return torch.tensordot(a, b, (list(params["axes_a"]), list(params["axes_b"])))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", samples.DIFFERENTIABLE)
+def test_agrees_with_pytorch(family, device):
+    compared = 0
+    for seed in range(100):
+        sample = samples.with_gradient(Draw(seed), family)
+        inputs = {
+            name: torch.tensor(array, requires_grad=True)
+            if array.dtype.kind == "f"
+            else torch.tensor(array.astype(np.int64))
+            for name, array in sample.tensors.items()
+        }
+        grad_out = inputs.pop("grad_out")
+        out = globals()[f"_{family.__name__}"](sample.op, sample.params, **inputs)
+        if out is None:
+            continue
+        out.backward(grad_out)
+        expected = {f"grad_{name}": t.grad for name, t in inputs.items() if t.requires_grad}
+        found = sample.run(device)
+        for name, tensor in (expected | {"out": out.detach()}).items():
+            label = f"{name} of {sample.op} {sample.params}, seed {seed}"
+            np.testing.assert_allclose(found[name], tensor, rtol=1e-10, atol=1e-12, err_msg=label)
+        compared += 1
+    assert compared > 60

@@ -1,0 +1,51 @@
+import os
+
+import pytest
+
+from app.errors import Code, Problem
+from app.pool.buffers import BufferStock
+
+MIB = 1 << 20
+
+
+def used(stock, size):
+    with stock.lease(size) as lease:
+        lease.reserve(size)
+        lease.view()[-1] = 1
+        return lease.buffer
+
+
+def test_the_smallest_buffer_that_fits_is_reused():
+    stock = BufferStock(100 * MIB)
+    small, large = used(stock, MIB), used(stock, 8 * MIB)
+    assert small is not large
+    assert used(stock, 100) is small
+    assert used(stock, 2 * MIB) is large
+
+
+def test_a_buffer_returns_only_with_its_last_holder():
+    stock = BufferStock(100 * MIB)
+    with stock.lease(0) as lease:
+        held = lease.hold()
+    assert stock.lease(0).buffer is not held.buffer
+    held.release()
+    assert stock.lease(0).buffer is held.buffer
+
+
+def test_idle_buffers_make_way_and_leased_ones_do_not():
+    stock = BufferStock(10 * MIB)
+    idle = used(stock, 4 * MIB)
+    stock.lease(8 * MIB).reserve(8 * MIB)
+    assert idle.discarded
+    with pytest.raises(Problem) as refusal:
+        stock.lease(4 * MIB).reserve(4 * MIB)
+    assert refusal.value.code == Code.MEMORY_FULL
+
+
+def test_discarding_frees_the_pages_that_a_worker_still_maps():
+    stock = BufferStock(100 * MIB)
+    workers_copy = os.dup(used(stock, 8 * MIB).fd)
+    assert os.fstat(workers_copy).st_blocks > 0
+    stock.discard_unneeded(idle_seconds=0)
+    assert os.fstat(workers_copy).st_blocks == 0
+    os.close(workers_copy)

@@ -1,0 +1,70 @@
+"""The installed command, away from the checkout, beside a user's own package named `app`."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import ROOT, Server
+
+OFFLINE = ("--quiet", "--no-deps", "--no-build-isolation", "--no-index")
+
+
+def run(*command, cwd=None):
+    subprocess.run(list(map(str, command)), cwd=cwd, check=True)
+
+
+def install(folder, origin):
+    """Into a new environment that borrows its dependencies from this one. Gives its `bin`."""
+    source = folder / "source"
+    shutil.copytree(ROOT / "app", source / "app", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "gradwire_server.py"):
+        shutil.copy(ROOT / name, source)
+    if origin == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", folder, source)
+        package = next(folder.glob("gradwire_server-*.whl"))
+    else:
+        run("git", "init", "-q", cwd=source)
+        run("git", "add", ".", cwd=source)
+        run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-qm", "Test", cwd=source)
+        package = f"git+{source.as_uri()}"
+
+    venv.create(folder / "env")
+    packages = next(folder.glob("env/lib/*/site-packages"))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    run(folder / "env/bin/python", "-m", "pip", "install", "--ignore-installed", *OFFLINE, package)
+    shutil.rmtree(source)
+    return folder / "env/bin"
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_installed_command_serves(tmp_path, origin):
+    command = install(tmp_path, origin) / "gradwire-server"
+    project = tmp_path / "project"
+    (project / "app").mkdir(parents=True)
+    (project / "app/__init__.py").write_text("raise SystemExit('the wrong app')")
+    options = {"command": [command], "cwd": project, "env": {"PYTHONPATH": str(project)}}
+    with Server(tmp_path, **options) as server:
+        reply = server.call("softmax", b'{"x": [0, 0], "grad_out": [1, 0]}').json()
+        assert reply == {"out": [0.5, 0.5], "grad_x": [0.25, -0.25]}
+        assert all(str(tmp_path) in worker.cmdline()[2] for worker in server.workers)
+
+
+def test_the_images_entry_point_prints_an_admin_key_once(tmp_path):
+    options = {
+        "command": [ROOT / "docker/entrypoint.sh"],
+        "env": {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
+        "ready": False,
+    }
+    with Server(tmp_path, **options) as first:
+        (key,) = re.findall(r"gw_\S+", first.log)
+        assert first.client.get("/v1/ops").status_code == 401
+    with Server(tmp_path, **options) as second:
+        assert "gw_" not in second.log
+        assert second.client.get("/v1/ops", headers={"authorization": f"Bearer {key}"}).is_success
