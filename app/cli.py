@@ -49,6 +49,13 @@ _FLAGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
 }
 
 
+_KEY_ACTIONS = {
+    "create": "make a key for this user, and print it",
+    "list": "show all keys, or this user's",
+    "revoke": "end this user's key at once",
+}
+
+
 def _add_flag(parser: argparse.ArgumentParser, name: str, default: object) -> None:
     parse, placeholder, meaning = _FLAGS[name]
     parser.add_argument(
@@ -76,10 +83,17 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", title="commands, in place of serving")
     commands.add_parser("openapi", help="print the OpenAPI document")
     keys = commands.add_parser("keys", help="make, list and revoke keys, also while a server runs")
-    keys.add_argument("action", choices=("create", "list", "revoke"))
-    keys.add_argument("name", nargs="?", metavar="NAME", help="the user whose key it is")
-    keys.add_argument("--admin", action="store_true", help="with create: an admin's key")
     _add_flag(keys, "state_dir", defaults.state_dir)
+    actions = keys.add_subparsers(dest="action", required=True)
+    for action, meaning in _KEY_ACTIONS.items():
+        command = actions.add_parser(action, help=meaning, description=meaning)
+        command.add_argument("name", nargs="?" if action == "list" else None, metavar="NAME")
+        command.add_argument(
+            "--admin",
+            action="store_true",
+            help="an admin's key" if action == "create" else argparse.SUPPRESS,
+        )
+        _add_flag(command, "state_dir", defaults.state_dir)
     return parser
 
 
@@ -98,15 +112,13 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     return Settings(**values, limits=Limits(**limits))
 
 
-def _manage_keys(keys: Keys, action: str, name: str | None, admin: bool) -> None:
+def _manage_keys(keys: Keys, action: str, name: str, admin: bool) -> None:
     if action == "list":
         for record in keys.records():
-            if name in (None, record.owner):
+            if not name or name == record.owner:
                 state = f"revoked {record.revoked}" if record.revoked else "live"
                 role = "admin" if record.admin else "user"
                 print(record.owner, role, f"created {record.created}", state, sep="\t")
-    elif name is None:
-        raise SetupError(f"keys {action} needs a NAME")
     elif action == "create":
         print(keys.create(name, admin))
     else:

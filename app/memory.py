@@ -17,12 +17,12 @@ class Memory:
         self.limit = limit
         self.used = 0
 
-    def require(self, nbytes: int, field: str | None = None) -> None:
-        """Refuse the call unless this much more fits."""
+    def require(self, nbytes: int, field: str | None = None, what: str = "working memory") -> None:
+        """Refuse the call unless this much more fits, for the tensor `field` or else for `what`."""
         if self.used + nbytes > self.limit:
             raise Problem(
                 Code.RESULT_TOO_LARGE,
-                f"{field or 'working memory'} would bring this call to "
+                f"{field or what} would bring this call to "
                 f"{in_units(self.used + nbytes)}, but a call may use {in_units(self.limit)}",
                 field,
             )

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 from starlette.requests import ClientDisconnect, Request
@@ -13,6 +14,7 @@ from app.errors import Code, Problem, excerpt
 from app.formats.common import Piece
 from app.formats.reply import MEDIA_TYPES, Format
 from app.ops.record import Op
+from app.pool.messages import Caller
 from app.schemas.calls import Order
 from app.schemas.query import parse_query
 from app.service.calls import AdmittedCall, Reply, Service
@@ -65,15 +67,12 @@ class CallResponse(Response):
         size = int(headers["content-length"]) if "content-length" in headers else None
         timeout = query.timeout or self._service.limits.default_timeout
 
-        with self._service.admit(self._request.user.name, order, size) as call:
-            deadline = asyncio.get_running_loop().time() + timeout
-            try:
-                async with asyncio.timeout_at(deadline):
-                    await call.upload(self._chunks(receive))
-                    reply = await _unless_client_leaves(call, receive)
-            except TimeoutError:
-                detail = f"the call was not done within its deadline of {timeout:g} s"
-                raise Problem(Code.DEADLINE_EXCEEDED, detail, "timeout") from None
+        caller = Caller(self._request.user.name, self._request.scope["request_id"])
+        with self._service.admit(caller, order, size) as call:
+            async with call.within(timeout):
+                await call.upload(self._chunks(receive))
+                with _watching_for_hang_up(call, receive):
+                    reply = await call.answer()
             self._metrics.count_reply(self._op.name, reply.timing)
             await self._send(reply, send)
 
@@ -133,21 +132,15 @@ def _blocks(pieces: list[Piece]) -> Iterator[bytes]:
         yield b"".join(parts)
 
 
-async def _unless_client_leaves(call: AdmittedCall, receive: Receive) -> Reply:
-    """Once the body is read, the only message left to receive is a disconnect."""
-    hang_up = asyncio.ensure_future(receive())
+@contextmanager
+def _watching_for_hang_up(call: AdmittedCall, receive: Receive) -> Iterator[None]:
+    async def watch() -> None:
+        # Once the body is read, the only message left to receive is a disconnect.
+        await receive()
+        call.interrupt(ClientDisconnect())
+
+    watcher = asyncio.create_task(watch())
     try:
-        async with asyncio.timeout(None) as stop:
-
-            def give_up(_: object) -> None:
-                if not finished:
-                    stop.reschedule(0)
-
-            finished = False
-            hang_up.add_done_callback(give_up)
-            return await call.answer()
-    except TimeoutError:
-        raise ClientDisconnect from None
+        yield
     finally:
-        finished = True
-        hang_up.cancel()
+        watcher.cancel()

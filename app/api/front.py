@@ -72,6 +72,7 @@ class Front:
         headers = Headers(scope=scope)
         exchange = _Exchange(headers, receive, send)
         try:
+            scope["request_id"] = exchange.id
             scope["user"] = self._gate.admit(scope["path"], headers)
             await self._app(scope, exchange.receive, exchange.send)
             return

@@ -16,6 +16,7 @@ from app.api.calls import CallResponse
 from app.api.front import Front
 from app.api.metrics import Metrics
 from app.api.problems import response_for
+from app.api.protocol import LONGEST_HEAD
 from app.errors import Code, Problem, excerpt
 from app.formats.arrow.framing import MOST_BATCHES
 from app.formats.npz import LARGEST_DIRECTORY
@@ -66,16 +67,19 @@ def create_app(service: Service, gate: Gate | None) -> FastAPI:
             **dataclasses.asdict(service.limits) | {"max_buffer_bytes": service.buffers.limit},
             max_unpacked_bytes=service.limits.max_body_bytes,
             max_rank=MAX_RANK,
+            max_header_bytes=LONGEST_HEAD,
             max_arrow_batches=MOST_BATCHES,
             max_zip_directory_bytes=LARGEST_DIRECTORY,
             max_timeout=MAX_TIMEOUT,
         )
 
+    @api.head("/healthz", include_in_schema=False)
     @api.get("/healthz", **_PUBLIC)
     async def health() -> dict[str, str]:
         """200 while the server process answers, however busy its workers are."""
         return {"status": "ok"}
 
+    @api.head("/readyz", include_in_schema=False)
     @api.get("/readyz", **_PUBLIC)
     async def readiness() -> dict[str, str]:
         """200 once a worker can compute; 503 before that, and while the server drains."""

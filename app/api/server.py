@@ -13,6 +13,7 @@ import uvicorn
 import uvloop
 
 from app.api.access import Gate, is_loopback
+from app.api.protocol import Protocol
 from app.api.routes import create_app
 from app.errors import SetupError
 from app.service.calls import Service
@@ -22,7 +23,7 @@ from app.store.keys import Keys
 
 # Longer than clients keep an idle connection, so that it is never we who close one under them.
 _KEEP_ALIVE_SECONDS = 120
-_FLUSH_SECONDS = 5
+_FLUSH_SECONDS = 3
 _OPEN_FILES = 1 << 16
 
 _log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ async def _announce(service: Service, url: str) -> None:
 async def _drain_when_told(server: _Server, service: Service, patience: float) -> None:
     while not service.draining:
         await asyncio.sleep(0.1)
-    _log.info("finishing %d calls in flight; Ctrl-C stops at once", service.in_flight)
+    _log.info("finishing %d calls in flight; Ctrl-C stops at once", len(service.in_flight))
     deadline = time.monotonic() + patience
     while service.in_flight and time.monotonic() < deadline and not server.hurried:
         await asyncio.sleep(0.02)
@@ -88,7 +89,7 @@ async def _serve(settings: Settings, keys: Keys, listener: socket.socket) -> Non
     service.start()
     config = uvicorn.Config(
         create_app(service, Gate(keys)),
-        http="httptools",
+        http=Protocol,
         ws="none",
         lifespan="off",
         log_config=None,

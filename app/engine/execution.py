@@ -60,7 +60,12 @@ class _Step:
         if not self._plan.wants_gradients:
             return None
         return converted(
-            self.backend, converted(self.backend, grad, self._plan.out_dtype), dtype, shape
+            self.backend,
+            converted(
+                self.backend, grad, dtype if self._plan.out_dtype is None else self._plan.out_dtype
+            ),
+            dtype,
+            shape,
         )
 
     def finish(self) -> dict[str, Array]:

@@ -21,8 +21,8 @@ class Plan(NamedTuple):
     op: Op
     params: Params
     value_dtype: DType
-    # The dtype that `grad_out` is converted to first.
-    out_dtype: DType
+    # The dtype that `grad_out` is converted to first. A backward op has no `out` of its own.
+    out_dtype: DType | None
     # The wanted results, in the reply's order.
     results: dict[str, TensorSpec]
     wants_gradients: bool
@@ -60,7 +60,7 @@ def plan(call: Call, specs: Specs) -> Plan:
         op,
         params,
         dtype,
-        forward["out"].dtype if "out" in forward else dtype,
+        forward["out"].dtype if "out" in forward else None,
         results,
         wants_gradients=not op.differentiable or any(name in gradients for name in results),
         shares_rows=all(spec.rank for spec in results.values())

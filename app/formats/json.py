@@ -40,7 +40,7 @@ def read(body: memoryview, selection: Selection, memory: Memory) -> dict[str, Ar
     needed = 2 * len(body)
     for start in range(0, len(body), _STEP):
         needed += _BYTES_A_VALUE * sum(map(bytes(body[start : start + _STEP]).count, b",[{"))
-        memory.require(needed, "the JSON body")
+        memory.require(needed, what="the JSON body")
     try:
         # Objects come as tuples of pairs, so that a repeated name shows.
         document = json.loads(bytes(body), object_pairs_hook=tuple)
@@ -77,8 +77,7 @@ def _tensor(name: str, value: Any, integral: bool, memory: Memory) -> Array:
         dtype = _natural_dtype(items, kinds, integral, bare=not shape)
     check_shape(name, shape, dtype)
     tensor = memory.empty(shape, dtype, name)
-    with np.errstate(over="ignore"):
-        tensor.reshape(-1)[:] = _converted(name, items, kinds, shape, dtype)
+    tensor.reshape(-1)[:] = _converted(name, items, kinds, shape, dtype)
     return tensor
 
 
@@ -145,9 +144,14 @@ def _converted(name: str, items: list[Any], kinds: set[type], shape: Shape, dtyp
         try:
             if dtype.kind == "U":
                 "".join(values).encode()
-            return np.array(values, FLOAT64 if floats else dtype)
+            exact = np.array(values, FLOAT64 if floats else dtype)
         except (OverflowError, UnicodeEncodeError):
             return None
+        if not floats:
+            return exact
+        with np.errstate(over="ignore"):
+            rounded = exact.astype(dtype)
+        return None if (np.isinf(rounded) & np.isfinite(exact)).any() else rounded
 
     array = as_array(items) if kinds <= allowed else None
     if array is not None:
@@ -158,13 +162,13 @@ def _converted(name: str, items: list[Any], kinds: set[type], shape: Shape, dtyp
         if type(item) not in allowed or as_array([item]) is None
     )
     found = _CONTAINERS.get(type(item)) or json.dumps(item)[:40]
-    detail = f"{_place(name, position, shape)} is {found}, but {name} holds {name_of(dtype)} values"
+    detail = f"{_place(name, position, shape)} is {found}, which is no {name_of(dtype)} value"
     raise Problem(Code.INVALID_VALUE, detail, name)
 
 
 def write(tensors: Mapping[str, Array], memory: Memory) -> bytes:
     cells = sum(span_of(array.shape) * max(array.itemsize // 16, 1) for array in tensors.values())
-    memory.require(cells * _BYTES_A_VALUE, "the JSON reply")
+    memory.require(cells * _BYTES_A_VALUE, what="the JSON reply")
     members = (orjson.dumps(name) + b":" + _text(array) for name, array in tensors.items())
     return b"{" + b",".join(members) + b"}\n"
 

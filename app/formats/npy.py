@@ -1,6 +1,7 @@
 """NumPy's file for one array. An npz file holds one for each tensor."""
 
 import ast
+import re
 import warnings
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,11 +11,14 @@ import numpy as np
 from app.errors import Code, Problem, excerpt
 from app.formats.common import Piece, bytes_of, check_shape, damaged
 from app.memory import ALIGNMENT, Memory
-from app.tensors import BOOL, NUMBERS, STRING, Array, DType, Shape, TensorSpec, dtype_named, name_of
+from app.tensors import Array, DType, Shape, TensorSpec, dtype_named, name_of
 
 MAGIC = b"\x93NUMPY"
 # NumPy's own reader stops at 10,000.
 LONGEST_HEADER = 1 << 14
+
+_KNOWN_DTYPE = re.compile(r"[<>|=]?(\?|b1|[iu][1248]|f[248]|[SU][1-9][0-9]{0,6})")
+_OTHER_KINDS = {"c": "complex", "M": "a date", "m": "a duration", "f": "an extended float"}
 
 
 class Header(NamedTuple):
@@ -60,7 +64,7 @@ def _parse(name: str, text: bytes) -> tuple[DType, bool, Shape]:
         description, fortran, shape = fields["descr"], fields["fortran_order"], fields["shape"]
     except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError):
         raise damaged(f"the npy header of {name} cannot be read", name) from None
-    sizes_fit = type(shape) is tuple and all(type(n) is int and n < 1 << 63 for n in shape)
+    sizes_fit = type(shape) is tuple and all(type(n) is int and abs(n) < 1 << 63 for n in shape)
     if type(fortran) is not bool or not sizes_fit:
         raise damaged(f"the npy header of {name} has no valid shape and order", name)
     dtype = _dtype(name, description)
@@ -74,21 +78,19 @@ def _dtype(name: str, description: object) -> DType:
     if not isinstance(description, str):
         detail = f"{name} is a structured array; save each field as a tensor of its own"
         raise Problem(Code.INVALID_DTYPE, detail, name)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            dtype = np.dtype(description)
-    except (TypeError, ValueError, SyntaxError):
-        raise damaged(f"{name} claims the unknown dtype {excerpt(description)}", name) from None
-    if dtype.hasobject:
+    if description.lstrip("<>|=").startswith("O"):
         raise Problem(
             Code.UNSUPPORTED_FORMAT,
             f"{name} holds pickled Python objects, which are never loaded; give it a plain dtype "
             "before saving, as with array.astype(float) or array.astype(str)",
             name,
         )
-    if name_of(dtype) not in (*NUMBERS, BOOL, STRING) or dtype.itemsize == 0:
-        raise Problem(Code.INVALID_DTYPE, f"{name} has the dtype {dtype}, which no op takes", name)
-    return dtype
+    # NumPy's parser sees nothing else: some texts, such as M8[s/0], crash the process in it.
+    if not _KNOWN_DTYPE.fullmatch(description):
+        found = _OTHER_KINDS.get(description.lstrip("<>|=")[:1], "of an unknown dtype")
+        detail = f"{name} is {found} ({excerpt(description)}), which no op takes"
+        raise Problem(Code.INVALID_DTYPE, detail, name)
+    return np.dtype(description)
 
 
 def as_tensor(name: str, header: Header, data: memoryview, memory: Memory) -> Array:

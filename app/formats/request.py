@@ -13,6 +13,7 @@ from app.tensors import Array, TensorSpec
 
 # A JSON body up to this size is its own header: it is read twice, to be refused early.
 _SMALL_JSON = 1 << 14
+_SMALL_JSON_MEMORY = 1 << 21
 
 _MAGICS = {
     **dict.fromkeys(npz.MAGICS, Format.NPZ),
@@ -56,6 +57,16 @@ def _sniff(body: memoryview) -> Format:
     raise Problem(Code.UNSUPPORTED_FORMAT, detail)
 
 
+def _json_specs(body: memoryview, selection: Selection) -> dict[str, TensorSpec] | None:
+    try:
+        tensors = json.read(body, selection, Memory(_SMALL_JSON_MEMORY))
+    except Problem as refusal:
+        if refusal.code is not Code.RESULT_TOO_LARGE:
+            raise
+        return None
+    return {name: TensorSpec.of(array) for name, array in tensors.items()}
+
+
 def outline(body: memoryview, selection: Selection, limits: Limits) -> Outline:
     """May rearrange the body in place, so call it once."""
     if not body:
@@ -65,10 +76,7 @@ def outline(body: memoryview, selection: Selection, limits: Limits) -> Outline:
         bundled, specs = arrow.glance(body, selection, limits.max_body_bytes)
         return Outline(Format.ARROW_BUNDLE if bundled else Format.ARROW, specs)
     if found is Format.JSON:
-        if len(body) > _SMALL_JSON:
-            return Outline(found, None)
-        tensors = json.read(body, selection, Memory(limits.max_call_bytes))
-        return Outline(found, {name: TensorSpec.of(array) for name, array in tensors.items()})
+        return Outline(found, _json_specs(body, selection) if len(body) <= _SMALL_JSON else None)
     if found is Format.NPZ:
         members = npz.find_members(body, selection, limits.max_body_bytes)
     else:

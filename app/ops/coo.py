@@ -4,7 +4,7 @@ from app.errors import Code, Problem
 from app.kernels.interface import Backend, Scatter
 from app.ops.checks import as_int64, first_where, wrong_shape
 from app.ops.record import Specs
-from app.tensors import INT64, Array
+from app.tensors import INT64, MAX_RANK, Array
 
 
 def check_layout(specs: Specs, indices: str, values: str) -> int:
@@ -17,6 +17,8 @@ def check_layout(specs: Specs, indices: str, values: str) -> int:
         needed = f"{indices} has {count} entries, and each needs one row"
         raise wrong_shape(values, entries.shape, needed)
     rank = sparse_rank + entries.rank - 1
+    if rank > MAX_RANK:
+        raise wrong_shape(indices, coordinates.shape, f"a tensor has at most {MAX_RANK} dimensions")
     if shape.shape != (rank,):
         needed = f"it must list {rank} sizes: {sparse_rank} sparse and {entries.rank - 1} dense"
         raise wrong_shape("shape", shape.shape, needed)

@@ -7,7 +7,7 @@ from app.ops import addressing
 from app.ops.addressing import Addressing
 from app.ops.checks import converted, fill_with_zeros, wrong_shape
 from app.ops.gather import AXIS, BROADCAST, INDEX
-from app.ops.record import Example, Inference, Input, Op, Parameter, Params, Specs, Step
+from app.ops.record import GRAD_OUT, Example, Inference, Input, Op, Parameter, Params, Specs, Step
 from app.tensors import INT64, NUMBERS, Array, Shape, TensorSpec, at_least_float32
 
 REDUCE_ALIASES = (("add", "sum"), ("amax", "max"), ("amin", "min"))
@@ -47,9 +47,12 @@ def _compute(step: Step) -> None:
     stretched = src.shape != where.picked and (params["broadcast"] or src.ndim == 0)
     used = ... if stretched else tuple(slice(size) for size in where.picked)
 
-    out, grad_x = step.result("out", x.dtype), step.result("grad_x", x.dtype)
-    grad_src = grad_used = step.result("grad_src", x.dtype)
-    grad_out = step.grad_out(x.shape, x.dtype)
+    # The gradient of a stretched value is a sum, whose terms a half type would round away.
+    dtype = at_least_float32(x.dtype) if stretched and GRAD_OUT in step.inputs else x.dtype
+    x = converted(backend, x, dtype)
+    out, grad_x = step.result("out", dtype), step.result("grad_x", dtype)
+    grad_src = grad_used = step.result("grad_src", dtype)
+    grad_out = step.grad_out(x.shape, dtype)
     with addressing.kernel_form(backend, where, index) as form:
         if form is None:
             for source, result in ((x, out), (grad_out, grad_x)):
@@ -87,7 +90,7 @@ def _sum_stretched_axes(backend: Backend, grad: Array, target: Array) -> None:
     """The gradient of a broadcast."""
     shape = (1,) * (grad.ndim - target.ndim) + target.shape
     axes = sorted(range(grad.ndim), key=lambda axis: shape[axis] != grad.shape[axis])
-    lanes = converted(backend, grad.transpose(axes), at_least_float32(grad.dtype))
+    lanes = converted(backend, grad.transpose(axes), grad.dtype)
     count = grad.size // math.prod(shape)
     zeros, total = (
         backend.empty((1, count, 1), INT64),

@@ -6,6 +6,7 @@ been needed for a while is given back to the system.
 
 import itertools
 import os
+import threading
 import time
 
 from app.errors import Code, Problem, in_units
@@ -13,6 +14,7 @@ from app.pool.shared import SharedBuffer, anonymous_file
 
 _IDLE_SECONDS = 20
 _MOST_IDLE = 64
+_SLOW_TO_FREE = 1 << 24
 _ALWAYS_WORTH_KEEPING = 1 << 16
 
 
@@ -24,14 +26,20 @@ class StockedBuffer(SharedBuffer):
         self.number = next(self._numbers)
         self.needed_at = time.monotonic()
         self.discarded = False
-        # Its worker died, so nobody knows how far it has grown.
+        # It may have grown past what was counted for it, and so is not kept.
         self.spoiled = False
 
     def discard(self) -> None:
+        self.discarded = True
+        if self.committed > _SLOW_TO_FREE:
+            threading.Thread(target=self._free).start()
+        else:
+            self._free()
+
+    def _free(self) -> None:
         # Frees the pages now, though idle workers still map them.
         os.ftruncate(self.fd, 0)
         self.close()
-        self.discarded = True
 
 
 class Lease:
@@ -43,13 +51,10 @@ class Lease:
         self._stock = stock
         self._holders = 1
 
-    def reserve(self, size: int) -> None:
+    def resize(self, size: int) -> None:
         """Count this many bytes against the limit, or refuse."""
         if size > self.size:
             self._stock.make_room(size - self.size)
-            self.resize(size)
-
-    def resize(self, size: int) -> None:
         self._stock.leased_bytes += size - self.size
         self.size = size
 
@@ -109,6 +114,9 @@ class BufferStock:
 
     def make_room(self, size: int) -> None:
         self.check_room(size)
+        self._trim(size)
+
+    def _trim(self, size: int) -> None:
         while self._idle and self.leased_bytes + size + self.idle_bytes > self.limit:
             self._idle.pop(0).discard()
 
@@ -124,6 +132,7 @@ class BufferStock:
         self._idle.append(buffer)
         if len(self._idle) > _MOST_IDLE:
             self._idle.pop(0).discard()
+        self._trim(0)
         self.discard_unneeded()
 
     def discard_unneeded(self, idle_seconds: float = _IDLE_SECONDS) -> None:

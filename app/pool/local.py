@@ -196,6 +196,7 @@ class LocalPool:
         elif ticket.taken_up or ticket.future.done():
             ticket.reply.buffer.spoiled = True
             how = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
+            _log.error("the worker of %s died (%s)", ticket.task.caller, how)
             detail = f"the worker died on this call ({how}); it is being replaced"
             ticket.close(Problem(Code.WORKER_DIED, detail))
         else:
@@ -207,7 +208,13 @@ class LocalPool:
 
 def _deliver(ticket: _Ticket, report: Report) -> None:
     ticket.reply.buffer.committed = report.reply_committed
-    ticket.reply.resize(report.reply_size)
+    try:
+        ticket.reply.resize(report.reply_size)
+    except Problem as no_room:
+        # The data decided on a larger reply than the calls in flight leave room for.
+        ticket.reply.buffer.spoiled = True
+        ticket.close(no_room)
+        return
     if isinstance(report.outcome, Results):
         ticket.close(Completed(report.outcome, ticket.queue_seconds, report.seconds))
     else:

@@ -24,8 +24,16 @@ def framed(message: object) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
-class Task(NamedTuple):
+class Caller(NamedTuple):
     owner: str
+    request_id: str
+
+    def __str__(self) -> str:
+        return f"request {self.request_id}" + (f" of {self.owner}" if self.owner else "")
+
+
+class Task(NamedTuple):
+    caller: Caller
     order: Order
     outline: Outline
 

@@ -113,7 +113,7 @@ class _Worker:
                 Code.RESULT_TOO_LARGE, "the machine has too little memory for this call"
             )
         except Exception:
-            _log.exception("%s failed", assignment.task.order.call.op)
+            _log.exception("%s failed", assignment.task.caller)
             outcome = Problem(
                 Code.INTERNAL_ERROR, "the call met a fault in gradwire; the server's log has it"
             )

@@ -79,6 +79,7 @@ class LimitsDescription(BaseModel):
     max_buffer_bytes: int = Field(description="The bodies and replies of all calls in flight.")
     max_queue: int = Field(description="Calls that may wait for a worker.")
     max_rank: int
+    max_header_bytes: int
     max_arrow_batches: int
     max_zip_directory_bytes: int
     default_timeout: int = Field(description="In seconds, as are the next two.")

@@ -31,7 +31,7 @@ def _split(text: Any) -> Any:
 
 
 def _column_pairs(text: str) -> dict[str, str]:
-    pairs = [item.partition(":") for item in text.split(",")]
+    pairs = [item.partition(":") for item in _split(text) or [""]]
     columns = {name: column if colon else name for name, colon, column in pairs}
     if len(columns) < len(pairs) or "" in columns:
         raise ValueError("it must name each input once, as in x:vector,segment_ids:user")

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -19,7 +19,7 @@ from app.memory import ALIGNMENT
 from app.ops.record import Specs
 from app.pool.buffers import BufferStock, Lease
 from app.pool.local import LocalPool
-from app.pool.messages import Results, Task
+from app.pool.messages import Caller, Results, Task
 from app.schemas.calls import Order, TensorDescription, check
 from app.settings import Settings
 
@@ -57,7 +57,7 @@ class Service:
             max(limits.max_buffer_bytes, limits.max_body_bytes + limits.max_call_bytes)
         )
         self.draining = False
-        self.in_flight = 0
+        self.in_flight: set[AdmittedCall] = set()
         self._sweeper: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -67,6 +67,8 @@ class Service:
     async def close(self) -> None:
         if self._sweeper is not None:
             self._sweeper.cancel()
+        for call in self.in_flight:
+            call.interrupt(Problem(Code.DRAINING, "the server stopped before this call was done"))
         await self.pool.close()
 
     async def _sweep(self) -> None:
@@ -84,7 +86,9 @@ class Service:
             raise Problem(Code.DRAINING, "the server is shutting down and takes no new calls")
 
     @contextmanager
-    def admit(self, owner: str, order: Order, body_size: int | None) -> Iterator["AdmittedCall"]:
+    def admit(
+        self, caller: Caller, order: Order, body_size: int | None
+    ) -> Iterator["AdmittedCall"]:
         """Refuses before any of the body is read, if it can."""
         device = "cpu" if order.device == "auto" else order.device
         if device not in DEVICES:
@@ -94,12 +98,13 @@ class Service:
         self._check_not_draining()
         self.pool.check_room()
         self.buffers.check_room(body_size or 0)
-        self.in_flight += 1
-        try:
-            with ExitStack() as leases:
-                yield AdmittedCall(self, owner, order._replace(device=device), body_size, leases)
-        finally:
-            self.in_flight -= 1
+        with ExitStack() as leases:
+            call = AdmittedCall(self, caller, order._replace(device=device), body_size, leases)
+            self.in_flight.add(call)
+            try:
+                yield call
+            finally:
+                self.in_flight.remove(call)
 
     def check_body_size(self, size: int) -> None:
         if size > self.limits.max_body_bytes:
@@ -112,14 +117,39 @@ class Service:
 
 class AdmittedCall:
     def __init__(
-        self, service: Service, owner: str, order: Order, body_size: int | None, leases: ExitStack
+        self,
+        service: Service,
+        caller: Caller,
+        order: Order,
+        body_size: int | None,
+        leases: ExitStack,
     ) -> None:
         self._service = service
-        self._owner = owner
+        self._caller = caller
         self._order = order
         self._leases = leases
         self._body = leases.enter_context(service.buffers.lease(body_size))
         self._body.buffer.map(body_size or 0)
+        self._deadline: asyncio.Timeout | None = None
+        self._interruption: Exception | None = None
+
+    @asynccontextmanager
+    async def within(self, seconds: float) -> AsyncIterator[None]:
+        """What runs in here is stopped by the deadline, or by `interrupt`."""
+        try:
+            async with asyncio.timeout(seconds) as self._deadline:
+                yield
+        except TimeoutError:
+            detail = f"the call was not done within its deadline of {seconds:g} s"
+            raise self._interruption or Problem(Code.DEADLINE_EXCEEDED, detail, "timeout") from None
+        finally:
+            self._deadline = self._interruption = None
+
+    def interrupt(self, reason: Exception) -> None:
+        """Brings the deadline forward to now, with another error."""
+        if self._deadline is not None and not self._deadline.expired():
+            self._interruption = reason
+            self._deadline.reschedule(0)
 
     async def upload(self, chunks: AsyncIterator[bytes]) -> None:
         """Memory is taken as bytes arrive, so a claimed length alone ties up none."""
@@ -127,7 +157,7 @@ class AdmittedCall:
         async for chunk in chunks:
             start = body.size
             self._service.check_body_size(start + len(chunk))
-            body.reserve(start + len(chunk))
+            body.resize(start + len(chunk))
             body.view()[start:] = chunk
 
     async def answer(self) -> Reply:
@@ -145,7 +175,7 @@ class AdmittedCall:
 
         space = self._reply_space(planned)
         results, queue, compute = await service.pool.run(
-            Task(self._owner, order, outline), body, space
+            Task(self._caller, order, outline), body, space
         )
         timing = Timing(decode, queue, compute)
         if order.dry_run:
@@ -165,7 +195,7 @@ class AdmittedCall:
         space = self._leases.enter_context(
             self._service.buffers.lease(max(size - ALIGNMENT, 0) if known else None)
         )
-        space.reserve(size)
+        space.resize(size)
         return space
 
 

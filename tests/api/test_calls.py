@@ -167,3 +167,13 @@ def test_calls_side_by_side_each_get_their_own_answer(server):
 
     with ThreadPoolExecutor(12) as clients:
         assert all(clients.map(call, range(150)))
+
+
+def test_an_offer_to_upgrade_is_passed_over(server):
+    with server.connect() as connection:
+        for part in (
+            b"POST /v1/ops/softmax HTTP/1.1\r\nConnection: Upgrade, close\r\nUpg",
+            b'rade: h2c\r\nContent-Length: 10\r\n\r\n{"x": [1]}',
+        ):
+            connection.sendall(part)
+        assert connection.makefile("rb").read().endswith(b'{"out":[1.0]}\n')

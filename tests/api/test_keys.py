@@ -29,7 +29,7 @@ def test_keys_are_made_and_revoked_on_a_running_server(tmp_path):
             return command("keys", *arguments, "--state-dir", server.state_dir)
 
         assert server.call("softmax", BODY).status_code == 200
-        printed = keys("create", "ada", "--admin").stdout
+        printed = keys("create", "--admin", "ada").stdout
         key = printed.strip()
         assert printed == f"{key}\n" and len(key) > 40
         assert "has a key already" in keys("create", "ada").stderr

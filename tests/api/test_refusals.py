@@ -38,7 +38,7 @@ def test_every_code_has_a_status():
         ("softmax", {"x": X}, {"timeout": 0}, "invalid_parameter", "timeout", "greater than 0"),
         ("softmax", {"x": X}, {"format": "csv"}, "invalid_parameter", "format", "'npz'"),
         ("softmax", {"x": X}, {"device": "cuda:0"}, "device_unavailable", "device", "cpu, numpy"),
-        ("softmax", {"x": X.astype(complex)}, {}, "invalid_dtype", "x", "complex128"),
+        ("softmax", {"x": X.astype(complex)}, {}, "invalid_dtype", "x", "complex"),
         ("gather", {"x": X, "index": [0.5]}, {}, "invalid_dtype", "index", "is float64"),
         (
             "segment_reduce",
@@ -132,6 +132,12 @@ def test_a_length_past_the_limit_is_refused_before_the_body_comes(server):
         assert connection.makefile("rb").read().startswith(b"HTTP/1.1 413")
 
 
+def test_headers_are_bounded(server):
+    with server.connect() as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nCookie: ".ljust(65537, b"a"))
+        assert b"headers pass 65536 bytes" in connection.makefile("rb").read()
+
+
 class TestSmallLimits:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -174,3 +180,14 @@ class TestSmallLimits:
             connection.close()
         wait_for(lambda: strict.metric("buffer_bytes_in_use") == 0)
         assert strict.call("softmax", {"x": np.zeros(100_000)}).status_code == 200
+
+    def test_a_reply_whose_size_the_data_decides_is_held_to_that_bound_too(self, strict):
+        head = b"POST /v1/ops/softmax HTTP/1.1\r\nContent-Length: 999999\r\n\r\n"
+        body = {"x": [1.0], "segment_ids": [200_000]}
+        with strict.connect() as first, strict.connect() as second:
+            for connection in (first, second):
+                connection.sendall(head + bytes(900_000))
+            wait_for(lambda: strict.metric("buffer_bytes_in_use") == 1_800_000)
+            assert_problem(strict.call("segment_reduce", body), 429, "memory_full")
+        wait_for(lambda: strict.metric("buffer_bytes_in_use") == 0)
+        assert strict.call("segment_reduce", body).status_code == 200

@@ -114,3 +114,19 @@ def test_a_bomb(new, batch_rows):
 def test_a_dictionary_that_would_swell():
     ids = pa.DictionaryArray.from_arrays(np.zeros(10**6, np.int8), ["x" * 10**5])
     refusal(arrow({"index": ids}), "result_too_large")
+
+
+def test_dictionaries_that_change_between_batches():
+    batches = [pa.array(words).dictionary_encode() for words in (["a", "b", "a"], ["b", "ccc"])]
+    found = read(arrow({"index": pa.chunked_array(batches)}, batch_rows=2))
+    assert found["index"].tolist() == ["a", "b", "a", "b", "ccc"]
+
+
+def test_a_pandas_index_that_is_named_like_an_input_is_read():
+    frame = pd.DataFrame({"x": [1.0, 2], "index": [7, 3]}).set_index("index")
+    assert read(arrow(frame))["index"].tolist() == [7, 3]
+
+
+def test_a_table_of_more_than_2_to_the_31_rows():
+    body = b"".join(arrow_format.write({"x": np.zeros((2**40, 0))}, bundled=False))
+    assert pa.ipc.open_stream(body).read_all().num_rows == 2**40

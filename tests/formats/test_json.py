@@ -48,6 +48,7 @@ def test_reading(text, name, expected, encoding):
         ('{"index": [0, 1.5]}', "invalid_value", "index[1] is 1.5"),
         ('{"index": ["\\ud800"]}', "invalid_value", "index[0]"),
         ('{"x": {"dtype": "uint8", "data": [256]}}', "invalid_value", "x[0] is 256"),
+        ('{"x": {"dtype": "float16", "data": [2, 1e6]}}', "invalid_value", "no float16 value"),
         ('{"x": {"dtype": "object", "data": []}}', "invalid_dtype", "float32"),
         ('{"x": {"shape": [1000000000000], "data": [1]}}', "invalid_shape", "holds 1 values"),
         ('{"x": {"values": []}}', "invalid_value", "needs data"),

@@ -104,7 +104,16 @@ def test_a_flipped_bit_fails_the_checksum():
 
 @pytest.mark.parametrize(
     "shape",
-    ["(1000000000000,)", "(-1,)", f"({2**70},)", f"(0, {2**62}, 9)", "(1.0,)", "f()", "(" * 999],
+    [
+        "(1000000000000,)",
+        "(-1,)",
+        f"(-0x{'f' * 5000},)",
+        f"({2**70},)",
+        f"(0, {2**62}, 9)",
+        "(1.0,)",
+        "f()",
+        "(" * 999,
+    ],
 )
 def test_a_header_that_lies(shape):
     file = with_header(f"{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}}}", bytes(4))
@@ -131,3 +140,13 @@ def test_too_many_members():
 def test_other_zips():
     refusal(zipped({"notes.txt": b""}), "unsupported_format", "notes.txt")
     refusal(zipped({"x.npy": npy(X)}, zipfile.ZIP_BZIP2), "unsupported_format", "savez_compressed")
+
+
+@pytest.mark.parametrize(
+    "description", ["M8[s/0]", "<f16", "f4,f4", "(2,)f4", "U0", "U" + "9" * 30, ""]
+)
+def test_a_dtype_that_no_op_takes(description):
+    refusal(
+        with_header(f"{{'descr': '{description}', 'fortran_order': False, 'shape': (0,)}}"),
+        "invalid_dtype",
+    )

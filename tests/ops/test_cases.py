@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from app.errors import Code, Problem
@@ -16,3 +17,11 @@ def test_known_answer(name, device):
         assert refusal.value.code == expected
     else:
         assert_results(run(op, body, device, **params), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("shape", [(2,), (2, 3)])
+@pytest.mark.parametrize("reduce", ["assign", "sum", "mean", "prod", "max", "min"])
+def test_a_position_not_written_to_keeps_the_sign_of_its_zero(reduce, shape, device):
+    body = {"x": np.full(shape, -0.0), "index": [1], "src": 1}
+    assert np.signbit(run("scatter", body, device, reduce=reduce)["out"][0]).all()

@@ -10,7 +10,7 @@ MIB = 1 << 20
 
 def used(stock, size):
     with stock.lease(size) as lease:
-        lease.reserve(size)
+        lease.resize(size)
         lease.view()[-1] = 1
         return lease.buffer
 
@@ -35,10 +35,10 @@ def test_a_buffer_returns_only_with_its_last_holder():
 def test_idle_buffers_make_way_and_leased_ones_do_not():
     stock = BufferStock(10 * MIB)
     idle = used(stock, 4 * MIB)
-    stock.lease(8 * MIB).reserve(8 * MIB)
+    stock.lease(8 * MIB).resize(8 * MIB)
     assert idle.discarded
     with pytest.raises(Problem) as refusal:
-        stock.lease(4 * MIB).reserve(4 * MIB)
+        stock.lease(4 * MIB).resize(4 * MIB)
     assert refusal.value.code == Code.MEMORY_FULL
 
 

@@ -142,6 +142,15 @@ def test_a_second_ctrl_c_stops_at_once(lone, clients):
     assert lone.process.wait(20) == 0
 
 
+def test_an_upload_that_outlasts_the_drain_is_told_so(tmp_path):
+    with Server(tmp_path, "--drain-timeout", 0) as server, server.connect() as connection:
+        connection.sendall(b"POST /v1/ops/softmax HTTP/1.1\r\nContent-Length: 99\r\n\r\nPK")
+        wait_for(lambda: server.metric("buffer_bytes_in_use") == 2)
+        server.process.terminate()
+        assert connection.makefile("rb").read().startswith(b"HTTP/1.1 503")
+        assert server.process.wait(20) == 0 and "Traceback" not in server.log
+
+
 def test_kill_9_leaves_nothing_behind(tmp_path, clients):
     with Server(tmp_path, "--workers", 2, "--threads", 1) as server:
         workers = server.workers

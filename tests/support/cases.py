@@ -38,6 +38,15 @@ _MATRIX = {
 }
 
 SOFTMAX = {
+    "the gradient of a confident cross-entropy": call("log_softmax")(
+        x=f32([[0, -10], [0, -25]]), grad_out=[[1, 0], [1, 0]]
+    )(grad_x=[[4.5397869e-5, -4.5397869e-5], [1.3887944e-11, -1.3887944e-11]]),
+    "the same from its saved result": call("log_softmax_backward")(
+        out=f32([-1.3887944e-11, -25]), grad_out=[1, 0]
+    )(grad_x=[1.3887944e-11, -1.3887944e-11]),
+    "a wide gradient of a half result": call("softmax_backward", dtype="float32")(
+        out=f16([0.5, 0.5]), grad_out=f32([1e5, 0])
+    )(grad_x=f32([25000, -25000])),
     "a mask spoils no gradient": call("log_softmax")(x=f32([0, -inf, 0]), grad_out=[1, 2, 4])(
         out=[-0.6931472, -inf, -0.6931472], grad_x=[-2.5, 2, 0.5]
     ),
@@ -93,6 +102,9 @@ SOFTMAX = {
 }
 
 SPARSE = {
+    "too many sparse dimensions": call("sparse_softmax")(
+        indices=np.zeros((2000, 2), i64), values=f32([1, 2]), shape=np.ones(2000, i64)
+    )(Code.INVALID_SHAPE),
     "by rows": call("sparse_softmax", axis=1)(**_MATRIX)(
         out=[0.013212887, 0.26538793, 0.72139918, 0.11920292, 0.88079708]
     ),
@@ -175,6 +187,9 @@ GATHER = {
 }
 
 SCATTER = {
+    "a half number with many tiny gradients": call("scatter", reduce="mean", include_self=False)(
+        x=f16([0]), index=np.zeros(50000, i64), src=f16(1), grad_out=0.001
+    )(grad_src=f16(0.001)),
     "a zero factor": call("scatter", reduce="prod")(
         x=f32([2]), index=[0, 0], src=f32([0, 3]), grad_out=1
     )(out=[0], grad_x=[0], grad_src=[6, 0]),

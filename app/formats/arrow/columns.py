@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from app.errors import Code, Problem
 from app.formats.common import check_shape, damaged
 from app.memory import Memory
-from app.tensors import Array, DType, Shape, TensorSpec, dtype_named, is_float
+from app.tensors import INT64, Array, DType, Shape, TensorSpec, dtype_named, is_float
 
 BFLOAT16 = pa.binary(2)
 
@@ -166,6 +166,8 @@ class Column(NamedTuple):
         check_shape(self.name, shape, dtype)
         if not (self.null_is_nan and is_float(dtype)):
             self._refuse_nulls(level, shape)
+        if pa.types.is_dictionary(level.type):
+            return self._decoded(level, shape)
         if dtype == _TEXT:
             dtype = np.dtype((str, max([1, *map(_longest_text, level.chunks)])))
         elif level.num_chunks == 1 and not level.null_count:
@@ -179,16 +181,34 @@ class Column(NamedTuple):
             start += len(chunk)
         return tensor
 
+    def _decoded(self, level: Any, shape: Shape) -> Array:
+        """Batches mostly share their dictionary, so each distinct one is converted once."""
+        self._refuse_nulls(level, shape)
+        starts: dict[object, int] = {}
+        dictionaries, codes, entries = [], self.memory.empty((len(level),), INT64, self.name), 0
+        rest = codes
+        for chunk in filter(len, level.chunks):
+            words = chunk.dictionary
+            identity = (
+                words.offset,
+                len(words),
+                *(part and part.address for part in words.buffers()),
+            )
+            if identity not in starts:
+                starts[identity], entries = entries, entries + len(words)
+                dictionaries.append(words)
+            rest[: len(chunk)] = _view(chunk.indices, _dtype_of(self.name, chunk.indices.type))
+            rest[: len(chunk)] += starts[identity]
+            rest = rest[len(chunk) :]
+        values = self._values(pa.chunked_array(dictionaries, level.type.value_type), (entries,))
+        tensor = self.memory.empty(shape, values.dtype, self.name)
+        np.take(values, codes, out=tensor.reshape(-1), mode="clip")
+        return tensor
+
     def _chunk(self, chunk: Any, dtype: DType) -> Array:
         if len(chunk) == chunk.null_count:
             return np.full(len(chunk), np.nan if len(chunk) else 0).astype(dtype)
-        if pa.types.is_dictionary(chunk.type):
-            self._refuse_nulls(chunk.dictionary, (len(chunk.dictionary),))
-            self.memory.require(len(chunk) * (dtype.itemsize + 8), self.name)
-            codes = _view(chunk.indices, _dtype_of(self.name, chunk.indices.type))
-            codes = np.where(_bits(chunk, 0), codes, 0) if chunk.null_count else codes
-            values = self._chunk(chunk.dictionary, dtype)[codes]
-        elif dtype.kind == "U":
+        if dtype.kind == "U":
             self.memory.require(len(chunk) * (2 * dtype.itemsize + _BYTES_A_STRING), self.name)
             values = np.array(chunk.to_pylist(), dtype)
         elif dtype.kind == "b":
@@ -215,8 +235,7 @@ def _bits(chunk: Any, buffer: int) -> Array:
     return bits[chunk.offset :].view(bool)
 
 
-def _longest_text(chunk: Any) -> int:
-    texts = chunk.dictionary if pa.types.is_dictionary(chunk.type) else chunk
+def _longest_text(texts: Any) -> int:
     if len(texts) == 0:
         return 0
     if texts.type == pa.string_view():

@@ -47,7 +47,7 @@ def _choose(schema: Any, selection: Selection) -> tuple[dict[str, int], bool]:
     candidates = [
         (place, label)
         for place, label in enumerate(schema.names)
-        if label not in index or selection.columns is not None
+        if label not in index or label in selection.known or selection.columns is not None
     ]
     chosen = selection.choose([label for _, label in candidates])
     places = {name: candidates[place][0] for name, place in chosen.items()}
@@ -85,7 +85,7 @@ def read(
     extent = framing.measure(body)
     assert extent is not None
     check_unpacked(extent.unpacked_bytes, max_unpacked)
-    memory.require(extent.unpacked_bytes - len(body), "the unpacked body")
+    memory.require(extent.unpacked_bytes - len(body), what="the unpacked body")
     with _damage_reported():
         table = _open(body).read_all()
         places, bundled = _choose(table.schema, selection)

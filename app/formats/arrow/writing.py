@@ -13,6 +13,8 @@ from app.formats.common import Piece, bytes_of
 from app.tensors import Array, name_of, span_of
 
 _INT32_END = 1 << 31
+_OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
+_TEXTS_AT_ONCE = 1 << 14
 
 
 class _Sink:
@@ -25,16 +27,23 @@ class _Sink:
         self.pieces.append(memoryview(data).cast("B") if len(data) else b"")
 
 
+def _texts(array: Array) -> Any:
+    """A few at a time, since the event loop needs the GIL meanwhile."""
+    blocks, lengths = [], [np.zeros(1, np.int64)]
+    for start in range(0, array.size, _TEXTS_AT_ONCE):
+        items = array[start : start + _TEXTS_AT_ONCE].tolist()
+        texts = [text if isinstance(text, bytes) else text.encode() for text in items]
+        blocks.append(b"".join(texts))
+        lengths.append(np.array([*map(len, texts)]))
+    buffers = [None, pa.py_buffer(np.concatenate(lengths).cumsum()), pa.py_buffer(b"".join(blocks))]
+    kind = pa.large_string() if array.dtype.kind == "U" else pa.large_binary()
+    return pa.Array.from_buffers(kind, array.size, buffers)
+
+
 def _flat(array: Array) -> Any:
     """By `from_buffers`, since `pyarrow.array` would import pandas."""
     if array.dtype.kind in "SU":
-        texts = [
-            text if isinstance(text, bytes) else text.encode() for text in array.ravel().tolist()
-        ]
-        offsets = np.cumsum([0, *map(len, texts)])
-        kind = pa.large_string() if array.dtype.kind == "U" else pa.large_binary()
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
-        return pa.Array.from_buffers(kind, array.size, buffers)
+        return _texts(array.ravel())
     kind = BFLOAT16 if name_of(array.dtype) == "bfloat16" else pa.from_numpy_dtype(array.dtype)
     data = np.packbits(array, bitorder="little") if array.dtype.kind == "b" else array
     return pa.Array.from_buffers(kind, array.size, [None, pa.py_buffer(bytes_of(data))])
@@ -72,6 +81,6 @@ def write(tensors: Mapping[str, Array], bundled: bool) -> list[Piece]:
     ]
     batch = pa.RecordBatch.from_arrays(columns, names=list(tensors))
     sink = _Sink()
-    with pa.ipc.new_stream(pa.PythonFile(sink, mode="w"), batch.schema) as writer:
+    with pa.ipc.new_stream(pa.PythonFile(sink, mode="w"), batch.schema, options=_OPTIONS) as writer:
         writer.write_batch(batch)
     return sink.pieces

@@ -12,7 +12,6 @@ from app.tensors import INT64, Array, DType, Shape
 
 
 def warm_up() -> None:
-
     compile_ahead()
     matmul.keep_blas_on_one_thread()
 

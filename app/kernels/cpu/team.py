@@ -12,7 +12,7 @@ from app.kernels.cpu.lang.work import new_work
 from app.kernels.interface import Resources, Signal
 from app.tensors import INT64, Array, DType, Shape
 
-# Elements in one chunk of work: enough to hide a claims, few enough to balance and to cancel.
+# Elements in one chunk of work: enough to hide a claim, few enough to balance and to cancel.
 CHUNK = 1 << 16
 # A result this large would only push its inputs out of the cache.
 _STREAMING_BYTES = 1 << 22

@@ -86,7 +86,7 @@ def _reduce_floats(job: Scatter, target: Array, values: Array, count: int) -> tu
     if job.reduce == "prod":
         return products(target, values, count)
     if job.reduce in ("sum", "mean"):
-        total = _fold(np.add, target, values, np.zeros(count, values.dtype))
+        total = _fold(np.add, target, values, np.full(count, -0.0, values.dtype))
         divisor = np.bincount(target, minlength=count) if job.reduce == "mean" else np.ones(count)
         return total / divisor, 1 / divisor[target].astype(values.dtype)
     best = _extreme(job.reduce, target, values, count)

@@ -20,7 +20,7 @@ def normalise(job: Softmax, group: Array) -> None:
     blanked = job.zero_masked & (over_group(np.add, 0, x != -np.inf) == 0)
 
     if job.saved:
-        probability = np.exp(x) if job.log else x
+        probability, logarithm = np.exp(x) if job.log else x, x
     else:
         shifted = x - over_group(np.maximum, -np.inf, x)
         at_top = shifted == 0
@@ -28,8 +28,8 @@ def normalise(job: Softmax, group: Array) -> None:
         rest = over_group(np.add, 0, np.where(at_top, 0, np.exp(shifted)))
         rest += over_group(np.add, 0, at_top) - 1
         probability = np.where(blanked, 0, np.exp(shifted) / (1 + rest))
+        logarithm = np.where(blanked, -np.inf, shifted - np.log1p(rest))
         if job.out is not None:
-            logarithm = np.where(blanked, -np.inf, shifted - np.log1p(rest))
             job.out[...] = logarithm if job.log else probability
 
     if job.grad_x is None or job.grad_out is None:
@@ -41,10 +41,14 @@ def normalise(job: Softmax, group: Array) -> None:
         return np.where(probability == 0, 0, probability * values)
 
     if job.log:
-        job.grad_x[...] = np.where(blanked, 0, grad - weighted(over_group(np.add, 0, grad)))
+        total = over_group(np.add, 0, grad)
+        # Near a probability of 1, its distance from 1 has digits that it has not.
+        dominant = (grad - total) - total * np.expm1(logarithm)
+        near_one = (probability > 0.5) & np.isfinite(total)
+        job.grad_x[...] = np.where(blanked, 0, np.where(near_one, dominant, grad - weighted(total)))
     else:
         mean = over_group(np.add, 0, weighted(grad))
         if not job.saved:
-            # Rounding leaves the sum a hair from 1. Dividing makes a constant's gradient exactly 0.
+            # Rounding leaves the sum a hair from 1. Dividing makes the gradient of a sum exactly 0.
             mean /= over_group(np.add, 0, probability)
         job.grad_x[...] = weighted(grad - mean)

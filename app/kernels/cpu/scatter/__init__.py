@@ -91,7 +91,7 @@ def _along_lanes(team: Team, job: Scatter, exact_integers: bool) -> None:
         own_copy = job.grad_out is not None and job.grad_base is None
         chosen, extra = assign_lanes, (*gradients, slots if own_copy else unused)
     elif exact_integers:
-        if count >= MOST_IN_A_MEAN:
+        if job.reduce == "mean" and count >= MOST_IN_A_MEAN:
             detail = f"{count} integers lie along the axis; the limit is {MOST_IN_A_MEAN - 1}"
             raise Problem(Code.RESULT_TOO_LARGE, detail)
         chosen, extra = integer_lanes, (slots, slots, slots)

@@ -61,7 +61,8 @@ def finish(
             value, count = contest(value, count, contender, own_weight)
             own_weight = select(wins(contender, value), own_weight, 0)
         else:
-            value, count = value + own, count + 1
+            # Adding nothing would turn -0.0 into 0.0.
+            value, count = select(value == 0, own, value + own), count + 1
     result = value / count if rule & MEAN else mirror(value, rule & MINIMUM != 0)
     if rule & COUNTING:
         result = select(untouched, own, result)

@@ -41,8 +41,8 @@ from app.kernels.cpu.softmax.formulas import (
     absorb,
     emit,
     factors,
-    higher,
     origin,
+    raised_top,
 )
 
 _ELEMENTS_AHEAD = 512
@@ -99,7 +99,7 @@ def softmax_across(
                 elif not form & SAVED:
                     peak = like(zero, -math.inf)
                     for row in range(rows):
-                        peak = higher(load(values + (row * pitch + j), lanes, 0), peak)
+                        peak = raised_top(load(values + (row * pitch + j), lanes, 0), peak)
                 top = origin(peak)
 
                 total = ties = pull = widen(zero)

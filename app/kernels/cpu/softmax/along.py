@@ -40,9 +40,9 @@ from app.kernels.cpu.softmax.formulas import (
     absorb,
     emit,
     factors,
-    higher,
     neutral,
     origin,
+    raised_top,
 )
 
 _GRADIENT_AHEAD = 512
@@ -52,7 +52,7 @@ _GRADIENT_AHEAD = 512
 def _top(x: Values, count: int) -> float:
     top = load(x, 0, -math.inf)
     for i in range(0, count, lanes_of(x)):
-        top = higher(load(x + i, count - i, -math.inf), top)
+        top = raised_top(load(x + i, count - i, -math.inf), top)
     peak: float = max_across(top)
     return peak
 

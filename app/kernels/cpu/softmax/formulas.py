@@ -32,6 +32,8 @@ SUMMARY = 4
 
 # Terms are added in the input's precision this many at a time, and those sums in float64.
 RUN = 16
+# Up to here seven terms give expm1 to the last bit of float64.
+_NEAR_ZERO = 1 / 64
 
 
 def form_of(job: Softmax) -> int:
@@ -62,7 +64,7 @@ def neutral(form: int) -> float:
 
 
 @inline
-def higher(value: Vec, top: Vec) -> Vec:
+def raised_top(value: Vec, top: Vec) -> Vec:
     """Passes over NaN, which spoils the slice through `total` anyway."""
     return select(value > top, value, top)
 
@@ -114,17 +116,29 @@ def factors(form: int, total: Vec, ties: Vec, pull: Vec) -> tuple[Vec, Vec, Vec]
 
 
 @inline
+def _small_expm1(value: Vec) -> Vec:
+    series = like(value, 1)
+    for power in range(7, 1, -1):
+        series = 1 + series * (value * (1 / power))
+    return series * value
+
+
+@inline
 def emit(
     form: int, value: Vec, term: Vec, grad: Vec, top: Vec, scale: Vec, log_sum: Vec, pull: Vec,
     out: Values, grad_x: Values, at: int, count: int,
 ) -> None:  # fmt: skip
     probability = term * scale
     streaming = form & STREAMING != 0
+    logarithm = (value - top) - log_sum
     if out:
-        stream(out + at, count, (value - top) - log_sum if form & LOG else probability, streaming)
+        stream(out + at, count, logarithm if form & LOG else probability, streaming)
     if form & GRADIENT:
         if form & LOG:
             result = select(scale == 0, 0, grad - select(probability == 0, 0, probability * pull))
+            # Near a probability of 1 that cancels, but the logarithm still has all its digits.
+            near_one = (logarithm > -_NEAR_ZERO) & (logarithm < _NEAR_ZERO) & (pull - pull == 0)
+            result = select(near_one, (grad - pull) - pull * _small_expm1(logarithm), result)
         else:
             result = select(probability == 0, 0, probability * (grad - pull))
         stream(grad_x + at, count, result, streaming)
