@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint openapi bench
+.PHONY: serve test lint openapi bench check-cuda test-gpu bench-gpu cupy
 
-serve: .venv/server.stamp
+serve: cupy
 	@exec $(BIN)/gradwire-server
 
 test: .venv/dev.stamp
@@ -19,8 +19,26 @@ openapi: .venv/server.stamp
 	$(BIN)/gradwire-server openapi > openapi.json
 
 # For example: make bench ARGS="--dtype bfloat16 softmax-rows"
-bench: .venv/bench.stamp
+bench: .venv/dev.stamp
 	$(BIN)/python -m bench $(ARGS)
+
+# With no GPU: compiles every kernel, and runs them emulated. ARGS=--all-ops runs much more.
+check-cuda: .venv/dev.stamp
+	$(BIN)/pytest tests/cuda $(ARGS)
+
+test-gpu: cupy .venv/dev.stamp
+	$(BIN)/pytest tests/cuda --gpu $(ARGS)
+
+bench-gpu: cupy .venv/dev.stamp
+	$(BIN)/python -m bench.gpu $(ARGS)
+
+# Names the extra with the CuPy for this machine's GPU, or nothing.
+GPU_EXTRA := $(BIN)/python -m app.kernels.cuda.driver
+
+cupy: .venv/server.stamp
+	@extra=$$($(GPU_EXTRA)) && if [ -n "$$extra" ] && [ ! -e .venv/$$extra.stamp ]; then \
+	  echo "Found a GPU: installing CuPy ($$extra)" && \
+	  $(BIN)/pip install --quiet --editable ".[$$extra]" && touch .venv/$$extra.stamp; fi
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
@@ -32,9 +50,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/dev.stamp: .venv/server.stamp
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	@touch $@
-
-.venv/bench.stamp: .venv/dev.stamp
-	$(BIN)/pip install --quiet --editable '.[dev,bench]'
+	extra=$$($(GPU_EXTRA)) && $(BIN)/pip install --quiet --editable ".[dev,$${extra:-nvrtc}]"
 	@touch $@

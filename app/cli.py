@@ -135,10 +135,11 @@ def _run(arguments: argparse.Namespace) -> None:
     # Imported late, so that `keys` and `--help` answer at once.
     from app.api.routes import create_app
     from app.api.server import serve
+    from app.kernels.cuda.driver import Gpus
     from app.service.calls import Service
 
     if arguments.command == "openapi":
-        print(json.dumps(create_app(Service(settings), None).openapi(), indent=1))
+        print(json.dumps(create_app(Service(settings, Gpus(0)), None).openapi(), indent=1))
     else:
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         serve(settings)

@@ -28,6 +28,7 @@ class Code(StrEnum):
     DEVICE_UNAVAILABLE = auto()
     QUEUE_FULL = auto()
     MEMORY_FULL = auto()
+    DEVICE_MEMORY_FULL = auto()
     WORKER_DIED = auto()
     INTERNAL_ERROR = auto()
     STARTING = auto()

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import statistics
 import sys
 import tempfile
 import warnings
@@ -13,8 +12,9 @@ import torch
 from app.settings import machine_cores
 from app.tensors import FLOATS, dtype_named
 from bench.bandwidth import copy_bandwidth
-from bench.measure import Timing, measure
-from bench.workloads import WORKLOADS, Maker
+from bench.measure import measure
+from bench.report import Table, Timing
+from bench.workloads import WORKLOADS, Maker, build
 from tests.support.server import Server
 
 # Without a warm allocator PyTorch pays for page faults on each call, which would flatter us.
@@ -35,19 +35,9 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _cells(timing: Timing | None, bandwidth: float) -> str:
-    if timing is None:
-        return f"{'PyTorch cannot':>33}"
-    share = timing.traffic / bandwidth / timing.ours
-    return f"{1e3 * timing.theirs:9.1f} {1e3 * timing.ours:7.1f} {timing.ratio:7.2f}x {share:6.0%}"
-
-
 def _both_ways(server: Server, name: str, arguments: argparse.Namespace) -> list[Timing | None]:
     make, dtype = Maker(arguments.scale, arguments.skew, np.random.default_rng(0)), arguments.dtype
-    workload = WORKLOADS[name](make)
-    for key, array in workload.tensors.items():
-        if array.dtype.kind == "f":
-            workload.tensors[key] = array.astype(dtype_named(dtype))
+    workload = build(name, make, dtype)
     plan = server.call(workload.op, workload.tensors, dry_run=True, **workload.params).json()
     shape = [size or len(workload.tensors["values"]) for size in plan["out"]["shape"]]
     grad_out = make.normal(*shape).astype(dtype_named(dtype))
@@ -68,23 +58,12 @@ def main() -> None:
         f"PyTorch {torch.__version__}, {arguments.dtype}, {arguments.threads} threads; "
         f"a copy moves {bandwidth / 1e9:.1f} GB/s. Times in ms.\n"
     )
-    print(f"{'':22}{'forward':^33}  {'with gradients':^33}")
-    print(f"{'':22}" + "  ".join(["  PyTorch    ours    ratio  limit"] * 2))
-
-    rows = []
+    table = Table(bandwidth)
     flags = ("--workers", 1, "--threads", arguments.threads)
     with tempfile.TemporaryDirectory() as folder, Server(folder, *flags) as server:
         for name in arguments.names or WORKLOADS:
-            rows.append(_both_ways(server, name, arguments))
-            print(f"{name:22}" + "  ".join(_cells(t, bandwidth) for t in rows[-1]), flush=True)
-
-    print()
-    for label, timings in zip(
-        ("forward", "with gradients (the headline)"), zip(*rows, strict=True), strict=True
-    ):
-        if ratios := [timing.ratio for timing in timings if timing is not None]:
-            mean = statistics.geometric_mean(ratios)
-            print(f"{label}: geometric mean {mean:.2f}x, lowest {min(ratios):.2f}x")
+            table.add(name, _both_ways(server, name, arguments))
+    table.close()
 
 
 if __name__ == "__main__":

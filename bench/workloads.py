@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch_geometric.utils import softmax as pyg_softmax
 
+from app.tensors import dtype_named
+
 # Takes the tensors by name, and returns what lines up with our `out`.
 Peer = Callable[..., Any]
 
@@ -178,3 +180,11 @@ WORKLOADS: dict[str, Callable[[Maker], Workload]] = {
     "segment-softmax": segment_softmax,
     "tensordot": tensordot,
 }
+
+
+def build(name: str, make: Maker, dtype: str) -> Workload:
+    workload = WORKLOADS[name](make)
+    for key, array in workload.tensors.items():
+        if array.dtype.kind == "f":
+            workload.tensors[key] = array.astype(dtype_named(dtype), copy=False)
+    return workload

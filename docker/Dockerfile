@@ -2,7 +2,9 @@ FROM python:3.11-slim
 
 COPY pyproject.toml README.md gradwire_server.py /tmp/source/
 COPY app /tmp/source/app
-RUN pip install --no-cache-dir /tmp/source && rm -r /tmp/source
+# cuda12 or cuda13 makes the GPU image. CUDA's libraries come as wheels, and the driver from the host.
+ARG EXTRA=
+RUN pip install --no-cache-dir "/tmp/source${EXTRA:+[$EXTRA]}" && rm -r /tmp/source
 
 COPY docker/entrypoint.sh /usr/local/bin/gradwire-entrypoint
 RUN chmod 755 /usr/local/bin/gradwire-entrypoint \

@@ -1,7 +1,7 @@
 name: gradwire
 
 services:
-  gradwire:
+  gradwire: &server
     build:
       context: ..
       dockerfile: docker/Dockerfile
@@ -25,6 +25,24 @@ services:
       - ALL
     security_opt:
       - no-new-privileges:true
+
+  # In place of the one above: docker compose up gradwire-gpu
+  gradwire-gpu:
+    <<: *server
+    profiles: [gpu]
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args:
+        EXTRA: ${GRADWIRE_CUDA:-cuda12}
+    image: gradwire-server-gpu
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
 
 volumes:
   state:

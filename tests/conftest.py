@@ -3,6 +3,11 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/cuda on a GPU, not emulated")
+    parser.addoption("--all-ops", action="store_true", help="the whole op suite, when emulated too")
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """One server for the tests that leave it as they found it."""

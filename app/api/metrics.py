@@ -25,11 +25,20 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
+        pools = service.devices.pools.values()
         for name, meaning, read in (
-            ("queued_calls", "Calls that wait for a worker", lambda: service.pool.waiting),
-            ("workers_busy", "Workers that have a call", lambda: service.pool.busy),
-            ("workers_live", "Workers that can compute", lambda: service.pool.live),
-            ("worker_restarts", "Workers replaced since the start", lambda: service.pool.restarts),
+            (
+                "queued_calls",
+                "Calls that wait for a worker",
+                lambda: sum(pool.waiting for pool in pools),
+            ),
+            ("workers_busy", "Workers that have a call", lambda: sum(pool.busy for pool in pools)),
+            ("workers_live", "Workers that can compute", lambda: sum(pool.live for pool in pools)),
+            (
+                "worker_restarts",
+                "Workers replaced since the start",
+                lambda: sum(pool.restarts for pool in pools),
+            ),
             (
                 "buffer_bytes_in_use",
                 "Bodies and replies in flight",

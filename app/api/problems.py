@@ -32,6 +32,7 @@ _CODES = {
     500: (Code.WORKER_DIED, Code.INTERNAL_ERROR),
     503: (Code.STARTING, Code.DRAINING),
     504: (Code.DEADLINE_EXCEEDED,),
+    507: (Code.DEVICE_MEMORY_FULL,),
 }
 STATUS = {code: status for status, codes in _CODES.items() for code in codes}
 _HEADERS = {

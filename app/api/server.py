@@ -16,6 +16,7 @@ from app.api.access import Gate, is_loopback
 from app.api.protocol import Protocol
 from app.api.routes import create_app
 from app.errors import SetupError
+from app.kernels.cuda.driver import find_gpus
 from app.service.calls import Service
 from app.settings import Settings
 from app.store import database
@@ -69,7 +70,8 @@ def _allow_many_open_files() -> None:
 
 async def _announce(service: Service, url: str) -> None:
     _log.info("listening on %s; starting workers (the first start compiles the kernels)", url)
-    await service.pool.became_ready.wait()
+    for pool in service.devices.pools.values():
+        await pool.became_ready.wait()
     _log.info("ready: %s/docs", url)
 
 
@@ -85,7 +87,10 @@ async def _drain_when_told(server: _Server, service: Service, patience: float) -
 
 
 async def _serve(settings: Settings, keys: Keys, listener: socket.socket) -> None:
-    service = Service(settings)
+    gpus = find_gpus()
+    level = logging.WARNING if gpus.extra and gpus.obstacle else logging.INFO
+    _log.log(level, "GPUs in use: %d%s", gpus.usable, f"; {gpus.obstacle}" if gpus.obstacle else "")
+    service = Service(settings, gpus)
     service.start()
     config = uvicorn.Config(
         create_app(service, Gate(keys)),

@@ -19,7 +19,7 @@ def execute(
     plan: Plan, tensors: Mapping[str, Array], backend: Backend, place: Place
 ) -> dict[str, Array]:
     """`tensors` are contiguous, aligned and in native byte order. None of them is changed."""
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), backend.session():
         step = _Step(plan, tensors, backend, place)
         plan.op.compute(step)
         return step.finish()
@@ -31,15 +31,16 @@ class _Step:
     ) -> None:
         self.backend = backend
         self.params = plan.params
-        self.inputs = {
-            name: _as_dtype(name, array, plan.value_dtype)
-            if plan.op.tensors[name].role is Role.VALUE
-            else array
-            for name, array in tensors.items()
-        }
+        self.inputs: dict[str, Array] = {}
+        for name, array in tensors.items():
+            is_value = plan.op.tensors[name].role is Role.VALUE
+            self.inputs[name] = backend.upload(
+                _as_dtype(name, array, plan.value_dtype) if is_value else array
+            )
         self._plan = plan
         self._place = place
         self._results: dict[str, Array] = {}
+        self._computed: dict[str, Array] = {}
         self._stand_ins: dict[str, Array] = {}
 
     def result(self, name: str, dtype: DType | None = None, open_size: int = 0) -> Array | None:
@@ -47,8 +48,9 @@ class _Step:
             return None
         spec = self._plan.results[name].closed(open_size)
         self._results[name] = self._place(name, spec)
+        self._computed[name] = self.backend.counterpart(self._results[name])
         if dtype is None or dtype == spec.dtype:
-            return self._results[name]
+            return self._computed[name]
         self._stand_ins[name] = self.backend.empty(spec.shape, dtype)
         return self._stand_ins[name]
 
@@ -70,7 +72,9 @@ class _Step:
 
     def finish(self) -> dict[str, Array]:
         for name, stand_in in self._stand_ins.items():
-            self.backend.copy(stand_in, self._results[name])
+            self.backend.copy(stand_in, self._computed[name])
+        for name in self._plan.results:
+            self.backend.download(self._computed[name], self._results[name])
         return {name: self._results[name] for name in self._plan.results}
 
 

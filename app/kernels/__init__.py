@@ -1,14 +1,27 @@
-"""The few primitives that all ops are built from, once for each device."""
+"""The few primitives that all ops are built from, once for each device.
+
+Imports are late, so that a process loads Numba or CuPy only if it computes with it.
+"""
 
 from app.kernels.interface import Backend, Resources
 
-__all__ = ["DEVICES", "Backend", "Resources", "open_backend", "warm_up"]
+__all__ = ["DEVICES", "Backend", "Resources", "gpu_number", "open_backend", "rest", "warm_up"]
 
+# Those that every machine has.
 DEVICES = ("cpu", "numpy")
 
 
+def gpu_number(device: str) -> int | None:
+    kind, _, number = device.partition(":")
+    return int(number) if kind == "cuda" else None
+
+
 def open_backend(device: str, resources: Resources) -> Backend:
-    """The back end for one call. Imports are late, so that the front process needs no Numba."""
+    """The back end for one call. `device` is `cpu`, `numpy` or `cuda:N`."""
+    if (number := gpu_number(device)) is not None:
+        from app.kernels.cuda.backend import CudaBackend
+
+        return CudaBackend(number, resources)
     if device == "cpu":
         from app.kernels.cpu import CpuBackend
 
@@ -20,8 +33,21 @@ def open_backend(device: str, resources: Resources) -> Backend:
     raise ValueError(f"no back end for the device {device!r}")
 
 
-def warm_up() -> None:
-    """After this, no call on float32 values waits for a compiler."""
-    from app.kernels import cpu
+def warm_up(device: str) -> None:
+    """After this, the usual calls on float32 values do not wait for a compiler."""
+    if (number := gpu_number(device)) is not None:
+        from app.kernels.cuda import backend
 
-    cpu.warm_up()
+        backend.warm_up(number)
+    else:
+        from app.kernels import cpu
+
+        cpu.warm_up()
+
+
+def rest(device: str) -> None:
+    """Give back the device memory that was kept for the next call."""
+    if gpu_number(device) is not None:
+        from app.kernels.cuda.gpu import release_memory
+
+        release_memory()

@@ -1,9 +1,14 @@
 """What every back end provides.
 
-Arrays are C-contiguous unless a method says otherwise. Results go into arrays that the caller
-gives, which hold old bytes: a primitive writes every element. A result given as None is not wanted.
+An array may lie on a device: then it has NumPy's attributes and views, but only primitives can
+read it. Arrays are C-contiguous unless a method says otherwise.
+
+Results go into arrays that the caller gives, which hold old bytes: a primitive writes every
+element. A result given as None is not wanted.
 """
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, NamedTuple, Protocol
@@ -18,6 +23,10 @@ Reduce = Literal["assign", "sum", "mean", "prod", "max", "min"]
 
 class Cancelled(Exception):
     """The call's cancel flag was raised."""
+
+
+class DeviceLost(Exception):
+    """The device's context is spoiled, which only a new process mends."""
 
 
 class OutOfRange(Exception):
@@ -45,6 +54,18 @@ class Resources:
         if self.signals[Signal.CANCEL]:
             raise Cancelled
 
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        self.signals[Signal.COMPILING] = True
+        try:
+            yield
+        finally:
+            self.signals[Signal.COMPILING] = False
+
+
+# The bits of `Softmax.form`.
+LOG, SAVED, ZERO_MASKED, GRADIENT = 1, 2, 4, 8
+
 
 class Softmax(NamedTuple):
     """One softmax, its gradient, or both. All arrays have one shape and one float dtype."""
@@ -57,6 +78,16 @@ class Softmax(NamedTuple):
     zero_masked: bool = False
     # `x` is the result of an earlier forward pass, and only the gradient is wanted.
     saved: bool = False
+
+    @property
+    def form(self) -> int:
+        gradient = self.grad_x is not None
+        return (
+            LOG * self.log
+            | SAVED * self.saved
+            | ZERO_MASKED * self.zero_masked
+            | GRADIENT * gradient
+        )
 
     def reshaped(self, shape: Shape) -> "Softmax":
         x, out, grad_out, grad_x = (reshaped(array, shape) for array in self[:4])
@@ -95,6 +126,22 @@ class Classes(NamedTuple):
 
 
 class Backend(Protocol):
+    def session(self) -> AbstractContextManager[None]:
+        """Around all of a call's work. It may raise `DeviceLost`."""
+
+    def upload(self, host: Array) -> Array:
+        """An input, where the primitives can read it."""
+
+    def fetch(self, array: Array) -> Array:
+        """An array's values on the host, for small things and for error messages."""
+
+    def counterpart(self, host: Array) -> Array:
+        """Where to compute a result that `download` then brings to `host`."""
+
+    def download(self, array: Array, host: Array) -> None: ...
+
+    def zero(self, array: Array) -> None: ...
+
     def empty(self, shape: Shape, dtype: DType) -> Array:
         """Working memory, held against the call's limit."""
 

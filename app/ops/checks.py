@@ -48,6 +48,7 @@ def check_index(backend: Backend, index: Array, size: int, axis: int, ignore: in
     least, greatest = backend.bounds(index)
     if -size <= least and greatest < size:
         return
+    index = backend.fetch(index)
     bad = (index < -size) | (index >= size)
     if ignore is not None:
         bad &= index != ignore
@@ -74,4 +75,4 @@ def as_int64(backend: Backend, integers: Array) -> Array:
 def fill_with_zeros(backend: Backend, *results: Array | None) -> None:
     for result in results:
         if result is not None:
-            backend.copy(np.zeros((), result.dtype), result)
+            backend.zero(result)

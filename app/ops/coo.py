@@ -39,7 +39,7 @@ def coordinates(backend: Backend, name: str, indices: Array, shape: Array) -> Ar
     for dimension, size in enumerate(shape.tolist()[: len(indices)] if indices.size else ()):
         least, greatest = backend.bounds(indices[dimension])
         if least < 0 or greatest >= size:
-            row = indices[dimension]
+            row = backend.fetch(indices[dimension])
             entry = int(((row < 0) | (row >= size)).argmax())
             raise Problem(
                 Code.INDEX_OUT_OF_RANGE,

@@ -104,6 +104,8 @@ class Op:
     extras: tuple[Input, ...] = ()
     differentiable: bool = True
     aliases: tuple[str, ...] = ()
+    # Roughly one core's seconds for each result, if arithmetic and not memory bounds the op.
+    arithmetic: Callable[[Specs, Params], float] | None = None
 
     @cached_property
     def tensors(self) -> dict[str, Input]:

@@ -61,12 +61,13 @@ def _infer_reduce(specs: Specs, params: Params) -> Inference:
 def _segment_count(backend: Backend, ids: Array, given: int | None) -> int:
     least, greatest = backend.bounds(ids) if ids.size else (0, -1)
     count = greatest + 1 if given is None else given
+    if least >= 0 and greatest < count:
+        return count
+    ids = backend.fetch(ids)
     if least < 0:
         fault = f"{first_where(_IDS, ids, ids < 0)}, but ids start at 0 (compact=true takes any)"
-    elif greatest >= count:
-        fault = f"{first_where(_IDS, ids, ids >= count)}, but num_segments is {count}"
     else:
-        return count
+        fault = f"{first_where(_IDS, ids, ids >= count)}, but num_segments is {count}"
     raise Problem(Code.INDEX_OUT_OF_RANGE, fault, _IDS)
 
 

@@ -52,18 +52,22 @@ def _check_gradient_pattern(specs: Specs, values: TensorSpec) -> None:
         raise wrong_shape(GRAD_OUT, specs[GRAD_OUT].shape, f"{_PATTERN} needs it to be {needed}")
 
 
-def _incoming(step: Step, keys: Array, values: Array, dtype: DType) -> Array | None:
+def _incoming(step: Step, shape: Array, keys: Array, values: Array, dtype: DType) -> Array | None:
     """`grad_out`, with one row for each distinct entry."""
     if _PATTERN not in step.inputs:
         return step.grad_out(values.shape, dtype)
-    pattern = coo.coordinates(step.backend, _PATTERN, step.inputs[_PATTERN], step.inputs["shape"])
+    pattern = coo.coordinates(step.backend, _PATTERN, step.inputs[_PATTERN], shape)
     grad = step.grad_out((pattern.shape[1], *values.shape[1:]), dtype)
     return None if grad is None else coo.realigned(step.backend, keys, pattern, grad)
 
 
 def _compute(form: Form, step: Step) -> None:
     backend, name = step.backend, "out" if form.saved else "values"
-    indices, values, shape = step.inputs["indices"], step.inputs[name], step.inputs["shape"]
+    indices, values, shape = (
+        step.inputs["indices"],
+        step.inputs[name],
+        backend.fetch(step.inputs["shape"]),
+    )
     coo.check_sizes(shape, name, values)
     keys = coo.coordinates(backend, "indices", indices, shape)
     dtype = form.working_dtype(name, values.dtype, step.params)
@@ -71,7 +75,7 @@ def _compute(form: Form, step: Step) -> None:
 
     classes = backend.duplicates(keys)
     if classes is not None and form.saved:
-        raise _repeated_entry(classes.first, classes.inverse)
+        raise _repeated_entry(*map(backend.fetch, classes))
     count = keys.shape[1] if classes is None else len(classes.first)
     out_indices = step.result("out_indices", open_size=count)
     if classes is None:
@@ -86,7 +90,7 @@ def _compute(form: Form, step: Step) -> None:
         dtype = at_least_float32(dtype)
         values = coo.summed_rows(backend, converted(backend, values, dtype), classes.inverse, count)
 
-    grad_out = _incoming(step, keys, values, dtype)
+    grad_out = _incoming(step, shape, keys, values, dtype)
     grad_values = grad_entries = step.result("grad_values", dtype)
     if classes is not None and grad_values is not None:
         grad_entries = backend.empty(values.shape, dtype)

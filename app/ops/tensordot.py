@@ -11,6 +11,9 @@ from app.tensors import FLOATS, Array, DType, Shape, TensorSpec, at_least_float3
 
 Axes = tuple[int, ...]
 
+# By one core with AVX2.
+_BYTES_MULTIPLIED_A_SECOND = 150e9
+
 
 class _Split(NamedTuple):
     """The axes of an operand that make the rows and the columns of its matrix."""
@@ -80,6 +83,17 @@ def _infer(specs: Specs, params: Params) -> Inference:
     rows_of_out = tuple(name for name, axis in leading[:1] if axis == 0)
     return Inference(
         {"out": TensorSpec(a.dtype, _out_shape(a.shape, b.shape, left, right))}, rows_of_out
+    )
+
+
+def _arithmetic(specs: Specs, params: Params) -> float:
+    a, b = specs["a"], specs["b"]
+    columns = math.prod(b.shape[axis] for axis in _splits(a.shape, b.shape, params)[1].columns)
+    return (
+        math.prod(a.shape)
+        * columns
+        * at_least_float32(a.dtype).itemsize
+        / _BYTES_MULTIPLIED_A_SECOND
     )
 
 
@@ -169,5 +183,6 @@ OPS = (
             {"out": [[11]], "grad_a": [[3, 4]], "grad_b": [[1], [2]]},
         ),
         aliases=("tensormmul",),
+        arithmetic=_arithmetic,
     ),
 )

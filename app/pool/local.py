@@ -1,4 +1,4 @@
-"""The pool of worker processes on this machine, and the queue in front of it."""
+"""The worker processes of one device on this machine, and the queue in front of them."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from app.errors import Code, Problem
 from app.pool.buffers import Lease
-from app.pool.messages import Report, Results, Task
+from app.pool.messages import DEVICE_LOST, Report, Results, Task
 from app.pool.process import WorkerLost, WorkerProcess
 from app.settings import Settings
 
@@ -53,8 +53,10 @@ class _Ticket:
 
 
 class LocalPool:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, device: str, workers: int) -> None:
         self._settings = settings
+        self._device = device
+        self._workers = workers
         self._queue: deque[_Ticket] = deque()
         self._idle: list[WorkerProcess] = []
         self._running: dict[WorkerProcess, _Ticket] = {}
@@ -66,6 +68,8 @@ class LocalPool:
         )
         self.became_ready = asyncio.Event()
         self.restarts = 0
+        # Its workers fail to start, again and again.
+        self.broken = False
 
     @property
     def waiting(self) -> int:
@@ -80,9 +84,7 @@ class LocalPool:
         return len(self._idle) + len(self._running)
 
     def start(self) -> None:
-        self._keepers = [
-            asyncio.create_task(self._keep_a_worker()) for _ in range(self._settings.workers)
-        ]
+        self._keepers = [asyncio.create_task(self._keep_a_worker()) for _ in range(self._workers)]
 
     async def close(self) -> None:
         self._refuse(Problem(Code.DRAINING, "the server stopped before this call was done"))
@@ -151,11 +153,20 @@ class LocalPool:
                 pause = 0
             except (WorkerLost, OSError) as error:
                 pause = min(2 * pause or 1, _LONGEST_PAUSE)
-                _log.error("a worker failed to start (%r); the next try is in %d s", error, pause)
+                _log.error(
+                    "a %s worker failed to start (%r); trying again in %d s",
+                    self._device,
+                    error,
+                    pause,
+                )
                 # One failure may be chance, so calls go on waiting.
                 if not self.live and pause > 1:
+                    self.broken = True
                     self._refuse(
-                        Problem(Code.STARTING, "no worker can start; the server's log says why")
+                        Problem(
+                            Code.STARTING,
+                            f"no {self._device} worker can start; the server's log says why",
+                        )
                     )
                 await asyncio.sleep(pause)
             self.restarts += 1
@@ -163,8 +174,8 @@ class LocalPool:
     async def _see_a_worker_through(self) -> None:
         worker = WorkerProcess()
         try:
-            await worker.start(self._settings.limits)
-            self._refusal = None
+            await worker.start(self._settings.limits, self._device)
+            self._refusal, self.broken = None, False
             self.became_ready.set()
             await self._listen(worker)
         finally:
@@ -195,7 +206,7 @@ class LocalPool:
             ticket.close(Problem(*self._refusal.args))
         elif ticket.taken_up or ticket.future.done():
             ticket.reply.buffer.spoiled = True
-            how = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
+            how = _cause_of_death(status)
             _log.error("the worker of %s died (%s)", ticket.task.caller, how)
             detail = f"the worker died on this call ({how}); it is being replaced"
             ticket.close(Problem(Code.WORKER_DIED, detail))
@@ -204,6 +215,12 @@ class LocalPool:
             ticket.worker = None
             self._queue.appendleft(ticket)
             self._dispatch()
+
+
+def _cause_of_death(status: int | None) -> str | None:
+    if status == DEVICE_LOST:
+        return "a fault on the GPU"
+    return signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
 
 
 def _deliver(ticket: _Ticket, report: Report) -> None:

@@ -17,6 +17,8 @@ from app.tensors import TensorSpec
 LENGTH = struct.Struct("<I")
 # A worker sends this when it is ready, and again as it takes up each task.
 ACKNOWLEDGED = LENGTH.pack(0)
+# A worker's exit status once its GPU's context is spoiled.
+DEVICE_LOST = 70
 
 
 def framed(message: object) -> bytes:

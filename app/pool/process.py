@@ -47,12 +47,12 @@ class WorkerProcess:
     def compiling(self) -> bool:
         return bool(self._signals[Signal.COMPILING])
 
-    async def start(self, limits: Limits) -> None:
+    async def start(self, limits: Limits, device: str) -> None:
         """Returns once the worker can compute."""
         fds = (self._their_tasks.fileno(), self._their_reports.fileno(), self._signal_page.fd)
         self._process = await asyncio.create_subprocess_exec(
             sys.executable, "-P", _LAUNCHER, "worker", *map(str, fds),
-            json.dumps(dataclasses.asdict(limits)),
+            json.dumps(dataclasses.asdict(limits)), device,
             stdin=asyncio.subprocess.DEVNULL,
             pass_fds=fds,
             env=os.environ | _ONE_THREAD,

@@ -13,12 +13,21 @@ from contextlib import suppress
 from pathlib import Path
 
 from app.errors import Code, Problem
-from app.kernels import Resources, warm_up
-from app.kernels.interface import Cancelled
+from app.kernels import Resources, rest, warm_up
+from app.kernels.interface import Cancelled, DeviceLost
 from app.memory import Memory
 from app.ops import OPS
 from app.pool import heap
-from app.pool.messages import ACKNOWLEDGED, LENGTH, Assignment, BufferRef, Report, Results, framed
+from app.pool.messages import (
+    ACKNOWLEDGED,
+    DEVICE_LOST,
+    LENGTH,
+    Assignment,
+    BufferRef,
+    Report,
+    Results,
+    framed,
+)
 from app.pool.performing import ReplySpace, perform
 from app.pool.shared import SharedBuffer
 from app.schemas.calls import inputs_model
@@ -40,7 +49,8 @@ def main(arguments: list[str]) -> None:
         Path("/proc/self/oom_score_adj").write_text("500")
 
     heap.keep_freed_memory()
-    warm_up()
+    device = arguments[4]
+    warm_up(device)
     for name in OPS:
         inputs_model(name)
     # Or a full collection walks all of Numba's objects in the middle of some call.
@@ -50,7 +60,7 @@ def main(arguments: list[str]) -> None:
     with suppress(EOFError, ConnectionError):
         reports.sendall(ACKNOWLEDGED)
         while True:
-            assignment, fds = _receive(tasks)
+            assignment, fds = _receive(tasks, device)
             reports.sendall(ACKNOWLEDGED)
             reports.sendall(framed(worker.carry_out(assignment, fds)))
 
@@ -62,12 +72,13 @@ def _exit_with_the_server(reports: socket.socket) -> None:
     os._exit(0)
 
 
-def _receive(tasks: socket.socket) -> tuple[Assignment, list[int]]:
+def _receive(tasks: socket.socket, device: str) -> tuple[Assignment, list[int]]:
     waiting = select.poll()
     waiting.register(tasks, select.POLLIN)
     if not waiting.poll(1000 * _IDLE_SECONDS):
         gc.collect()
         heap.return_freed_memory()
+        rest(device)
     prefix, fds, _, _ = socket.recv_fds(tasks, LENGTH.size, 2)
     if len(prefix) < LENGTH.size:
         raise EOFError
@@ -105,6 +116,9 @@ class _Worker:
             outcome = perform(assignment.task, body, reply, resources, self._limits)
         except Cancelled:
             outcome = None
+        except DeviceLost as fault:
+            _log.error("%s spoiled the GPU's context: %s", assignment.task.caller, fault)
+            os._exit(DEVICE_LOST)
         except Problem as problem:
             # A copy, whose traceback holds no tensors.
             outcome = Problem(*problem.args)

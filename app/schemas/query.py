@@ -54,7 +54,8 @@ class CallQuery(BaseModel):
     device: str = Field(
         "auto",
         pattern=r"^(auto|cpu|numpy|cuda(:[0-9]+)?)$",
-        description="`cpu` is the tuned back end, `numpy` the reference. There is no fallback.",
+        description="`cpu` is the tuned CPU back end, `numpy` the reference, and `cuda` or "
+        "`cuda:N` a GPU. `auto` takes a GPU where that is faster. There is no fallback.",
     )
     timeout: Annotated[float, Field(gt=0, le=MAX_TIMEOUT)] | None = Field(
         None, description="The deadline in seconds, upload and queueing included."

@@ -9,18 +9,18 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from app.errors import Code, Problem, excerpt, in_units
+from app.errors import Code, Problem, in_units
 from app.formats import reply as replies
 from app.formats import request
 from app.formats.common import Piece
 from app.formats.reply import Format
-from app.kernels import DEVICES
+from app.kernels.cuda.driver import Gpus
 from app.memory import ALIGNMENT
 from app.ops.record import Specs
 from app.pool.buffers import BufferStock, Lease
-from app.pool.local import LocalPool
 from app.pool.messages import Caller, Results, Task
 from app.schemas.calls import Order, TensorDescription, check
+from app.service.devices import Devices
 from app.settings import Settings
 
 # Work on fewer bytes than this takes less time than handing it to a thread.
@@ -49,9 +49,9 @@ class Reply(NamedTuple):
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, gpus: Gpus) -> None:
         self.limits = limits = settings.limits
-        self.pool = LocalPool(settings)
+        self.devices = Devices(settings, gpus)
         # Any one call that is within its own limits must fit.
         self.buffers = BufferStock(
             max(limits.max_buffer_bytes, limits.max_body_bytes + limits.max_call_bytes)
@@ -61,7 +61,7 @@ class Service:
         self._sweeper: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        self.pool.start()
+        self.devices.start()
         self._sweeper = asyncio.create_task(self._sweep())
 
     async def close(self) -> None:
@@ -69,7 +69,7 @@ class Service:
             self._sweeper.cancel()
         for call in self.in_flight:
             call.interrupt(Problem(Code.DRAINING, "the server stopped before this call was done"))
-        await self.pool.close()
+        await self.devices.close()
 
     async def _sweep(self) -> None:
         while True:
@@ -78,8 +78,7 @@ class Service:
 
     def check_ready(self) -> None:
         self._check_not_draining()
-        if not self.pool.live:
-            raise Problem(Code.STARTING, "no worker can compute yet")
+        self.devices.check_ready()
 
     def _check_not_draining(self) -> None:
         if self.draining:
@@ -90,16 +89,12 @@ class Service:
         self, caller: Caller, order: Order, body_size: int | None
     ) -> Iterator["AdmittedCall"]:
         """Refuses before any of the body is read, if it can."""
-        device = "cpu" if order.device == "auto" else order.device
-        if device not in DEVICES:
-            detail = f"device is {excerpt(device)}, but this server has only {', '.join(DEVICES)}"
-            raise Problem(Code.DEVICE_UNAVAILABLE, detail, "device")
         self.check_body_size(body_size or 0)
         self._check_not_draining()
-        self.pool.check_room()
+        self.devices.check_room(order.device)
         self.buffers.check_room(body_size or 0)
         with ExitStack() as leases:
-            call = AdmittedCall(self, caller, order._replace(device=device), body_size, leases)
+            call = AdmittedCall(self, caller, order, body_size, leases)
             self.in_flight.add(call)
             try:
                 yield call
@@ -166,15 +161,17 @@ class AdmittedCall:
         outline = await _off_the_loop(
             body, lambda view: request.outline(view, order.selection, service.limits)
         )
-        planned = None
+        plan = None
         if outline.specs is not None:
-            planned = check(order, outline.format, outline.specs, service.limits)[0].results
+            plan, _ = check(order, outline.format, outline.specs, service.limits)
+        planned = None if plan is None else plan.results
+        order = order._replace(device=service.devices.choose(order.device, plan, outline.specs))
         decode = time.perf_counter() - started
         if order.dry_run and planned is not None:
             return Reply(Format.JSON, [_described(planned)], order.device, Timing(decode))
 
         space = self._reply_space(planned)
-        results, queue, compute = await service.pool.run(
+        results, queue, compute = await service.devices.pool_of(order.device).run(
             Task(self._caller, order, outline), body, space
         )
         timing = Timing(decode, queue, compute)

@@ -37,7 +37,7 @@ def test_every_code_has_a_status():
         ("softmax", {"x": X}, {"timeout": "nan"}, "invalid_parameter", "timeout", "nan"),
         ("softmax", {"x": X}, {"timeout": 0}, "invalid_parameter", "timeout", "greater than 0"),
         ("softmax", {"x": X}, {"format": "csv"}, "invalid_parameter", "format", "'npz'"),
-        ("softmax", {"x": X}, {"device": "cuda:0"}, "device_unavailable", "device", "cpu, numpy"),
+        ("softmax", {"x": X}, {"device": "cuda:99"}, "device_unavailable", "device", "cuda:99"),
         ("softmax", {"x": X.astype(complex)}, {}, "invalid_dtype", "x", "complex"),
         ("gather", {"x": X, "index": [0.5]}, {}, "invalid_dtype", "index", "is float64"),
         (
@@ -183,7 +183,7 @@ class TestSmallLimits:
 
     def test_a_reply_whose_size_the_data_decides_is_held_to_that_bound_too(self, strict):
         head = b"POST /v1/ops/softmax HTTP/1.1\r\nContent-Length: 999999\r\n\r\n"
-        body = {"x": [1.0], "segment_ids": [200_000]}
+        body = {"x": np.ones((1, 100)), "segment_ids": [2000]}
         with strict.connect() as first, strict.connect() as second:
             for connection in (first, second):
                 connection.sendall(head + bytes(900_000))

@@ -123,8 +123,8 @@ def test_dictionaries_that_change_between_batches():
 
 
 def test_a_pandas_index_that_is_named_like_an_input_is_read():
-    frame = pd.DataFrame({"x": [1.0, 2], "index": [7, 3]}).set_index("index")
-    assert read(arrow(frame))["index"].tolist() == [7, 3]
+    frame = pd.DataFrame({"x": [1.0, 2, 3], "index": [7, 3, 4]}).set_index("index")
+    assert read(arrow(frame))["index"].tolist() == [7, 3, 4]
 
 
 def test_a_table_of_more_than_2_to_the_31_rows():

@@ -52,7 +52,7 @@ def test_no_float32_call_compiles_after_the_warm_up(monkeypatch):
     module = importlib.import_module("app.kernels.cpu.lang.kernel")
     for kernel in module._KERNELS:
         monkeypatch.setattr(kernel, "compiled", {})
-    warm_up()
+    warm_up("cpu")
     monkeypatch.setattr(module.Kernel, "compile", lambda *call: pytest.fail(f"compiled {call}"))
     for family in (*samples.DIFFERENTIABLE, samples.backward):
         for seed in range(40):

@@ -4,8 +4,10 @@ import ctypes
 import mmap
 
 import numpy as np
+import pytest
 
 from app.engine import Call, execute, plan
+from app.errors import Code, Problem
 from app.kernels import Resources, open_backend
 from app.memory import Memory
 from app.tensors import TensorSpec, is_float, name_of
@@ -74,3 +76,13 @@ def assert_results(results, expected):
         if isinstance(value, np.ndarray | np.generic):
             assert results[name].dtype == value.dtype, name
         assert_close(results[name], value, name)
+
+
+def check_case(case, device):
+    op, params, body, expected = case
+    if isinstance(expected, Code):
+        with pytest.raises(Problem) as refusal:
+            run(op, body, device, **params)
+        assert refusal.value.code == expected
+    else:
+        assert_results(run(op, body, device, **params), expected)

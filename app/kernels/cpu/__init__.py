@@ -5,6 +5,7 @@ import numpy as np
 from app.kernels.cpu import classes, copying, gather, indices, matmul, scatter, softmax
 from app.kernels.cpu.lang import compile_ahead
 from app.kernels.cpu.team import Team
+from app.kernels.host import OnHost
 from app.kernels.interface import Classes, Resources, Scatter, Softmax
 from app.kernels.numpy import grouping as plain_grouping
 from app.kernels.numpy import indexing as plain_indexing
@@ -16,12 +17,15 @@ def warm_up() -> None:
     matmul.keep_blas_on_one_thread()
 
 
-class CpuBackend:
+class CpuBackend(OnHost):
     def __init__(self, resources: Resources) -> None:
         self._team = Team(resources)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self._team.empty(shape, dtype)
+
+    def zero(self, array: Array) -> None:
+        self.copy(np.zeros((), array.dtype), array)
 
     def copy(self, source: Array, target: Array) -> None:
         copying.copy(self._team, source, target)

@@ -44,16 +44,12 @@ class Team:
 
     def launch(self, kernel: Kernel, chunks: int, *args: Any) -> bool:
         """Run all chunks, and tell whether the kernel raised its flag."""
-        signals = self._resources.signals
-        work = new_work(chunks, signals[Signal.CANCEL :])
+        work = new_work(chunks, self._resources.signals[Signal.CANCEL :])
         args = (work, *args)
         dtype = kernel.dtype_of(args)
         if dtype not in kernel.compiled:
-            signals[Signal.COMPILING] = True
-            try:
+            with self._resources.compiling():
                 kernel.compile(dtype)
-            finally:
-                signals[Signal.COMPILING] = False
         self._run([kernel.bind(dtype, args, self.memory) for _ in range(min(self.threads, chunks))])
         return bool(work[FLAG])
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from app.kernels.host import OnHost
 from app.kernels.interface import Classes, Resources, Scatter, Softmax
 from app.kernels.numpy import grouping, indexing, reductions, softmax
 from app.tensors import Array, DType, Shape
@@ -12,7 +13,7 @@ from app.tensors import Array, DType, Shape
 _BYTES_AN_ELEMENT = 160
 
 
-class NumpyBackend:
+class NumpyBackend(OnHost):
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
 
@@ -22,6 +23,9 @@ class NumpyBackend:
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self._resources.memory.empty(shape, dtype)
+
+    def zero(self, array: Array) -> None:
+        array[...] = 0
 
     def copy(self, source: Array, target: Array) -> None:
         np.copyto(target, source, casting="unsafe")

@@ -16,7 +16,7 @@ def normalise(job: Softmax, group: Array) -> None:
         combine.at(reduced, group, values.astype(wide))
         return reduced[group]
 
-    x = job.x.astype(wide)
+    x: Array = job.x.astype(wide)
     blanked = job.zero_masked & (over_group(np.add, 0, x != -np.inf) == 0)
 
     if job.saved:

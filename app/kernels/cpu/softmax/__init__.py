@@ -9,7 +9,7 @@ from app.kernels.cpu.grouping import Groups
 from app.kernels.cpu.lang import LANES, Indices, Items, Local, Work, claims, kernel
 from app.kernels.cpu.softmax.across import softmax_across
 from app.kernels.cpu.softmax.along import softmax_along
-from app.kernels.cpu.softmax.formulas import RESUME, STREAMING, SUMMARY, form_of, merged
+from app.kernels.cpu.softmax.formulas import RESUME, STREAMING, SUMMARY, merged
 from app.kernels.cpu.team import CHUNK, Team, pieces, rows_in_chunk, worth_streaming
 from app.kernels.interface import Softmax
 from app.tensors import FLOAT64, Array
@@ -86,7 +86,7 @@ def _normalise(team: Team, job: Softmax, groups: Groups | None, longest: int) ->
         plan = schedule.of_equal_groups(rows // longest, longest, chunk_rows, part_rows)
     else:
         plan = schedule.of_groups(team, offsets, chunk_rows, part_rows)
-    form = form_of(job) | STREAMING * (whole_lines and worth_streaming(job.x))
+    form = job.form | STREAMING * (whole_lines and worth_streaming(job.x))
     summaries = team.empty((len(plan.parts), SUMMARY, width), FLOAT64)
 
     def launch(chunks: Array, form: int, summaries: Array) -> None:

@@ -28,12 +28,9 @@ from app.kernels.cpu.schedule import (
     places_of,
 )
 from app.kernels.cpu.softmax.formulas import (
-    GRADIENT,
-    LOG,
     PULL,
     RESUME,
     RUN,
-    SAVED,
     SUMMARY,
     TIES,
     TOP,
@@ -44,6 +41,7 @@ from app.kernels.cpu.softmax.formulas import (
     origin,
     raised_top,
 )
+from app.kernels.interface import GRADIENT, LOG, SAVED
 
 _ELEMENTS_AHEAD = 512
 _MOST_ROWS_AHEAD = 48

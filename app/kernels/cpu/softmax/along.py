@@ -26,12 +26,9 @@ from app.kernels.cpu.lang import (
 )
 from app.kernels.cpu.schedule import END_GROUP, FIELDS, FIRST_GROUP, PART, WHOLE, places_of
 from app.kernels.cpu.softmax.formulas import (
-    GRADIENT,
-    LOG,
     PULL,
     RESUME,
     RUN,
-    SAVED,
     STREAMING,
     SUMMARY,
     TIES,
@@ -44,6 +41,7 @@ from app.kernels.cpu.softmax.formulas import (
     origin,
     raised_top,
 )
+from app.kernels.interface import GRADIENT, LOG, SAVED
 
 _GRADIENT_AHEAD = 512
 

@@ -21,11 +21,11 @@ from app.kernels.cpu.lang import (
     stream,
 )
 from app.kernels.cpu.schedule import Schedule
-from app.kernels.interface import Softmax
+from app.kernels.interface import GRADIENT, LOG, SAVED, ZERO_MASKED
 from app.tensors import Array
 
-# The bits of a kernel's `form`. With RESUME the summaries of split slices are given.
-LOG, SAVED, ZERO_MASKED, GRADIENT, STREAMING, RESUME = (1 << bit for bit in range(6))
+# More bits for a kernel's `form`. With RESUME the summaries of split slices are given.
+STREAMING, RESUME = 16, 32
 
 TOP, TOTAL, TIES, PULL = range(4)
 SUMMARY = 4
@@ -34,11 +34,6 @@ SUMMARY = 4
 RUN = 16
 # Up to here seven terms give expm1 to the last bit of float64.
 _NEAR_ZERO = 1 / 64
-
-
-def form_of(job: Softmax) -> int:
-    gradient = job.grad_x is not None
-    return LOG * job.log | SAVED * job.saved | ZERO_MASKED * job.zero_masked | GRADIENT * gradient
 
 
 def merged(summaries: Array, schedule: Schedule, form: int) -> Array:

@@ -1,0 +1,94 @@
+"""The CUDA primitives behind the common interface."""
+
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from app.kernels.cuda import copying, grouping, indexing, modules, scatter, softmax
+from app.kernels.cuda.arrays import DeviceArray
+from app.kernels.cuda.gpu import Gpu, OnGpu, context_of
+from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.numpy import grouping as plain_grouping
+from app.memory import Memory
+from app.tensors import FLOAT32, INT64, Array, DType, Shape
+
+_WARM_UP_BYTES = 1 << 20
+
+
+def warm_up(number: int) -> None:
+    """Compile for float32, and prove that our kernels, CuPy's sort and cuBLAS all run."""
+    for module in modules.for_dtype("float32"):
+        context_of(number).load(module)
+    backend = CudaBackend(number, Resources(Memory(_WARM_UP_BYTES)))
+    with backend.session():
+        (_, inverse), _ = backend.rank(backend.upload(np.array([7, 3, 7])))
+        ones, product = backend.upload(np.ones((2, 2), FLOAT32)), backend.empty((2, 2), FLOAT32)
+        backend.matmul(ones, ones, product)
+        if backend.fetch(inverse).tolist() != [1, 0, 1] or (backend.fetch(product) != 2).any():
+            raise RuntimeError(f"GPU {number} gives wrong answers to its start-up check")
+
+
+class CudaBackend:
+    """An array that is on the GPU already stays there, as an input or as a result."""
+
+    def __init__(self, number: int, resources: Resources) -> None:
+        self._gpu = Gpu(number, resources)
+
+    def session(self) -> AbstractContextManager[None]:
+        return self._gpu.session()
+
+    def upload(self, host: OnGpu) -> OnGpu:
+        return host if isinstance(host, DeviceArray) else self._gpu.upload(host)
+
+    def fetch(self, array: Array) -> Array:
+        return self._gpu.fetch(array)
+
+    def counterpart(self, host: OnGpu) -> OnGpu:
+        return host if isinstance(host, DeviceArray) else self._gpu.watched(host.shape, host.dtype)
+
+    def download(self, array: Array, host: Array) -> None:
+        if array is not host:
+            self._gpu.download(array, host)
+
+    def empty(self, shape: Shape, dtype: DType) -> OnGpu:
+        return self._gpu.empty(shape, dtype)
+
+    def zero(self, array: Array) -> None:
+        self._gpu.zero(array)
+
+    def copy(self, source: Array, target: Array) -> None:
+        copying.copy(self._gpu, source, target)
+
+    def bounds(self, index: Array) -> tuple[int, int]:
+        return indexing.bounds(self._gpu, index)
+
+    def locate(
+        self, index: Array, space: Shape, axis: int, shape: Shape, ignore: int | None
+    ) -> OnGpu:
+        return indexing.locate(self._gpu, index, space, axis, shape, ignore)
+
+    def gather(self, x: Array, index: Array, out: Array, padded: bool = False) -> None:
+        indexing.gather(self._gpu, x, index, out, padded)
+
+    def scatter(self, job: Scatter) -> None:
+        scatter.scatter(self._gpu, job)
+
+    def softmax(self, job: Softmax) -> None:
+        softmax.dense(self._gpu, job)
+
+    def grouped_softmax(self, job: Softmax, keys: Array) -> None:
+        softmax.grouped(self._gpu, job, keys)
+
+    def duplicates(self, keys: Array) -> Classes | None:
+        return grouping.duplicates(self._gpu, keys)
+
+    def rank(self, ids: Array) -> tuple[Classes, Array]:
+        if ids.size == 0 or not np.can_cast(ids.dtype, INT64):
+            classes, sizes = plain_grouping.rank(self._gpu.resources.memory, self.fetch(ids))
+            return Classes(*map(self.upload, classes)), self.upload(sizes)
+        keys = self.empty(ids.shape, INT64)
+        self.copy(ids, keys)
+        return grouping.rank(self._gpu, keys)
+
+    def matmul(self, a: Array, b: Array, out: Array) -> None:
+        self._gpu.matmul(a, b, out)

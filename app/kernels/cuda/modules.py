@@ -1,0 +1,95 @@
+"""The compilation units: a source file with its macros. All the variants that exist are here."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from app.kernels.interface import Reduce
+from app.tensors import BOOL, FLOATS, INTEGERS, NUMBERS
+
+# The places that one thread folds.
+RUN = 32
+# The values of a slice that one thread holds, and the most threads that share a slice.
+HELD, LARGEST_TEAM = 16, 512
+SUMMARY_BYTES = 32
+ITEM_SIZES = (16, 8, 4, 2, 1)
+
+
+class Module(NamedTuple):
+    source: str
+    macros: tuple[str, ...]
+
+
+def _module(source: str, **macros: object) -> Module:
+    return Module(source, tuple(f"-D{name}={value}" for name, value in macros.items()))
+
+
+class Reduction(NamedTuple):
+    """A struct of reducers.cuh, with upper bounds on its sizes that the compiler checks."""
+
+    struct: str
+    state_bytes: int
+    memo_bytes: int
+
+
+def reduction(reduce: Reduce, dtype: str) -> Reduction:
+    real = 8 if dtype.endswith("64") else 4
+    if dtype in INTEGERS and reduce in ("mean", "prod"):
+        return Reduction("IntegerMean" if reduce == "mean" else "IntegerProduct", 24, 1)
+    return {
+        "assign": Reduction("Assign", 24, 16),
+        "sum": Reduction("Sum", 8, real),
+        "mean": Reduction("Mean", 16, real),
+        "prod": Reduction("Product", 40, 40),
+        "max": Reduction("Max", 16, 2 * real),
+        "min": Reduction("Min", 16, 2 * real),
+    }[reduce]
+
+
+INDICES = _module("indices.cu")
+
+
+def convert(source: str, target: str) -> Module:
+    return _module("convert.cu", VALUE=source, TARGET=target)
+
+
+def move(itemsize: int) -> Module:
+    return _module("move.cu", VALUE=f"uint{8 * itemsize}")
+
+
+def scatter(reduce: Reduce, dtype: str) -> Module:
+    struct, state, memo = reduction(reduce, dtype)
+    return _module(
+        "scatter.cu", VALUE=dtype, REDUCTION=struct, RUN=RUN, STATE_BYTES=state, MEMO_BYTES=memo
+    )
+
+
+def dense_softmax(dtype: str, across: bool, pack: int) -> Module:
+    shape = {"HELD": HELD, "LARGEST_TEAM": LARGEST_TEAM, "ACROSS": int(across), "PACK": pack}
+    return _module("dense_softmax.cu", VALUE=dtype, **shape)
+
+
+def grouped_softmax(dtype: str) -> Module:
+    return _module("grouped_softmax.cu", VALUE=dtype, RUN=RUN, STATE_BYTES=SUMMARY_BYTES)
+
+
+def for_dtype(dtype: str) -> Iterator[Module]:
+    """All that calls on values of this dtype launch, conversions from unusual dtypes aside."""
+    yield INDICES
+    yield from map(move, ITEM_SIZES)
+    yield from (convert(*pair) for pair in (("int32", "int64"), ("int64", "int32")))
+    yield from (convert(source, dtype) for source in (dtype, "float64", "int64"))
+    yield from (convert(dtype, "float64"), convert("int64", "int64"))
+    reduce: Reduce
+    for reduce in ("assign", "sum", "mean", "prod", "max", "min"):
+        yield scatter(reduce, dtype)
+    if dtype in FLOATS:
+        yield grouped_softmax(dtype)
+        yield dense_softmax(dtype, across=True, pack=1)
+        for pack in (1, 128 // int(dtype[-2:])):
+            yield dense_softmax(dtype, across=False, pack=pack)
+
+
+def everything() -> set[Module]:
+    conversions = {convert(source, target) for source in (*NUMBERS, BOOL) for target in FLOATS}
+    conversions |= {convert(source, "int64") for source in INTEGERS}
+    return conversions.union(*map(for_dtype, NUMBERS))

@@ -1,0 +1,68 @@
+"""Stands in for the little of CuPy that gradwire uses, for tests on machines with no GPU."""
+
+import ctypes
+import itertools
+import math
+from types import SimpleNamespace
+
+import numpy as np
+
+from . import cuda
+
+EMULATED = True
+
+_turns = itertools.count()
+
+
+class ndarray:
+    def __init__(self, shape, dtype=float, memptr=None, order="C"):
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        self.data = memptr or cuda.alloc(size)
+        memory = (ctypes.c_char * size).from_address(self.data.ptr)
+        self.host = np.ndarray(shape, dtype, memory, order=order)
+
+
+def _later(function, result, *operands):
+    target, sources = result.host, [operand.host for operand in operands]
+    cuda.Stream.null.enqueue(lambda: np.copyto(target, function(*sources)))
+    return result
+
+
+def argsort(a):
+    return _later(lambda keys: keys.argsort(kind="stable"), ndarray(a.host.shape, np.int64), a)
+
+
+def cumsum(a):
+    return _later(np.cumsum, ndarray(a.host.shape, np.int64), a)
+
+
+def dot(a, b, out=None):
+    assert out.host.flags.c_contiguous and a.host.dtype == b.host.dtype == out.host.dtype
+    return _later(np.dot, out, a, b)
+
+
+def get_default_memory_pool():
+    return SimpleNamespace(free_all_blocks=lambda: cuda.state.log.append("free_all_blocks"))
+
+
+class RawModule:
+    def __init__(self, *, path):
+        self._library = ctypes.CDLL(path)
+
+    def get_function(self, name):
+        entry = self._library[f"launch_{name}"]
+
+        def launch(grid, block, args):
+            assert all(type(arg) is np.int64 for arg in args)
+            words = (ctypes.c_longlong * len(args))(*args)
+
+            def run():
+                cuda.state.log.append(name)
+                if status := entry(*grid, *block, words, len(args), next(_turns)):
+                    cuda.fail(f"{name}: {('a bad launch', 'threads diverged')[status - 1]}")
+
+            cuda.Stream.null.enqueue(run)
+            if cuda.state.eager:
+                cuda.Stream.null.run_until(cuda.Stream.null.issued)
+
+        return launch

@@ -1,0 +1,100 @@
+"""Copies, transfers, large offsets and faults."""
+
+import numpy as np
+import pytest
+
+from app.errors import Code, Problem
+from app.kernels import Resources, open_backend, warm_up
+from app.kernels.interface import Scatter, Softmax
+from app.memory import Memory
+from app.tensors import FLOAT32, INT64
+from tests.support import samples
+from tests.support.compute import run
+from tests.support.gpu import GPU
+
+
+@pytest.fixture
+def backend():
+    opened = open_backend(GPU, Resources(Memory(1 << 30)))
+    with opened.session():
+        yield opened
+
+
+@pytest.mark.parametrize("shape", [(70, 131), (3, 70, 45), (2, 3, 2, 3, 2, 5)])
+@pytest.mark.parametrize("target_dtype", ["float32", "float64"])
+def test_a_copy_of_any_permutation(backend, shape, target_dtype):
+    rng = np.random.default_rng(0)
+    source = rng.random(shape, np.float32)
+    for order in (range(len(shape))[::-1], *(rng.permutation(len(shape)) for _ in range(5))):
+        target = backend.empty(source.transpose(order).shape, np.dtype(target_dtype))
+        backend.copy(backend.upload(source).transpose(order), target)
+        np.testing.assert_array_equal(backend.fetch(target), source.transpose(order))
+
+
+def test_transfers_and_grids_of_many_turns():
+    x = np.arange(5_500_000, dtype=np.float32)
+    out = run("gather", {"x": x, "index": np.arange(len(x))[::-1]}, GPU)["out"]
+    np.testing.assert_array_equal(out, x[::-1])
+
+
+def test_offsets_past_2_to_the_31(backend):
+    x = backend.empty((1, 2**31 + 64, 1), np.dtype(np.uint8))
+    far = backend.upload(np.uint8([5, 6]))
+    backend.copy(far, x[0, 3 :: 2**31, 0])
+    out = backend.empty((1, 3, 1), x.dtype)
+    backend.gather(x, backend.upload(np.array([2**31 + 3, 3, -61]).reshape(1, 3, 1)), out)
+    assert backend.fetch(out).ravel().tolist() == [6, 5, 6]
+    positions = backend.locate(backend.upload(np.array([[1], [-1]])), (2, 2**32), 1, (2, 1), None)
+    assert backend.fetch(positions).ravel().tolist() == [1, 2**33 - 1]
+
+
+def test_softmax_and_pooling_past_2_to_the_31(backend, emulated):
+    if emulated:
+        pytest.skip("too slow to emulate")
+    rows, half = 2**21 + 1, np.dtype(np.float16)
+    x, ids = backend.empty((rows, 1024, 1), half), backend.empty((1, rows, 1), INT64)
+    out, pooled = backend.empty(x.shape, half), backend.empty((1, 1, 1024), half)
+    backend.zero(x)
+    backend.zero(ids)
+    backend.softmax(Softmax(x, out, None, None))
+    assert (backend.fetch(out[-1]) == 1 / 1024).all()
+    backend.scatter(Scatter("mean", 1, ids, out.reshape(1, rows, 1024), pooled))
+    assert (backend.fetch(pooled) == 1 / 1024).all()
+
+
+def test_too_little_device_memory_fails_that_call_alone():
+    doomed = open_backend(GPU, Resources(Memory(0)))
+    with pytest.raises(Problem) as refusal, doomed.session():
+        doomed.empty((1 << 40,), FLOAT32)
+    assert refusal.value.code == Code.DEVICE_MEMORY_FULL
+    assert run("softmax", {"x": [1.0]}, GPU)["out"] == [1]
+
+
+def test_copies_are_free_to_overlap_kernels(emulated):
+    """The emulator's streams run only what is waited for, so its log shows what a copy needs."""
+    if not emulated:
+        pytest.skip("reads the emulator's log")
+    import cupy
+
+    body = {"x": np.ones((9, 1)), "segment_ids": [1, 0] * 4 + [2], "grad_out": np.ones((3, 1))}
+    cupy.cuda.state.log.clear()
+    run("segment_reduce", body, GPU, reduce="max", num_segments=3)
+    log = list(cupy.cuda.state.log)
+    after_fold = log[log.index("fold_rows") :]
+    assert after_fold.index("download 24") < after_fold.index("hand_back")
+
+
+def test_the_warm_up_covers_the_usual_float32_calls(monkeypatch):
+    from app.kernels.cuda.gpu import context_of
+
+    context = context_of(0)
+    monkeypatch.setattr(context, "modules", {})
+    monkeypatch.setattr(context, "kernels", {})
+    warm_up(GPU)
+    warmed = set(context.modules)
+    for family in (*samples.DIFFERENTIABLE, samples.backward):
+        for seed in range(10):
+            sample = samples.with_gradient(samples.Draw(seed, "float32"), family)
+            signed = {n: t.astype(INT64) for n, t in sample.tensors.items() if t.dtype.kind == "u"}
+            sample.replacing(**signed).run(GPU)
+    assert set(context.modules) == warmed

@@ -1,0 +1,45 @@
+"""What real NVRTC and CuPy can show with no GPU. Run in processes that have no emulator."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.gpu import ROOT
+
+_COMPILE_ALL = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from app.kernels.cuda import compiling, modules
+every = modules.everything()
+with ThreadPoolExecutor() as team:
+    cubins = list(team.map(lambda module: compiling.compile_module(module, sys.argv[1]), every))
+assert all(cubin.startswith(b"\\x7fELF") for cubin in cubins)
+assert {module.source for module in every} == {path.name for path in compiling.SOURCES.glob("*.cu")}
+"""
+
+_LOOK_UP = """
+import functools, pathlib, re, cupy
+text = "".join(path.read_text() for path in pathlib.Path("app/kernels/cuda").glob("*.py"))
+names = set(re.findall(r"\\bcupy\\.([\\w.]+)", text))
+names |= {f"cuda.runtime.{name}" for name in re.findall(r"\\bruntime\\.(\\w+)", text)}
+assert len(names) > 10 and not hasattr(cupy, "EMULATED")
+for name in names:
+    functools.reduce(getattr, name.split("."), cupy)
+"""
+
+
+def python(script, *arguments):
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("architecture", ["80", "90"])
+def test_nvrtc_compiles_every_module(architecture):
+    python(_COMPILE_ALL, architecture)
+
+
+def test_cupy_has_every_name_that_is_used():
+    python(_LOOK_UP)

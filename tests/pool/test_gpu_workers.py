@@ -1,0 +1,116 @@
+"""A real server with two emulated GPUs behind a stand-in for the driver."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.support.gpu import EMULATOR, ROOT
+from tests.support.server import Server, assert_problem, tensors_of, wait_for
+
+SMALL = {"x": np.zeros(2, np.float32), "grad_out": [1, 0]}
+
+_DRIVER = """
+#include <stdlib.h>
+int cuInit(unsigned flags) { return 0; }
+int cuDeviceGetCount(int* count) { *count = atoi(getenv("GPUS")); return 0; }
+int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
+"""
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(command, input=_DRIVER, text=True, check=True)
+    return {"LD_LIBRARY_PATH": str(folder), "GPUS": "2"}
+
+
+@pytest.fixture(scope="module")
+def fault_file(tmp_path_factory):
+    return tmp_path_factory.mktemp("fault") / "now"
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory, driver, fault_file):
+    env = driver | {
+        "PYTHONPATH": str(EMULATOR),
+        "EMULATED_GPU_BYTES": str(400_000_000),
+        "EMULATED_GPU_FAULT_FILE": str(fault_file),
+    }
+    with Server(tmp_path_factory.mktemp("box"), "--workers", 1, env=env) as running:
+        yield running
+
+
+def worker_of(server, device):
+    return next(worker for worker in server.workers if worker.cmdline()[-1] == device)
+
+
+def test_each_gpu_has_one_worker(box):
+    assert sorted(worker.cmdline()[-1] for worker in box.workers) == ["cpu", "cuda:0", "cuda:1"]
+    for device in ("cuda:0", "cuda:1"):
+        response = box.call("softmax", SMALL, device=device)
+        assert tensors_of(response)["grad_x"].tolist() == [0.25, -0.25]
+        assert response.headers["gradwire-device"] == device
+    refused = box.call("softmax", SMALL, device="cuda:2")
+    assert_problem(refused, 422, "device_unavailable", "cuda:0, cuda:1")
+
+
+def test_cuda_takes_the_gpu_that_is_free(box):
+    held = worker_of(box, "cuda:0")
+    held.suspend()
+    with ThreadPoolExecutor(1) as client:
+        first = client.submit(box.call, "softmax", SMALL, device="cuda")
+        wait_for(lambda: box.metric("workers_busy") == 1)
+        assert box.call("softmax", SMALL, device="cuda").headers["gradwire-device"] == "cuda:1"
+        held.resume()
+        assert first.result().headers["gradwire-device"] == "cuda:0"
+
+
+def test_auto_takes_a_gpu_only_where_it_saves_more_than_the_copies_cost(box):
+    def chosen(op, body, **params):
+        return box.call(op, body, **params).headers["gradwire-device"]
+
+    assert chosen("softmax", {"x": np.zeros((2000, 2000), np.float32)}) == "cpu"
+    assert chosen("tensordot", {"a": np.eye(8), "b": np.eye(8)}, axes=1) == "cpu"
+    side = 300 * os.cpu_count()
+    square = {"a": np.zeros((side, side), np.float32)}
+    assert chosen("tensordot", square, axes=1, columns="a:a,b:a", dry_run=True) == "cuda:0"
+
+
+def test_too_little_device_memory_fails_that_call_alone(box):
+    workers = box.workers
+    body = {"x": np.float32([1]), "segment_ids": [110_000_000]}
+    assert_problem(box.call("segment_reduce", body, device="cuda:0"), 507, "device_memory_full")
+    assert box.call("softmax", SMALL, device="cuda:0").status_code == 200
+    assert box.workers == workers
+
+
+def test_a_spoiled_context_restarts_its_worker_and_readyz_says_so(box, fault_file):
+    spoiled = worker_of(box, "cuda:1")
+    fault_file.touch()
+    assert_problem(box.call("softmax", SMALL, device="cuda:1"), 500, "worker_died", "on the GPU")
+    assert_problem(box.client.get("/readyz"), 503, "starting", "cuda:1")
+    assert box.call("softmax", SMALL, device="cuda").headers["gradwire-device"] == "cuda:0"
+    assert box.call("softmax", SMALL, device="cuda:1").status_code == 200
+    assert box.client.get("/readyz").status_code == 200
+    assert worker_of(box, "cuda:1") != spoiled and "illegal memory access" in box.log
+
+
+def test_with_no_gpu_cuda_is_refused_with_the_reason(tmp_path, driver):
+    with Server(tmp_path, "--workers", 1, env=driver | {"GPUS": "0"}) as server:
+        refused = server.call("softmax", SMALL, device="cuda")
+        assert_problem(refused, 422, "device_unavailable", "finds no GPU", field="device")
+
+
+def test_with_a_gpu_but_no_cupy_the_log_says_what_to_install(tmp_path, driver):
+    script = "import sys; sys.modules['cupy'] = None; import gradwire_server as s; s.main()"
+    with Server(tmp_path, command=[sys.executable, "-c", script], env=driver, cwd=ROOT) as server:
+        assert "pip install 'cupy-cuda13x[ctk]'" in server.log
+        assert_problem(
+            server.call("softmax", SMALL, device="cuda"), 422, "device_unavailable", "CuPy"
+        )
+        assert server.call("softmax", SMALL).status_code == 200
