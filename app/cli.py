@@ -37,7 +37,7 @@ _FLAGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "host": (str, "HOST", "the address to listen on; any but loopback needs a key"),
     "port": (_integer(0, 65535), "PORT", "0 takes a free one"),
     "state_dir": (_folder, "DIR", "where keys are kept"),
-    "workers": (_integer(1, 1024), "N", "worker processes, each with one call at a time"),
+    "workers": (_integer(1, 1024), "N", "CPU worker processes, each with one call at a time"),
     "threads": (_integer(1, 1024), "N", "threads that the running calls share"),
     "max_body_bytes": (_integer(1), "N", "the largest request body, packed or unpacked"),
     "max_call_bytes": (_integer(1), "N", "results and working memory of one call"),

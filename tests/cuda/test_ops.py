@@ -93,7 +93,9 @@ def test_softmax_variant(variant, op, dtype):
     shape, axis = SOFTMAX_VARIANTS[variant]
     x, grad_out = normal(shape, dtype), normal(shape, dtype, seed=1)
     x.reshape(-1)[: x.size // 3] = -np.inf
-    compare_twice(Sample(op, {"x": x, "grad_out": grad_out}, {"axis": axis, "masked": "zero"}))
+    forward = Sample(op, {"x": x}, {"axis": axis, "masked": "zero"})
+    compare_with_reference(forward, GPU)
+    compare_twice(forward.replacing(grad_out=grad_out))
 
 
 @pytest.mark.parametrize("width", [1, 5])

@@ -1,4 +1,4 @@
-"""The compilation units: a source file with its macros. All the variants that exist are here."""
+"""The compilation units: a source file with its macros."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -63,9 +63,9 @@ def scatter(reduce: Reduce, dtype: str) -> Module:
     )
 
 
-def dense_softmax(dtype: str, across: bool, pack: int) -> Module:
+def dense_softmax(dtype: str, across: bool, pack: int, gradient: bool) -> Module:
     shape = {"HELD": HELD, "LARGEST_TEAM": LARGEST_TEAM, "ACROSS": int(across), "PACK": pack}
-    return _module("dense_softmax.cu", VALUE=dtype, **shape)
+    return _module("dense_softmax.cu", VALUE=dtype, WITH_GRADIENT=int(gradient), **shape)
 
 
 def grouped_softmax(dtype: str) -> Module:
@@ -84,12 +84,12 @@ def for_dtype(dtype: str) -> Iterator[Module]:
         yield scatter(reduce, dtype)
     if dtype in FLOATS:
         yield grouped_softmax(dtype)
-        yield dense_softmax(dtype, across=True, pack=1)
-        for pack in (1, 128 // int(dtype[-2:])):
-            yield dense_softmax(dtype, across=False, pack=pack)
+        for across, pack in ((True, 1), (False, 1), (False, 128 // int(dtype[-2:]))):
+            yield from (dense_softmax(dtype, across, pack, gradient) for gradient in (False, True))
 
 
 def everything() -> set[Module]:
+    """For the check that all of it compiles."""
     conversions = {convert(source, target) for source in (*NUMBERS, BOOL) for target in FLOATS}
     conversions |= {convert(source, "int64") for source in INTEGERS}
     return conversions.union(*map(for_dtype, NUMBERS))

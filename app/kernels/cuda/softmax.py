@@ -31,7 +31,7 @@ def dense(gpu: Gpu, job: Softmax) -> None:
         neighbours = min(_power_of_two(length // pack), _FEWEST_NEIGHBOURS)
         team = min(max(team, neighbours), LARGEST_TEAM)
         block = max(BLOCK, team)
-    module = modules.dense_softmax(name_of(job.x.dtype), across, pack)
+    module = modules.dense_softmax(name_of(job.x.dtype), across, pack, job.grad_x is not None)
     slices, parts = outer * inner, pieces(length, team * HELD)
 
     def launch(parts_out: OnGpu | None, slices_in: OnGpu | None) -> None:

@@ -54,38 +54,43 @@ normalise(const VALUE* x, const VALUE* grad_out, VALUE* out, VALUE* grad_x, i64 
     const i64 start = begin + skipped * stride;
     const int count = unit < units ? lesser(length - skipped, team * HELD) : 0;
 
-    Real values[HELD], grads[HELD], terms[HELD];
-    Real top = no_summary(form).top;
+    // All loads go out before the first is used.
+    Pack read[HELD / PACK], grads[HELD / PACK];
 #pragma unroll
-    for (int k = 0; k < HELD; k += PACK) {
-      const int place = k * team + member * PACK;
+    for (int k = 0; k < HELD / PACK; ++k) {
+      const int place = (k * team + member) * PACK;
       if (place >= count) continue;
-      const Pack read = *reinterpret_cast<const Pack*>(x + start + place * stride);
-      Pack grad = {};
-      if (form & GRADIENT) grad = *reinterpret_cast<const Pack*>(grad_out + start + place * stride);
+      read[k] = *reinterpret_cast<const Pack*>(x + start + place * stride);
+      if (WITH_GRADIENT) grads[k] = *reinterpret_cast<const Pack*>(grad_out + start + place * stride);
+    }
+    const auto holds = [&](int k) { return (k / PACK * team + member) * PACK < count; };
+    const auto grad = [&](int k) { return WITH_GRADIENT ? decode(grads[k / PACK].values[k % PACK]) : 0; };
+
+    Real held[HELD], top = no_summary(form).top;
 #pragma unroll
-      for (int i = 0; i < PACK; ++i) {
-        values[k + i] = decode(read.values[i]);
-        grads[k + i] = decode(grad.values[i]);
-        // This passes over NaN, which spoils the slice through its term anyway.
-        if (!(form & SAVED) && values[k + i] > top) top = values[k + i];
-      }
+    for (int k = 0; k < HELD; ++k) {
+      if (!holds(k)) continue;
+      held[k] = decode(read[k / PACK].values[k % PACK]);
+      // This passes over NaN, which spoils the slice through its term anyway.
+      if (!(form & SAVED) && held[k] > top) top = held[k];
     }
     if (slices_in) top = count ? slices_in[slice].top : 0;
     else if (!(form & SAVED)) top = over_team(top, team, Highest());
 
+    // To spare registers, the plain form goes on with its terms alone, and the log form its values.
     SummaryOf<Real> own = {top, 0, 0, 0};
 #pragma unroll
     for (int k = 0; k < HELD; ++k) {
-      if (k / PACK * PACK * team + member * PACK >= count) continue;
-      terms[k] = term_of(form, values[k], top);
-      absorb(form, own, values[k], terms[k], grads[k]);
+      if (!holds(k)) continue;
+      const Real term = term_of(form, held[k], top);
+      absorb(form, own, held[k], term, grad(k));
+      if (!(form & LOG)) held[k] = term;
     }
     Summary whole = {top, 0, 0, 0};
     if (!slices_in) {
       whole.total = over_team(double(own.total), team, Plus());
       if (form & LOG) whole.ties = over_team(own.ties, team, Plus());
-      if (form & GRADIENT) whole.pull = over_team(double(own.pull), team, Plus());
+      if (WITH_GRADIENT) whole.pull = over_team(double(own.pull), team, Plus());
     }
     if (count == 0) continue;
     if (parts_out) {
@@ -101,13 +106,14 @@ normalise(const VALUE* x, const VALUE* grad_out, VALUE* out, VALUE* grad_x, i64 
       Pack result, gradient;
 #pragma unroll
       for (int i = 0; i < PACK; ++i) {
-        encode(result.values[i], value_of(form, factors, values[k + i], terms[k + i]));
-        if (grad_x)
-          encode(gradient.values[i],
-                 gradient_of(form, factors, values[k + i], terms[k + i], grads[k + i]));
+        const Real value = held[k + i];
+        encode(result.values[i], value_of(form, factors, value, value));
+        if (!WITH_GRADIENT) continue;
+        const Real term = form & LOG ? term_of(form, value, top) : value;
+        encode(gradient.values[i], gradient_of(form, factors, value, term, grad(k + i)));
       }
       if (out) *reinterpret_cast<Pack*>(out + start + place * stride) = result;
-      if (grad_x) *reinterpret_cast<Pack*>(grad_x + start + place * stride) = gradient;
+      if (WITH_GRADIENT) *reinterpret_cast<Pack*>(grad_x + start + place * stride) = gradient;
     }
   }
 }
