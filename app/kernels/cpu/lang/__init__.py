@@ -36,6 +36,7 @@ from app.kernels.cpu.lang.kernel import (
 from app.kernels.cpu.lang.types import LANES
 from app.kernels.cpu.lang.vectors import (
     Vec,
+    any_lane,
     below,
     first_lane,
     like,
@@ -62,6 +63,7 @@ __all__ = [
     "Wides",
     "Words",
     "Work",
+    "any_lane",
     "below",
     "claims",
     "compile_ahead",

@@ -209,6 +209,15 @@ def narrow(typing: Any, number: Any) -> Any:
 
 
 @builtin
+def any_lane(typing: Any, mask: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(args[0], ir.IntType(mask.lanes))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(mask), lower
+
+
+@builtin
 def first_lane(typing: Any, vector: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.extract_element(args[0], I32(0))

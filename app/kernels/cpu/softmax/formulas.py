@@ -12,6 +12,7 @@ import numpy as np
 from app.kernels.cpu.lang import (
     Values,
     Vec,
+    any_lane,
     exp,
     exp_difference,
     inline,
@@ -132,8 +133,9 @@ def emit(
         if form & LOG:
             result = select(scale == 0, 0, grad - select(probability == 0, 0, probability * pull))
             # Near a probability of 1 that cancels, but the logarithm still has all its digits.
-            near_one = (logarithm > -_NEAR_ZERO) & (logarithm < _NEAR_ZERO) & (pull - pull == 0)
-            result = select(near_one, (grad - pull) - pull * _small_expm1(logarithm), result)
+            if any_lane(logarithm > -_NEAR_ZERO):
+                near_one = (logarithm > -_NEAR_ZERO) & (logarithm < _NEAR_ZERO) & (pull - pull == 0)
+                result = select(near_one, (grad - pull) - pull * _small_expm1(logarithm), result)
         else:
             result = select(probability == 0, 0, probability * (grad - pull))
         stream(grad_x + at, count, result, streaming)
