@@ -3,6 +3,7 @@
 import argparse
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import cupy
 import numpy as np
@@ -18,18 +19,21 @@ from bench.workloads import WORKLOADS, Maker, Workload, build
 
 # (dtype, scale)
 _TABLES = (("float32", 1), ("bfloat16", 1), ("float32", 16))
-_LARGER_THAN_L2 = 1 << 28
+# Clearing this empties L2, and lasts long enough for Python to queue the first kernels meanwhile.
+_FLUSH_BYTES = 1 << 31
 _COPY_BYTES = 1 << 30
 _BYTE = np.dtype(np.uint8)
 
 
 class Bench:
     def __init__(
-        self, rounds: int, torch_device: str = "cuda", flush_bytes: int = _LARGER_THAN_L2
+        self, rounds: int, torch_device: str = "cuda", flush_bytes: int = _FLUSH_BYTES
     ) -> None:
         self._rounds = rounds
         self._torch_device = torch_device
         self._backend = open_backend("cuda:0", Resources(Memory(1 << 40)))
+        # A server waits for the GPU at the end of each call, but PyTorch's side does not.
+        self._backend.session = nullcontext
         self._flush = self._backend.empty((flush_bytes,), _BYTE)
 
     def _seconds(self, call: Callable[[], object]) -> float:

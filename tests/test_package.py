@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import ROOT, Server
+from tests.support import ROOT
+from tests.support.server import Server
 
 OFFLINE = ("--quiet", "--no-deps", "--no-build-isolation", "--no-index")
 

@@ -3,7 +3,9 @@
 import io
 import json
 import re
+import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -170,10 +172,10 @@ def test_calls_side_by_side_each_get_their_own_answer(server):
 
 
 def test_an_offer_to_upgrade_is_passed_over(server):
+    head = b"POST /v1/ops/softmax HTTP/1.1\r\nConnection: Upgrade, close\r\nUpgrade: h2c\r\n"
     with server.connect() as connection:
-        for part in (
-            b"POST /v1/ops/softmax HTTP/1.1\r\nConnection: Upgrade, close\r\nUpg",
-            b'rade: h2c\r\nContent-Length: 10\r\n\r\n{"x": [1]}',
-        ):
-            connection.sendall(part)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        for byte in head + b'Content-Length: 10\r\n\r\n{"x": [1]}':
+            connection.sendall(bytes([byte]))
+            time.sleep(0.001)
         assert connection.makefile("rb").read().endswith(b'{"out":[1.0]}\n')

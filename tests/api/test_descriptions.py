@@ -3,7 +3,7 @@ import re
 
 from app.errors import Code
 from app.ops import OPS
-from tests.support.server import ROOT
+from tests.support import ROOT
 
 
 def test_the_committed_openapi_document_is_current(server):

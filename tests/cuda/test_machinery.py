@@ -20,7 +20,7 @@ def backend():
         yield opened
 
 
-@pytest.mark.parametrize("shape", [(70, 131), (3, 70, 45), (2, 3, 2, 3, 2, 5)])
+@pytest.mark.parametrize("shape", [(70, 131), (3, 70, 45), (2, 3, 2, 3, 2, 5), (2,) * 18])
 @pytest.mark.parametrize("target_dtype", ["float32", "float64"])
 def test_a_copy_of_any_permutation(backend, shape, target_dtype):
     rng = np.random.default_rng(0)

@@ -5,16 +5,18 @@ import sys
 
 import pytest
 
-from tests.support.gpu import ROOT
+from tests.support import ROOT
 
 _COMPILE_ALL = """
-import sys
+import struct, sys
 from concurrent.futures import ThreadPoolExecutor
 from app.kernels.cuda import compiling, modules
 every = modules.everything()
 with ThreadPoolExecutor() as team:
     cubins = list(team.map(lambda module: compiling.compile_module(module, sys.argv[1]), every))
-assert all(cubin.startswith(b"\\x7fELF") for cubin in cubins)
+for cubin in cubins:
+    magic, headers, size, count = struct.unpack_from("<4s28xQ14xHH", cubin)
+    assert magic == b"\\x7fELF" and headers + size * count <= len(cubin)
 assert {module.source for module in every} == {path.name for path in compiling.SOURCES.glob("*.cu")}
 """
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.gpu import ROOT
+from tests.support import ROOT
 
 _WARPS = "test_softmax_variant and several and not log_softmax and float32"
 _TRANSPOSE = "test_a_copy_of_any_permutation and float32"

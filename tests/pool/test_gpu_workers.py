@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support.gpu import EMULATOR, ROOT
+from tests.support import ROOT
+from tests.support.gpu import EMULATOR
 from tests.support.server import Server, assert_problem, tensors_of, wait_for
 
 SMALL = {"x": np.zeros(2, np.float32), "grad_out": [1, 0]}

@@ -15,8 +15,8 @@ import numpy as np
 import psutil
 
 from app.tensors import dtype_named
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 COMMAND = (sys.executable, str(ROOT / "gradwire_server.py"))
 
 

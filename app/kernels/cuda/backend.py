@@ -23,6 +23,8 @@ def warm_up(number: int) -> None:
     with backend.session():
         (_, inverse), _ = backend.rank(backend.upload(np.array([7, 3, 7])))
         ones, product = backend.upload(np.ones((2, 2), FLOAT32)), backend.empty((2, 2), FLOAT32)
+        # For a product of one element CuPy compiles a kernel of its own.
+        backend.matmul(ones[:1], ones[:1].T, product[:1, :1])
         backend.matmul(ones, ones, product)
         if backend.fetch(inverse).tolist() != [1, 0, 1] or (backend.fetch(product) != 2).any():
             raise RuntimeError(f"GPU {number} gives wrong answers to its start-up check")

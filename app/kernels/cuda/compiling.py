@@ -23,7 +23,8 @@ def compile_module(module: Module, architecture: str) -> bytes:
     try:
         options = [f"-arch=sm_{architecture}", "--std=c++17", f"-I{SOURCES}", *module.macros]
         nvrtc.compileProgram(program, options)
-        return bytes(nvrtc.getCUBIN(program))
+        # CuPy drops the last byte, taking it for the end of a string, but the file needs it.
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"
     except nvrtc.NVRTCError:
         raise RuntimeError(f"{module} does not compile:\n{nvrtc.getProgramLog(program)}") from None
     finally:

@@ -3,6 +3,8 @@
 import itertools
 from typing import NamedTuple
 
+import numpy as np
+
 from app.kernels.cuda import modules
 from app.kernels.cuda.gpu import BLOCK, Gpu, OnGpu, pieces
 from app.tensors import name_of
@@ -46,12 +48,12 @@ def copy(gpu: Gpu, source: OnGpu, target: OnGpu) -> None:
             modules.move(target.itemsize), "transpose", tiles * BLOCK, source, target,
             columns.size, columns.source_step, rows.size, rows.target_step, *planes,
         )  # fmt: skip
-    elif len(axes) <= _RANK:
-        layout = itertools.chain(*axes, *[single] * (_RANK - len(axes)))
-        module = modules.convert(name_of(source.dtype), name_of(target.dtype))
-        gpu.launch(module, "convert", target.size, source, target, target.size, *layout)
     else:
-        size, shortest = min((size, axis) for axis, size in enumerate(target.shape) if size > 1)
-        for coordinate in range(size):
-            where = (slice(None),) * shortest + (coordinate,)
-            copy(gpu, source[where], target[where])
+        module = modules.convert(name_of(source.dtype), name_of(target.dtype))
+        shared = (source, target, target.size)
+        if len(axes) <= _RANK:
+            layout = itertools.chain(*axes, *[single] * (_RANK - len(axes)))
+            gpu.launch(module, "convert", target.size, *shared, *layout)
+        else:
+            table = gpu.upload(np.array(axes, np.int64))
+            gpu.launch(module, "convert_by_table", target.size, *shared, table, len(axes))

@@ -76,6 +76,8 @@ class Gpu:
                 words in str(error) for words in _OUT_OF_MEMORY_WORDS
             ):
                 raise
+            # cuBLAS and the module loader cannot use what CuPy keeps for reuse.
+            release_memory()
             detail = f"the GPU has too little free memory for this call ({error}); try device=cpu"
             raise Problem(Code.DEVICE_MEMORY_FULL, detail) from None
         finally:
@@ -187,6 +189,9 @@ class Gpu:
         return DeviceArray.over(Block(sums.data), counts.shape, INT64)
 
     def matmul(self, a: OnGpu, b: OnGpu, out: OnGpu) -> None:
+        if max(*a.shape, *b.shape) >= 1 << 31:
+            detail = "cuBLAS takes no matrix with 2^31 or more rows or columns; use device=cpu"
+            raise Problem(Code.RESULT_TOO_LARGE, detail)
         if not out.flags.c_contiguous:
             a, b, out = b.T, a.T, out.T
         with self._using(a, b, out):
