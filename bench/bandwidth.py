@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 _BYTES = 256 << 20
-_ROUNDS = 9
+_ROUNDS = 40
 
 
 def copy_bandwidth(threads: int) -> float:

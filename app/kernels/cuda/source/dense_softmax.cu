@@ -61,10 +61,13 @@ normalise(const VALUE* x, const VALUE* grad_out, VALUE* out, VALUE* grad_x, i64 
       const int place = (k * team + member) * PACK;
       if (place >= count) continue;
       read[k] = *reinterpret_cast<const Pack*>(x + start + place * stride);
-      if (WITH_GRADIENT) grads[k] = *reinterpret_cast<const Pack*>(grad_out + start + place * stride);
+      if (WITH_GRADIENT)
+        grads[k] = *reinterpret_cast<const Pack*>(grad_out + start + place * stride);
     }
     const auto holds = [&](int k) { return (k / PACK * team + member) * PACK < count; };
-    const auto grad = [&](int k) { return WITH_GRADIENT ? decode(grads[k / PACK].values[k % PACK]) : 0; };
+    const auto grad = [&](int k) {
+      return WITH_GRADIENT ? decode(grads[k / PACK].values[k % PACK]) : 0;
+    };
 
     Real held[HELD], top = no_summary(form).top;
 #pragma unroll

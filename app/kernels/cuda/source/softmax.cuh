@@ -69,7 +69,7 @@ struct Factors { Real top, scale, log_sum, pull; };
 
 INLINE Factors factors_of(i64 form, Summary s) {
   Real top = s.top, whole = s.total + s.ties, pull = s.pull;
-  if (form & SAVED) return {top, Real(form & LOG && form & ZERO_MASKED && whole == 0 ? 0 : 1), 0, pull};
+  if (form & SAVED) return {top, Real(!(form & LOG && form & ZERO_MASKED && whole == 0)), 0, pull};
   if (whole == 0) {
     Real blank = form & ZERO_MASKED ? 0 : not_a_number();
     return {top, blank, blank, 0};
