@@ -50,6 +50,13 @@ def worker_of(server, device):
     return next(worker for worker in server.workers if worker.cmdline()[-1] == device)
 
 
+def auto_device_of_a_large_product(server):
+    side = 300 * os.cpu_count()
+    square = {"a": np.zeros((side, side), np.float32)}
+    response = server.call("tensordot", square, axes=1, columns="a:a,b:a", dry_run=True)
+    return response.headers["gradwire-device"]
+
+
 def test_each_gpu_has_one_worker(box):
     assert sorted(worker.cmdline()[-1] for worker in box.workers) == ["cpu", "cuda:0", "cuda:1"]
     for device in ("cuda:0", "cuda:1"):
@@ -77,9 +84,7 @@ def test_auto_takes_a_gpu_only_where_it_saves_more_than_the_copies_cost(box):
 
     assert chosen("softmax", {"x": np.zeros((2000, 2000), np.float32)}) == "cpu"
     assert chosen("tensordot", {"a": np.eye(8), "b": np.eye(8)}, axes=1) == "cpu"
-    side = 300 * os.cpu_count()
-    square = {"a": np.zeros((side, side), np.float32)}
-    assert chosen("tensordot", square, axes=1, columns="a:a,b:a", dry_run=True) == "cuda:0"
+    assert auto_device_of_a_large_product(box) == "cuda:0"
 
 
 def test_too_little_device_memory_fails_that_call_alone(box):
@@ -99,6 +104,15 @@ def test_a_spoiled_context_restarts_its_worker_and_readyz_says_so(box, fault_fil
     assert box.call("softmax", SMALL, device="cuda:1").status_code == 200
     assert box.client.get("/readyz").status_code == 200
     assert worker_of(box, "cuda:1") != spoiled and "illegal memory access" in box.log
+
+
+def test_a_gpu_whose_worker_cannot_start_is_reported_and_avoided(tmp_path, driver):
+    env = driver | {"GPUS": "1", "PYTHONPATH": str(EMULATOR), "EMULATED_GPU_BYTES": "0"}
+    with Server(tmp_path, "--workers", 1, env=env, ready=False) as server:
+        wait_for(lambda: "can start" in server.call("softmax", SMALL, device="cuda").text, 120)
+        wait_for(lambda: server.call("softmax", SMALL).status_code == 200, 120)
+        assert_problem(server.client.get("/readyz"), 503, "starting", "cuda:0")
+        assert auto_device_of_a_large_product(server) == "cpu"
 
 
 def test_with_no_gpu_cuda_is_refused_with_the_reason(tmp_path, driver):
