@@ -55,6 +55,11 @@ def span_of(shape: Iterable[int]) -> int:
     return math.prod(size or 1 for size in shape)
 
 
+def pieces(total: int, size: int) -> int:
+    """How many pieces of this size it takes to cover `total`."""
+    return -(-total // size)
+
+
 class TensorSpec(NamedTuple):
     """A dtype and a shape. The data decides the size at `open_axis`, which is given as 0."""
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from app.errors import Code, Problem, in_units
 from app.kernels.interface import Signal
-from app.tensors import Array
+from app.tensors import Array, pieces
 
 _STEP = 1 << 20
 
@@ -33,7 +33,7 @@ class SharedBuffer:
     @staticmethod
     def rounded(size: int) -> int:
         step = _STEP if size > _STEP else mmap.PAGESIZE
-        return -(-size // step) * step
+        return pieces(size, step) * step
 
     def view(self, size: int) -> memoryview:
         """The first `size` bytes, made to exist if they do not."""

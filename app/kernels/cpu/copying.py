@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from app.kernels.cpu.lang import LANES, Indices, Items, Work, claims, kernel, transpose_block
-from app.kernels.cpu.team import CHUNK, Team, pieces, rows_in_chunk
-from app.tensors import Array
+from app.kernels.cpu.team import CHUNK, Team, rows_in_chunk
+from app.tensors import Array, pieces
 
 _TILE = 64
 _COPY_CHUNK = 4 * CHUNK

@@ -15,9 +15,9 @@ from app.kernels.cpu.lang import (
     prefetch,
     stream,
 )
-from app.kernels.cpu.team import CHUNK, Team, pieces, rows_in_chunk, worth_streaming
+from app.kernels.cpu.team import CHUNK, Team, rows_in_chunk, worth_streaming
 from app.kernels.interface import OutOfRange
-from app.tensors import Array
+from app.tensors import Array, pieces
 
 _ROWS_AHEAD = 24
 _PREFETCH_BYTES = 256

@@ -7,8 +7,8 @@ import numpy as np
 from app.kernels.cpu.gather import gather
 from app.kernels.cpu.indices import survey
 from app.kernels.cpu.lang import FLAG, Bytes, Indices, Work, claims, inline, kernel, prefetch
-from app.kernels.cpu.team import CHUNK, Team, pieces
-from app.tensors import Array
+from app.kernels.cpu.team import CHUNK, Team
+from app.tensors import Array, pieces
 
 _DIGIT_BITS = 11
 _AHEAD = 16

@@ -6,9 +6,9 @@ import numpy as np
 
 from app.kernels.cpu.copying import copy
 from app.kernels.cpu.lang import FLAG, Indices, Work, below, claims, inline, kernel
-from app.kernels.cpu.team import CHUNK, Team, pieces
+from app.kernels.cpu.team import CHUNK, Team
 from app.kernels.interface import OutOfRange
-from app.tensors import Array
+from app.tensors import Array, pieces
 
 
 class Survey(NamedTuple):

@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from app.kernels.cpu.team import Team, pieces
-from app.tensors import FLOAT64, Array
+from app.kernels.cpu.team import Team
+from app.tensors import FLOAT64, Array, pieces
 
 # Each tile packs its operands anew, so tiles are large, and small products are not cut at all.
 _TILE = 512

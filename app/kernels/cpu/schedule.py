@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from app.kernels.cpu.lang import Indices, Work, inline, kernel
-from app.kernels.cpu.team import Team, pieces
-from app.tensors import Array
+from app.kernels.cpu.team import Team
+from app.tensors import Array, pieces
 
 # A chunk is a row of these: a range of groups, a range of places, and its number among the parts.
 FIRST_GROUP, END_GROUP, FIRST_PLACE, END_PLACE, PART = range(5)

@@ -21,10 +21,6 @@ _STREAMING_BYTES = 1 << 22
 _HELPERS = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="kernel")
 
 
-def pieces(total: int, size: int) -> int:
-    return -(-total // size)
-
-
 def rows_in_chunk(row_elements: int) -> int:
     return max(CHUNK // max(row_elements, 1), 1)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from app.kernels.cuda import modules
-from app.kernels.cuda.gpu import BLOCK, Gpu, OnGpu, pieces
-from app.tensors import name_of
+from app.kernels.cuda.gpu import BLOCK, Gpu, OnGpu
+from app.tensors import name_of, pieces
 
 # As in convert.cu and move.cu.
 _RANK, _TILE = 4, 32

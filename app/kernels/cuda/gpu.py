@@ -19,7 +19,7 @@ from app.kernels.cuda.compiling import cubin_file
 from app.kernels.cuda.modules import Module
 from app.kernels.cuda.transfers import Transfers, new_event
 from app.kernels.interface import DeviceLost, Resources
-from app.tensors import INT64, Array, DType, Shape
+from app.tensors import INT64, Array, DType, Shape, pieces
 
 # In the launch code, an array on the GPU. Ops know it as an `Array`.
 OnGpu = Any
@@ -29,10 +29,6 @@ BLOCK = 256
 MOST_BLOCKS = 1 << 13
 _NO_GPU_HAS = 1 << 48
 _OUT_OF_MEMORY_WORDS = ("out of memory", "ALLOC_FAILED", "bad_alloc")
-
-
-def pieces(total: int, size: int) -> int:
-    return -(-total // size)
 
 
 class Context:

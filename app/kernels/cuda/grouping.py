@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from app.kernels.cuda.gpu import Gpu, OnGpu, pieces
+from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.indexing import taken
 from app.kernels.cuda.modules import INDICES, RUN, Module
 from app.kernels.interface import Classes
+from app.tensors import pieces
 
 
 class Groups(NamedTuple):

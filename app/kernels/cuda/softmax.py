@@ -1,10 +1,10 @@
 """Softmax: picks the variant and the size of a slice's team."""
 
 from app.kernels.cuda import grouping, modules
-from app.kernels.cuda.gpu import BLOCK, Gpu, OnGpu, pieces
+from app.kernels.cuda.gpu import BLOCK, Gpu, OnGpu
 from app.kernels.cuda.modules import HELD, LARGEST_TEAM, SUMMARY_BYTES
 from app.kernels.interface import Softmax
-from app.tensors import at_least_float32, name_of
+from app.tensors import at_least_float32, name_of, pieces
 
 _WARP = 32
 _PACK_BYTES = 16

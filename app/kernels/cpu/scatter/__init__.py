@@ -14,9 +14,9 @@ from app.kernels.cpu.scatter.lanes import fold_lanes
 from app.kernels.cpu.scatter.product import multiply_lanes
 from app.kernels.cpu.scatter.reducer import rule_of
 from app.kernels.cpu.scatter.rows import reduce_rows
-from app.kernels.cpu.team import Team, pieces, rows_in_chunk
+from app.kernels.cpu.team import Team, rows_in_chunk
 from app.kernels.interface import OutOfRange, Scatter
-from app.tensors import FLOAT64, INT64, Array, is_float
+from app.tensors import FLOAT64, INT64, Array, is_float, pieces
 
 _SIGN_BIT = np.int64(-(1 << 63))
 

@@ -4,8 +4,9 @@ from app.kernels.cpu import indices
 from app.kernels.cpu.gather import gather
 from app.kernels.cpu.indices import resolve
 from app.kernels.cpu.lang import Bytes, Indices, Items, Work, claims, copy_bytes, kernel
-from app.kernels.cpu.team import Team, pieces, rows_in_chunk
+from app.kernels.cpu.team import Team, rows_in_chunk
 from app.kernels.interface import Scatter
+from app.tensors import pieces
 
 
 def assign_rows(team: Team, job: Scatter) -> None:

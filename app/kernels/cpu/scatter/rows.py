@@ -44,9 +44,9 @@ from app.kernels.cpu.schedule import (
     WHOLE,
     places_of,
 )
-from app.kernels.cpu.team import Team, pieces, rows_in_chunk, worth_streaming
+from app.kernels.cpu.team import Team, rows_in_chunk, worth_streaming
 from app.kernels.interface import Scatter
-from app.tensors import FLOAT64, INT64, Array, is_float
+from app.tensors import FLOAT64, INT64, Array, is_float, pieces
 
 _TILE = 1024
 # Short enough that a float64 sum does not drift.

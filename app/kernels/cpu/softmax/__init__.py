@@ -10,9 +10,9 @@ from app.kernels.cpu.lang import LANES, Indices, Items, Local, Work, claims, ker
 from app.kernels.cpu.softmax.across import softmax_across
 from app.kernels.cpu.softmax.along import softmax_along
 from app.kernels.cpu.softmax.formulas import RESUME, STREAMING, SUMMARY, merged
-from app.kernels.cpu.team import CHUNK, Team, pieces, rows_in_chunk, worth_streaming
+from app.kernels.cpu.team import CHUNK, Team, rows_in_chunk, worth_streaming
 from app.kernels.interface import Softmax
-from app.tensors import FLOAT64, Array
+from app.tensors import FLOAT64, Array, pieces
 
 # The most elements of a slice that are held between the passes over it.
 _HELD_ALONG = 1 << 17
