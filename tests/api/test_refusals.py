@@ -138,12 +138,22 @@ def test_headers_are_bounded(server):
         assert b"headers pass 65536 bytes" in connection.makefile("rb").read()
 
 
+def test_a_stalled_upload_is_dropped(tmp_path):
+    with Server(tmp_path, "--workers", 1, "--stall-timeout", 1) as server:
+        with server.connect() as connection:
+            connection.sendall(b"POST /v1/ops/softmax HTTP/1.1\r\nContent-Length: 99\r\n\r\nPK")
+            assert connection.makefile("rb").read().startswith(b"HTTP/1.1 400")
+        assert server.metric("buffer_bytes_in_use") == 0
+
+
 class TestSmallLimits:
+    """Stalled uploads hold memory here for as long as a test needs, however slow the machine."""
+
     @pytest.fixture(scope="class")
     @staticmethod
     def strict(tmp_path_factory):
         limits = {"GRADWIRE_MAX_BODY_BYTES": "1000000", "GRADWIRE_MAX_CALL_BYTES": "2000000"}
-        flags = ("--workers", 1, "--stall-timeout", 2, "--max-buffer-bytes", 1)
+        flags = ("--workers", 1, "--stall-timeout", 600, "--max-buffer-bytes", 1)
         with Server(tmp_path_factory.mktemp("strict"), *flags, env=limits) as running:
             yield running
 
@@ -160,12 +170,6 @@ class TestSmallLimits:
     def test_a_zip_bomb(self, strict):
         body = npz(np.savez_compressed, x=np.zeros(10**7))
         assert_problem(strict.call("softmax", body), 413, "unpacked_too_large")
-
-    def test_a_stalled_upload_is_dropped(self, strict):
-        with strict.connect() as connection:
-            connection.sendall(b"POST /v1/ops/softmax HTTP/1.1\r\nContent-Length: 99\r\n\r\nPK")
-            assert connection.makefile("rb").read().startswith(b"HTTP/1.1 400")
-        assert strict.metric("buffer_bytes_in_use") == 0
 
     def test_uploads_share_a_bounded_memory(self, strict):
         head = b"POST /v1/ops/softmax HTTP/1.1\r\nContent-Length: 999999\r\n\r\n"
