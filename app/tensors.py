@@ -61,11 +61,11 @@ def pieces(total: int, size: int) -> int:
 
 
 class TensorSpec(NamedTuple):
-    """A dtype and a shape. The data decides the size at `open_axis`, which is given as 0."""
+    """A dtype and a shape. The data decides the sizes at `open_axes`, which are given as 0."""
 
     dtype: DType
     shape: Shape
-    open_axis: int | None = None
+    open_axes: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, array: Array) -> "TensorSpec":
@@ -81,8 +81,8 @@ class TensorSpec(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int | None, ...]:
-        """The shape, with None for the size that the data decides."""
-        return tuple(None if i == self.open_axis else size for i, size in enumerate(self.shape))
+        """The shape, with None for a size that the data decides."""
+        return tuple(None if i in self.open_axes else size for i, size in enumerate(self.shape))
 
     def closed(self, open_size: int) -> "TensorSpec":
         return TensorSpec(self.dtype, tuple(open_size if n is None else n for n in self.sizes))

@@ -29,6 +29,8 @@ class _Step:
     def __init__(
         self, plan: Plan, tensors: Mapping[str, Array], backend: Backend, place: Place
     ) -> None:
+        self.name = plan.op.name
+        self.saved = None
         self.backend = backend
         self.params = plan.params
         self.inputs: dict[str, Array] = {}
@@ -53,6 +55,13 @@ class _Step:
             return self._computed[name]
         self._stand_ins[name] = self.backend.empty(spec.shape, dtype)
         return self._stand_ins[name]
+
+    def wants(self, name: str) -> bool:
+        return name in self._plan.results
+
+    def forward(self, name: str, array: Array) -> None:
+        if (result := self.result(name)) is not None:
+            self.backend.copy(array, result)
 
     def grad_out(self, shape: Shape, dtype: DType) -> Array | None:
         if GRAD_OUT not in self.inputs:

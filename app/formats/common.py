@@ -36,40 +36,60 @@ def check_shape(name: str, shape: Shape, dtype: DType) -> None:
         raise damaged(f"{name} claims the impossible shape {excerpt(shape)}", name)
 
 
+def item_of(name: str) -> tuple[str, str]:
+    """`3/x` is the tensor `x` of a batch's item `3`. A name with no such prefix has the item ""."""
+    item, slash, rest = name.partition("/")
+    return (item, rest) if slash and item.isascii() and item.isdecimal() else ("", name)
+
+
+def in_item(item: str, name: str) -> str:
+    return f"{item}/{name}" if item else name
+
+
 class Selection(NamedTuple):
     """Which tensors a call takes from a body."""
 
     # The names that unnamed tensors get, in order.
     positional: tuple[str, ...]
-    known: tuple[str, ...]
+    # None admits any name, and no batch.
+    known: tuple[str, ...] | None
     # Where a format has no dtypes, these are integers.
-    integral: frozenset[str]
+    integral: frozenset[str] = frozenset()
     # If given, tensor -> member, and all other members are ignored.
     columns: Mapping[str, str] | None = None
 
+    def is_integral(self, name: str) -> bool:
+        return item_of(name)[1] in self.integral
+
     def choose(self, members: Sequence[str]) -> dict[str, int]:
-        """For each tensor, its place among the body's members."""
+        """For each tensor, named with its item's prefix, its place among the body's members."""
         counts = Counter(members)
+        places = {member: place for place, member in enumerate(members)}
         chosen: dict[str, int] = {}
         for name, member in self._pairs(members):
-            if member not in counts:
-                listed = ", ".join(map(excerpt, members[:20])) or "nothing"
-                detail = f"columns asks for {excerpt(member)}, but the body holds {listed}"
-                raise Problem(Code.MISSING_TENSOR, detail, name)
-            if name not in self.known:
+            if self.known is not None and item_of(name)[1] not in self.known:
                 raise Problem(
                     Code.UNKNOWN_TENSOR,
-                    f"this op takes no tensor {excerpt(name)}; it takes {', '.join(self.known)} "
+                    f"this call takes no tensor {excerpt(name)}; it takes {', '.join(self.known)} "
                     "(columns=input:name,... picks and renames)",
                     name[:80],
                 )
             if name in chosen or counts[member] > 1:
                 raise Problem(Code.DUPLICATE_TENSOR, f"the body holds {name} twice", name)
-            chosen[name] = members.index(member)
+            chosen[name] = places[member]
         return chosen
 
     def _pairs(self, members: Sequence[str]) -> list[tuple[str, str]]:
-        if self.columns is not None:
-            return list(self.columns.items())
-        by_place = {f"arr_{place}": name for place, name in enumerate(self.positional)}
-        return [(by_place.get(member, member), member) for member in members]
+        split = [(*item_of(member), member) for member in members]
+        if self.columns is None:
+            by_place = {f"arr_{place}": name for place, name in enumerate(self.positional)}
+            return [(in_item(item, by_place.get(own, own)), whole) for item, own, whole in split]
+        pairs = []
+        for name, column in self.columns.items():
+            found = [(in_item(item, name), whole) for item, own, whole in split if own == column]
+            if not found and column not in members:
+                listed = ", ".join(map(excerpt, members[:20])) or "nothing"
+                detail = f"columns asks for {excerpt(column)}, but the body holds {listed}"
+                raise Problem(Code.MISSING_TENSOR, detail, name)
+            pairs += found or [(name, column)]
+        return pairs

@@ -51,13 +51,12 @@ def read(body: memoryview, selection: Selection, memory: Memory) -> dict[str, Ar
     except ValueError as error:
         raise damaged(f"the body is not valid JSON: {error}") from None
     if type(document) is not tuple:
-        detail = (
-            f'the JSON must be an object of named tensors, as in {{"{selection.known[0]}": [1, 2]}}'
-        )
+        example = next(iter(selection.positional), "x")
+        detail = f'the JSON must be an object of named tensors, as in {{"{example}": [1, 2]}}'
         raise Problem(Code.INVALID_VALUE, detail)
     places = selection.choose([member for member, _ in document])
     return {
-        name: _tensor(name, document[place][1], name in selection.integral, memory)
+        name: _tensor(name, document[place][1], selection.is_integral(name), memory)
         for name, place in places.items()
     }
 

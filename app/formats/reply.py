@@ -5,8 +5,9 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from app.errors import Code, Problem
-from app.formats import arrow, npy, npz
+from app.formats import arrow, json, npy, npz
 from app.formats.common import Piece
+from app.memory import Memory
 from app.tensors import Array, TensorSpec
 
 
@@ -60,8 +61,19 @@ def _check_fit(chosen: Format, results: Mapping[str, TensorSpec]) -> None:
             raise Problem(Code.INVALID_PARAMETER, detail, "format")
 
 
+def is_rendered(chosen: Format) -> bool:
+    """Whether a worker must make the whole reply, as it is more than headers around the tensors."""
+    return chosen is Format.JSON
+
+
+def render(
+    chosen: Format, results: Mapping[str, Array], inputs: Mapping[str, Array], memory: Memory
+) -> bytes:
+    return json.write(results, memory)
+
+
 def write(chosen: Format, tensors: Mapping[str, Array]) -> list[Piece]:
-    """Any format but JSON, whose text a worker makes."""
+    """Any format that is not rendered."""
     _check_fit(chosen, {name: TensorSpec.of(array) for name, array in tensors.items()})
     if chosen is Format.NPZ:
         return npz.write(tensors)

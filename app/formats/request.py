@@ -87,6 +87,30 @@ def outline(body: memoryview, selection: Selection, limits: Limits) -> Outline:
     return Outline(found, {name: member.header.spec for name, member in members.items()}, members)
 
 
+def offsets_in_place(known: Outline) -> dict[str, int] | None:
+    """Where each tensor lies in the body, if all can be used just as they are."""
+    if known.members is None:
+        return None
+    for header, offset, _, crc in known.members.values():
+        dtype = header.spec.dtype
+        needs_work = crc is not None or header.swapped or header.fortran or dtype.kind == "U"
+        if needs_work or offset % dtype.alignment:
+            return None
+    return {name: member.offset for name, member in known.members.items()}
+
+
+class Unpacked(NamedTuple):
+    # Of the body, inside any compression.
+    format: Format
+    tensors: dict[str, Array]
+
+
+def unpack(
+    body: memoryview, known: Outline, selection: Selection, limits: Limits, memory: Memory
+) -> Unpacked:
+    return Unpacked(known.format, read(body, known, selection, limits, memory))
+
+
 def read(
     body: memoryview, known: Outline, selection: Selection, limits: Limits, memory: Memory
 ) -> dict[str, Array]:

@@ -22,7 +22,7 @@ def gradient_of(name: str) -> str:
 class Role(Enum):
     # The values of one call share a dtype, and the floating ones have gradients.
     VALUE = auto()
-    # Positions, ids and shapes.
+    # Positions, ids, shapes and conditions.
     INDEX = auto()
     # A gradient that flows in. It is converted to the dtype that it meets.
     COTANGENT = auto()
@@ -43,12 +43,16 @@ class Parameter:
 
     name: str
     doc: str
-    kind: Literal["integer", "boolean", "choice", "list"]
+    kind: Literal["integer", "number", "boolean", "choice", "list"]
     default: Any = None
     choices: tuple[str, ...] = ()
     # Other spellings of choices, as (alias, choice).
     aliases: tuple[tuple[str, str], ...] = ()
+    # Of an integer, or of the items of a list.
     minimum: int = -(1 << 63)
+    # Of a number, which is always finite.
+    bounds: tuple[float, float] | None = None
+    required: bool = False
 
 
 class Inference(NamedTuple):
@@ -71,19 +75,33 @@ class Step(Protocol):
     """What an op computes with. It fills the wanted results, in as few passes as it can."""
 
     @property
+    def name(self) -> str:
+        """The step's name in its program. For an op called alone, the op's."""
+
+    @property
     def backend(self) -> Backend: ...
 
     @property
     def params(self) -> Params: ...
 
     @property
-    def inputs(self) -> Mapping[str, Array]: ...
+    def inputs(self) -> Mapping[str, Array]:
+        """In a pass for gradients alone, one that `Op.reads` omits has only a shape and dtype."""
+
+    @property
+    def saved(self) -> Array | None:
+        """`out` from an earlier pass, if `Op.reads` names it. If None, no such input is omitted."""
+
+    def wants(self, name: str) -> bool: ...
 
     def result(self, name: str, dtype: DType | None = None, open_size: int = 0) -> Array | None:
         """Where to write a result, or None if it is not wanted.
 
         `dtype` is the one to compute it in, and `open_size` the size that the data decided.
         """
+
+    def forward(self, name: str, array: Array) -> None:
+        """In place of `result`: it is this array, which is copied or converted only if need be."""
 
     def grad_out(self, shape: Shape, dtype: DType) -> Array | None:
         """`grad_out`, checked against this shape and stretched to it; None if nothing needs it."""
@@ -106,6 +124,9 @@ class Op:
     aliases: tuple[str, ...] = ()
     # Roughly one core's seconds for each result, if arithmetic and not memory bounds the op.
     arithmetic: Callable[[Specs, Params], float] | None = None
+    # Given an input's name: the inputs, or `out`, whose values its gradient needs. A program frees
+    # the others early. None stands for all inputs.
+    reads: Callable[[str, Params], tuple[str, ...]] | None = None
 
     @cached_property
     def tensors(self) -> dict[str, Input]:

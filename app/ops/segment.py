@@ -39,7 +39,7 @@ def _softmax(step: Step) -> None:
 def _infer_reduce(specs: Specs, params: Params) -> Inference:
     _check_ids(specs)
     x, ids, count = specs["x"], specs[_IDS], params["num_segments"]
-    out = TensorSpec(x.dtype, (count or 0, *x.shape[1:]), 0 if count is None else None)
+    out = TensorSpec(x.dtype, (count or 0, *x.shape[1:]), (0,) if count is None else ())
     if not params["compact"]:
         if name_of(ids.dtype) == STRING:
             detail = f"{_IDS} holds strings, which need compact=true"
@@ -52,8 +52,8 @@ def _infer_reduce(specs: Specs, params: Params) -> Inference:
         raise Problem(Code.INVALID_PARAMETER, detail, "num_segments")
     results = {
         "out": out,
-        "out_ids": TensorSpec(ids.dtype, (0,), open_axis=0),
-        "out_counts": TensorSpec(INT64, (0,), open_axis=0),
+        "out_ids": TensorSpec(ids.dtype, (0,), open_axes=(0,)),
+        "out_counts": TensorSpec(INT64, (0,), open_axes=(0,)),
     }
     return Inference(results, rows_of_out=("out_ids", "out_counts"))
 

@@ -29,14 +29,14 @@ def _infer(form: Form, specs: Specs, params: Params) -> Inference:
     indices, values = specs["indices"], specs[name]
     dtype = form.result_dtype(name, values.dtype, params)
     # Duplicates merge, so the data decides the number of entries.
-    out = TensorSpec(dtype, (0, *values.shape[1:]), open_axis=0)
+    out = TensorSpec(dtype, (0, *values.shape[1:]), open_axes=(0,))
     if _PATTERN in specs:
         _check_gradient_pattern(specs, values)
     elif form.saved:
         check_grad_out(specs[GRAD_OUT].shape, values)
     if form.saved:
         return Inference({"grad_values": TensorSpec(dtype, values.shape)})
-    out_indices = TensorSpec(indices.dtype, (indices.shape[0], 0), open_axis=1)
+    out_indices = TensorSpec(indices.dtype, (indices.shape[0], 0), open_axes=(1,))
     return Inference({"out": out, "out_indices": out_indices})
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from app.engine import execute
-from app.formats import json, request
-from app.formats.reply import Format
+from app.formats import reply as replies
+from app.formats import request
 from app.kernels import Resources, open_backend
 from app.memory import ALIGNMENT, Memory
 from app.pool.messages import Results, Task
@@ -43,14 +43,16 @@ def perform(
     task: Task, body: memoryview, reply: ReplySpace, resources: Resources, limits: Limits
 ) -> Results:
     order, memory = task.order, resources.memory
-    tensors = request.read(body, task.outline, order.selection, limits, memory)
+    body_format, tensors = request.unpack(body, task.outline, order.selection, limits, memory)
     specs = {name: TensorSpec.of(array) for name, array in tensors.items()}
-    plan, reply_format = check(order, task.outline.format, specs, limits)
+    plan, reply_format = check(order, body_format, specs, limits)
     if order.dry_run:
         return Results(reply_format, plan.results, {})
 
     resources.stop_if_cancelled()
     results = execute(plan, tensors, open_backend(order.device, resources), reply.place)
-    text = reply.append(json.write(results, memory)) if reply_format is Format.JSON else None
+    text = None
+    if replies.is_rendered(reply_format):
+        text = reply.append(replies.render(reply_format, results, tensors, memory))
     specs = {name: TensorSpec.of(array) for name, array in results.items()}
     return Results(reply_format, specs, reply.offsets, text)

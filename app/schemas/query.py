@@ -74,6 +74,9 @@ def _annotation(parameter: Parameter) -> Any:
     integer = Annotated[int, Field(ge=parameter.minimum, le=(1 << 63) - 1)]
     if parameter.kind == "integer":
         return integer
+    if parameter.kind == "number":
+        least, most = parameter.bounds or (None, None)
+        return Annotated[float, Field(ge=least, le=most, allow_inf_nan=False)]
     if parameter.kind == "boolean":
         return bool
     if parameter.kind == "list":
@@ -86,7 +89,10 @@ def _annotation(parameter: Parameter) -> Any:
 @cache
 def query_model(op_name: str) -> type[CallQuery]:
     fields: dict[str, Any] = {
-        each.name: (_annotation(each), Field(each.default, description=each.doc))
+        each.name: (
+            _annotation(each),
+            Field(... if each.required else each.default, description=each.doc),
+        )
         for each in find_op(op_name).parameters
     }
     return create_model(f"{op_name}_query", __base__=CallQuery, **fields)
@@ -108,6 +114,8 @@ def parse_query(op: Op, pairs: Iterable[tuple[str, str]]) -> CallQuery:
         known = ", ".join([*op.defaults, *CallQuery.model_fields])
         detail = f"{op.name} has no parameter {excerpt(name)}; it has {known}"
         raise Problem(Code.UNKNOWN_PARAMETER, detail, name[:80])
+    if fault["type"] == "missing":
+        raise Problem(Code.INVALID_PARAMETER, f"{op.name} needs the parameter {name}", name)
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     raise Problem(
         Code.INVALID_PARAMETER,

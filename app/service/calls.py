@@ -188,7 +188,7 @@ class AdmittedCall:
 
     def _reply_space(self, planned: Specs | None) -> Lease:
         size = sum(spec.nbytes + -spec.nbytes % ALIGNMENT for spec in (planned or {}).values())
-        known = planned is not None and all(spec.open_axis is None for spec in planned.values())
+        known = planned is not None and not any(spec.open_axes for spec in planned.values())
         space = self._leases.enter_context(
             self._service.buffers.lease(max(size - ALIGNMENT, 0) if known else None)
         )

@@ -47,7 +47,7 @@ def _choose(schema: Any, selection: Selection) -> tuple[dict[str, int], bool]:
     candidates = [
         (place, label)
         for place, label in enumerate(schema.names)
-        if label not in index or label in selection.known or selection.columns is not None
+        if label not in index or label in (selection.known or ()) or selection.columns is not None
     ]
     chosen = selection.choose([label for _, label in candidates])
     places = {name: candidates[place][0] for name, place in chosen.items()}
