@@ -7,7 +7,7 @@ Results go into arrays that the caller gives, which hold old bytes: a primitive 
 element. A result given as None is not wanted.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from app.kernels.formulas import Formula
 from app.memory import Memory
 from app.tensors import Array, DType, Shape
 
@@ -146,7 +147,16 @@ class Backend(Protocol):
         """Working memory, held against the call's limit."""
 
     def copy(self, source: Array, target: Array) -> None:
-        """Broadcast and convert `source` into `target`. Both may have any strides."""
+        """Broadcast and convert `source` into `target`. Both may have any strides.
+
+        A float becomes an integer by cutting toward 0 and clamping, and NaN becomes 0.
+        """
+
+    def elementwise(self, formula: Formula, operands: Sequence[Array], out: Array) -> None:
+        """The operands have the dtype of `out` and broadcast to it. One may be `out` itself."""
+
+    def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
+        """Sum floats (outer, n, inner), not empty, into (outer, inner). `factors` multiply them."""
 
     def bounds(self, index: Array) -> tuple[int, int]:
         """The least and the greatest value of an integer array that is not empty."""

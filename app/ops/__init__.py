@@ -1,14 +1,24 @@
 """The ops, one file a family. To add one, write its record and list it in its file's `OPS`."""
 
 from app.errors import Code, Problem, excerpt
-from app.ops import gather, scatter, segment, softmax, sparse, tensordot
+from app.ops import (
+    activations,
+    arithmetic,
+    gather,
+    layout,
+    scatter,
+    segment,
+    softmax,
+    sparse,
+    tensordot,
+    totals,
+)
 from app.ops.record import Op
 
-OPS: dict[str, Op] = {
-    op.name: op
-    for family in (softmax, sparse, segment, gather, scatter, tensordot)
-    for op in family.OPS
-}
+_FAMILIES = (
+    softmax, sparse, segment, gather, scatter, tensordot, arithmetic, activations, totals, layout,
+)  # fmt: skip
+OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 _ALIASES = {alias: op for op in OPS.values() for alias in op.aliases}
 
 

@@ -1,5 +1,7 @@
 """Checks and conversions that several ops share."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from app.errors import Code, Problem
@@ -19,6 +21,16 @@ def axis_of(axis: int, rank: int, tensor: str, parameter: str = "axis") -> int:
             parameter,
         )
     return axis % count
+
+
+def distinct_axes(axes: Sequence[int], rank: int, tensor: str) -> tuple[int, ...]:
+    """The parameter `axes`, counted from the front."""
+    counted = tuple(axis_of(axis, rank, tensor, "axes") for axis in axes)
+    for axis in counted:
+        if counted.count(axis) > 1:
+            detail = f"axes is {tuple(axes)}, which names axis {axis} of {tensor} more than once"
+            raise Problem(Code.INVALID_PARAMETER, detail, "axes")
+    return counted
 
 
 def wrong_shape(name: str, shape: Shape, needed: str) -> Problem:

@@ -82,6 +82,34 @@ def _tensordot(op, params, a, b):
     return torch.tensordot(a, b, (list(params["axes_a"]), list(params["axes_b"])))
 
 
+def _arithmetic(op, params, a, b, condition=None):
+    return (
+        torch.where(condition != 0, a, b) if op == "where" else getattr(torch, op)(a, b, **params)
+    )
+
+
+def _activation(op, params, x):
+    if op == "dropout":
+        return None
+    return getattr(torch.nn.functional if "elu" in op else torch, op)(x, *params.values())
+
+
+def _total(op, params, x):
+    # PyTorch takes an empty list for all axes, and NumPy for none.
+    if params["axes"] == ():
+        return x.clone()
+    return getattr(x, op)(params["axes"], keepdim=params["keepdims"])
+
+
+def _layout(op, params, **tensors):
+    if op == "concat":
+        return torch.cat([tensors["a"], tensors["b"]], params["axis"])
+    x = tensors["x"]
+    if op == "reshape":
+        return x.reshape(params["shape"])
+    return x.permute(params["axes"] or tuple(reversed(range(x.ndim))))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", samples.DIFFERENTIABLE)
 def test_agrees_with_pytorch(family, device):

@@ -311,4 +311,124 @@ TENSORDOT = {
     ),
 }
 
+ARITHMETIC = {
+    "both terms stretch": call("add", alpha=-2)(a=f32([[1], [2]]), b=f32([1, 2, 3]), grad_out=1)(
+        out=[[-1, -3, -5], [0, -2, -4]], grad_a=[[3], [3]], grad_b=[-4, -4, -4]
+    ),
+    "alpha is not rounded first": call("add", alpha=-0.1)(a=f32([0.1]), b=f32([1]))(
+        out=[float(f32(0.1)) - 0.1]
+    ),
+    "integer terms wrap": call("add", alpha=-1)(a=u8([1, 200]), b=u8([2, 100]))(out=u8([255, 100])),
+    "a fraction of integers": call("add", alpha=0.5)(a=[1], b=[1])(Code.INVALID_PARAMETER),
+    "sizes that do not broadcast": call("add")(a=f32([1, 2]), b=f32([1, 2, 3]))(Code.INVALID_SHAPE),
+    "stretched to nothing": call("multiply")(a=f32([2]), b=f32([]), grad_out=1)(
+        out=f32([]), grad_a=f32([0]), grad_b=f32([])
+    ),
+    "a number's gradient passes the range of a half": call("multiply")(
+        a=np.full(3000, f16(100)), b=f32(2), grad_out=1
+    )(grad_b=f32(3e5)),
+    "a number's gradient does not drift": call("add")(
+        a=np.zeros(10**5, f32), b=f32([0]), grad_out=0.1
+    )(grad_b=[1e4]),
+    "a whole number over floats": call("divide")(a=1, b=f32([2, 0, -0.0]), grad_out=1)(
+        out=f32([0.5, inf, -inf]), grad_b=[-0.25, -inf, -inf]
+    ),
+    "a quotient of integers": call("divide")(a=[1], b=[2])(Code.INVALID_DTYPE),
+    "the branch not taken spoils nothing": call("where")(
+        condition=[256, 0], a=f32([1, nan]), b=f32([inf, 2]), grad_out=[nan, inf]
+    )(out=[1, 2], grad_a=[nan, 0], grad_b=[0, inf]),
+}
+
+_CORNERS = {"x": f32([-inf, -1, 0, 2, inf]), "grad_out": 1}
+
+ACTIVATIONS = {
+    "relu's corners": call("relu")(x=f32([-inf, 0, 2, nan]), grad_out=[nan, 1, 1, 1])(
+        out=[0, 0, 2, nan], grad_x=[0, 0, 1, 1]
+    ),
+    "leaky_relu's corners": call("leaky_relu")(**_CORNERS)(
+        out=[-inf, -0.01, 0, 2, inf], grad_x=[0.01, 0.01, 0.01, 1, 1]
+    ),
+    "elu's corners": call("elu")(**_CORNERS)(
+        out=[-1, -0.63212056, 0, 2, inf], grad_x=[0, 0.36787944, 1, 1, 1]
+    ),
+    "log's corners": call("log")(**_CORNERS)(
+        out=[nan, nan, -inf, 0.69314718, inf], grad_x=[0, -1, inf, 0.5, 0]
+    ),
+    "sqrt's corners": call("sqrt")(**_CORNERS)(
+        out=[nan, nan, 0, 1.41421356, inf], grad_x=[nan, nan, inf, 0.35355339, 0]
+    ),
+    "exp's ends": call("exp")(x=f32([-inf, -200, 88.5, 89, inf, nan]))(
+        out=[0, 0, 2.72308783e38, inf, inf, nan]
+    ),
+    "elu near 0 and in its tail": call("elu")(x=f32([-1e-20, -30]), grad_out=1)(
+        out=[-1e-20, -1], grad_x=[1, 9.35762297e-14]
+    ),
+    "tanh near 0 and in its tails": call("tanh")(x=f32([1e-20, -15, inf]), grad_out=1)(
+        out=[1e-20, -1, 1], grad_x=[1, 3.74304919e-13, 0]
+    ),
+    "sigmoid's tails": call("sigmoid")(x=f32([-inf, -30, 30]), grad_out=1)(
+        out=[0, 9.35762297e-14, 1], grad_x=[0, 9.35762297e-14, 9.35762297e-14]
+    ),
+    "dropout of nothing": call("dropout", p=0)(x=f32([nan, 3]), grad_out=2)(
+        out=[nan, 3], grad_x=[2, 2]
+    ),
+    "dropout of all": call("dropout", p=1)(x=f32([nan, 3]), grad_out=inf)(
+        out=[0, 0], grad_x=[0, 0]
+    ),
+}
+
+TOTALS = {
+    "a sum over all does not drift": call("sum")(x=np.full(10**6, f32(0.1)))(out=f32(1e5)),
+    "a sum of columns does not drift": call("sum", axes=(0,))(x=np.full((10**5, 2), f32(0.1)))(
+        out=[1e4, 1e4]
+    ),
+    "a mean whose sum no half holds": call("mean")(x=np.full(5000, f16(60000)))(out=f16(60000)),
+    "axes that are not neighbours": call("mean", axes=(-1, 0), keepdims=True)(
+        x=np.arange(8, dtype=f32).reshape(2, 2, 2), grad_out=[[[4], [8]]]
+    )(out=[[[2.5], [4.5]]], grad_x=[[[1, 1], [2, 2]]] * 2),
+    "a sum of int8 wraps": call("sum")(x=i8([100, 100]))(out=i8(-56)),
+    "a mean of int8 rounds down": call("mean", axes=(1,))(x=i8([[100, 101], [-1, -2]]))(
+        out=i8([100, -2])
+    ),
+    "the mean of no floats": call("mean", axes=(0,))(x=np.zeros((0, 2), f32))(out=[nan, nan]),
+    "the mean of no integers": call("mean")(x=i64([]))(out=i64(0)),
+    "the axis of a number": call("sum", axes=(-1,))(x=f32(3), grad_out=2)(out=3, grad_x=2),
+    "an axis summed twice": call("sum", axes=(0, -1))(x=f32([1]))(Code.INVALID_PARAMETER),
+}
+
+LAYOUT = {
+    "a reshape to a number": call("reshape", shape=())(x=[[True]])(out=np.True_),
+    "a shape that is not filled": call("reshape", shape=(2, -1))(x=f32([1, 2, 3]))(
+        Code.INVALID_PARAMETER
+    ),
+    "two open sizes": call("reshape", shape=(-1, -1))(x=f32([1]))(Code.INVALID_PARAMETER),
+    "an open size beside 0": call("reshape", shape=(0, -1))(x=f32([]))(Code.INVALID_PARAMETER),
+    "an empty shape past any array": call("reshape", shape=(0, 2**62, 2**62))(x=f32([]))(
+        Code.RESULT_TOO_LARGE
+    ),
+    "a transpose of a number": call("transpose")(x=f32(3), grad_out=2)(out=3, grad_x=2),
+    "too few axes to transpose": call("transpose", axes=(0,))(x=f32([[1]]))(Code.INVALID_PARAMETER),
+    "bools side by side": call("concat", axis=-1)(a=[[True], [False]], b=[[False], [True]])(
+        out=np.eye(2, dtype=bool)
+    ),
+    "parts that do not fit": call("concat")(a=f32([[1]]), b=f32([[1, 2]]))(Code.INVALID_SHAPE),
+    "a number cannot be joined": call("concat")(a=f32([1]), b=f32(2))(Code.INVALID_SHAPE),
+    "a cast's gradient has the input's dtype": call("cast", dtype="float64")(
+        x=f32([0.5]), grad_out=[3]
+    )(out=f64([0.5]), grad_x=f32([3])),
+    "a cast clamps": call("cast", dtype="int64")(
+        x=f32([nan, -inf, 2.0**63, -2.7, 2.7]), grad_out=1
+    )(out=i64([0, -(2**63), 2**63 - 1, -2, 2]), grad_x=f32([0] * 5)),
+    "a cast of halves clamps": call("cast", dtype="uint8")(x=bf16([nan, -1, 300, 254]))(
+        out=u8([0, 0, 255, 254])
+    ),
+    "a cast past the signed range": call("cast", dtype="uint64")(x=[2.0**63, 2.0**64, -0.5])(
+        out=u64([2**63, 2**64 - 1, 0])
+    ),
+    "a cast to bool": call("cast", dtype="bool")(x=f32([nan, -0.0, 0.25]))(
+        out=np.array([True, False, True])
+    ),
+}
+
 CASES = SOFTMAX | SPARSE | GATHER | SCATTER | SEGMENT | TENSORDOT
+CASES |= ARITHMETIC | ACTIVATIONS | TOTALS | LAYOUT

@@ -5,6 +5,8 @@ import numpy as np
 from app.tensors import is_float
 from tests.support.compute import assert_close
 
+_ADDING = ("add", "multiply", "divide", "where", "sum", "mean")
+
 
 def _largest(array):
     magnitudes = np.abs(array.astype(np.float64))
@@ -18,6 +20,13 @@ def _cancelling_scale(sample, name, expected):
     if sample.op == "tensordot":
         magnitudes = {name: np.abs(tensor) for name, tensor in sample.tensors.items()}
         return _largest(sample.replacing(**magnitudes).run("numpy")[name])
+    if sample.op in _ADDING:
+        # A float64 sum has no wider type, and a broadcast's gradient sums rounded terms.
+        tensors = {n: np.abs(t) if is_float(t.dtype) else t for n, t in sample.tensors.items()}
+        params = {n: abs(value) if n == "alpha" else value for n, value in sample.params.items()}
+        summed = name != "out" and expected.size < sample.tensors["grad_out"].size
+        if summed or (expected.dtype == np.float64 and sample.op in ("add", "sum", "mean")):
+            return _largest(sample._replace(tensors=tensors, params=params).run("numpy")[name])
     if "softmax" in sample.op and name != "out":
         return max(_largest(expected), _largest(sample.tensors["grad_out"]))
     if name == "grad_src" and sample.params["broadcast"]:

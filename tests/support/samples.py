@@ -184,10 +184,67 @@ def tensordot(draw):
     return Sample("tensordot", {"a": a, "b": b}, {"axes_a": tuple(axes_a), "axes_b": tuple(axes_b)})
 
 
+def _stretchable(draw, shape):
+    """A shape that broadcasts to this one."""
+    sizes = tuple(draw.pick(1, size, size) for size in shape)
+    return draw.pick(shape, sizes, sizes, sizes[1:], ())
+
+
+def arithmetic(draw):
+    floats, shape = is_float(draw.dtype), draw.shape((0, 1, 2, 3, 4, 5))
+    op = draw.pick("add", "multiply", "where", "divide" if floats else "add")
+    tensors = {name: draw.values(_stretchable(draw, shape)) for name in "ab"}
+    if op == "divide" and not draw.wild:
+        tensors["b"] = np.where(abs(tensors["b"]) < 0.1, 1, tensors["b"]).astype(draw.dtype)
+    if op == "where":
+        condition = 256 * draw.rng.integers(0, 2, _stretchable(draw, shape))
+        tensors["condition"] = np.asarray(condition, draw.pick(bool, np.int64))
+    params = {"alpha": draw.pick(1, -1, 0.3 if floats else 300)} if op == "add" else {}
+    return Sample(op, tensors, params)
+
+
+def activation(draw):
+    x = draw.values(draw.shape((0, 1, 2, 3)))
+    if not is_float(draw.dtype):
+        return Sample("relu", {"x": x}, {})
+    op = draw.pick("relu", "leaky_relu", "elu", "tanh", "sigmoid", "exp", "log", "sqrt", "dropout")
+    if op in ("log", "sqrt") and not draw.wild:
+        x = np.asarray(abs(x) + 0.1, draw.dtype)
+    params = {
+        "leaky_relu": {"slope": draw.pick(0.01, -2)},
+        "dropout": {"p": draw.pick(0, 0.1, 0.5, 1), "seed": draw.pick(0, -1, 2**62)},
+    }
+    return Sample(op, {"x": x}, params.get(op, {}))
+
+
+def total(draw):
+    x = draw.values(draw.shape((0, 1, 2, 3, 4)))
+    axes = tuple(draw.rng.permutation(x.ndim)[: draw.rng.integers(x.ndim + 1)].tolist())
+    axes = draw.pick(None, axes, axes, tuple(axis - x.ndim for axis in axes))
+    params = {"axes": axes, "keepdims": draw.pick(True, False)}
+    return Sample(draw.pick("sum", "mean"), {"x": x}, params)
+
+
+def layout(draw):
+    x = draw.values(draw.shape())
+    op, order = draw.pick("reshape", "transpose", "concat"), draw.rng.permutation(x.ndim).tolist()
+    if op == "transpose":
+        return Sample(op, {"x": x}, {"axes": draw.pick(None, tuple(order))})
+    shape = list(x.shape)
+    if op == "reshape":
+        shape[order[0]] = -1 if x.size else shape[order[0]]
+        return Sample(op, {"x": x}, {"shape": tuple(shape[axis] for axis in order)})
+    shape[order[0]] = draw.pick(0, 1, 3)
+    axis = order[0] - draw.pick(0, x.ndim)
+    return Sample(op, {"a": x, "b": draw.values(tuple(shape))}, {"axis": axis})
+
+
+JOINING = (arithmetic, activation, total, layout)
 DIFFERENTIABLE = (
     softmax, segment_softmax, sparse_softmax, gather, take, scatter, segment_reduce, tensordot,
+    *JOINING,
 )  # fmt: skip
-ON_INTEGERS = (gather, take, scatter, segment_reduce)
+ON_INTEGERS = (gather, take, scatter, segment_reduce, *JOINING)
 
 
 def with_gradient(draw, family):

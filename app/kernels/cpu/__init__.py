@@ -1,10 +1,23 @@
 """The tuned CPU back end: Numba kernels, vectorised by hand and run on our own threads."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from app.kernels.cpu import classes, copying, gather, indices, matmul, scatter, softmax
+from app.kernels.cpu import (
+    classes,
+    copying,
+    elementwise,
+    gather,
+    indices,
+    matmul,
+    scatter,
+    softmax,
+    totals,
+)
 from app.kernels.cpu.lang import compile_ahead
 from app.kernels.cpu.team import Team
+from app.kernels.formulas import Formula
 from app.kernels.host import OnHost
 from app.kernels.interface import Classes, Resources, Scatter, Softmax
 from app.kernels.numpy import grouping as plain_grouping
@@ -29,6 +42,12 @@ class CpuBackend(OnHost):
 
     def copy(self, source: Array, target: Array) -> None:
         copying.copy(self._team, source, target)
+
+    def elementwise(self, formula: Formula, operands: Sequence[Array], out: Array) -> None:
+        elementwise.evaluate(self._team, formula, operands, out)
+
+    def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
+        totals.total(self._team, x, out, mean, factors)
 
     def bounds(self, index: Array) -> tuple[int, int]:
         if index.dtype != INT64:

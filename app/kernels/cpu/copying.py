@@ -1,11 +1,13 @@
 """Copies that convert, broadcast or transpose."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from app.kernels.cpu.lang import LANES, Indices, Items, Work, claims, kernel, transpose_block
 from app.kernels.cpu.team import CHUNK, Team, rows_in_chunk
+from app.kernels.numpy.elementwise import convert
 from app.tensors import Array, pieces
 
 _TILE = 64
@@ -14,17 +16,22 @@ _COPY_CHUNK = 4 * CHUNK
 
 def copy(team: Team, source: Array, target: Array) -> None:
     if target.size <= CHUNK:
-        np.copyto(target, source, casting="unsafe")
+        convert(source, target)
         return
     source = np.broadcast_to(source, target.shape).squeeze()
     target = target.squeeze()
     slowest_first = np.argsort(target.strides)[::-1]
     source, target = source.transpose(slowest_first), target.transpose(slowest_first)
     if not _transposed(team, source, target):
-        _copy_in_blocks(team, source, target)
+        in_blocks(team, lambda into, part: convert(part, into), target, source)
 
 
-def _copy_in_blocks(team: Team, source: Array, target: Array) -> None:
+def in_blocks(team: Team, fill: Callable[..., None], target: Array, *sources: Array) -> None:
+    """Call `fill` with each block of `target` and the same block of the broadcast sources."""
+    if target.size <= CHUNK:
+        fill(target, *sources)
+        return
+    arrays = (target, *(np.broadcast_to(source, target.shape) for source in sources))
     axis, below = 0, target.size // target.shape[0]
     while below > _COPY_CHUNK:
         axis += 1
@@ -32,12 +39,12 @@ def _copy_in_blocks(team: Team, source: Array, target: Array) -> None:
     step = _COPY_CHUNK // below
     grid = (*target.shape[:axis], pieces(target.shape[axis], step))
 
-    def copy_block(chunk: int) -> None:
+    def fill_block(chunk: int) -> None:
         *leading, block = np.unravel_index(chunk, grid)
         where: tuple[Any, ...] = (*leading, slice(block * step, (block + 1) * step))
-        np.copyto(target[where], source[where], casting="unsafe")
+        fill(*(array[where] for array in arrays))
 
-    team.each(copy_block, int(np.prod(grid)))
+    team.each(fill_block, int(np.prod(grid)))
 
 
 def _transposed(team: Team, source: Array, target: Array) -> bool:

@@ -1,12 +1,23 @@
 """The CUDA primitives behind the common interface."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 
-from app.kernels.cuda import copying, grouping, indexing, modules, scatter, softmax
+from app.kernels.cuda import (
+    copying,
+    elementwise,
+    grouping,
+    indexing,
+    modules,
+    scatter,
+    softmax,
+    totals,
+)
 from app.kernels.cuda.arrays import DeviceArray
 from app.kernels.cuda.gpu import Gpu, OnGpu, context_of
+from app.kernels.formulas import Formula
 from app.kernels.interface import Classes, Resources, Scatter, Softmax
 from app.kernels.numpy import grouping as plain_grouping
 from app.memory import Memory
@@ -60,6 +71,12 @@ class CudaBackend:
 
     def copy(self, source: Array, target: Array) -> None:
         copying.copy(self._gpu, source, target)
+
+    def elementwise(self, formula: Formula, operands: Sequence[Array], out: Array) -> None:
+        elementwise.evaluate(self._gpu, formula, operands, out)
+
+    def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
+        totals.total(self._gpu, x, out, mean, factors)
 
     def bounds(self, index: Array) -> tuple[int, int]:
         return indexing.bounds(self._gpu, index)

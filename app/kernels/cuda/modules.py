@@ -56,6 +56,10 @@ def move(itemsize: int) -> Module:
     return _module("move.cu", VALUE=f"uint{8 * itemsize}")
 
 
+def elementwise(dtype: str) -> Module:
+    return _module("elementwise.cu", VALUE=dtype, ON_FLOATS=int(dtype in FLOATS))
+
+
 def scatter(reduce: Reduce, dtype: str) -> Module:
     struct, state, memo = reduction(reduce, dtype)
     return _module(
@@ -78,7 +82,8 @@ def for_dtype(dtype: str) -> Iterator[Module]:
     yield from map(move, ITEM_SIZES)
     yield from (convert(*pair) for pair in (("int32", "int64"), ("int64", "int32")))
     yield from (convert(source, dtype) for source in (dtype, "float64", "int64"))
-    yield from (convert(dtype, "float64"), convert("int64", "int64"))
+    yield from (convert(dtype, "float64"), convert("int64", "int64"), convert("int64", BOOL))
+    yield elementwise(dtype)
     reduce: Reduce
     for reduce in ("assign", "sum", "mean", "prod", "max", "min"):
         yield scatter(reduce, dtype)
@@ -92,4 +97,7 @@ def everything() -> set[Module]:
     """For the check that all of it compiles."""
     conversions = {convert(source, target) for source in (*NUMBERS, BOOL) for target in FLOATS}
     conversions |= {convert(source, "int64") for source in INTEGERS}
+    # One of each kind stands for the other casts.
+    conversions |= {convert("float16", "int8"), convert("float32", "uint64")}
+    conversions |= {convert("bfloat16", BOOL), convert(BOOL, BOOL)}
     return conversions.union(*map(for_dtype, NUMBERS))

@@ -1,25 +1,28 @@
 """The reference back end: plain NumPy in extended precision, written to be read."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from app.kernels.formulas import Formula
 from app.kernels.host import OnHost
 from app.kernels.interface import Classes, Resources, Scatter, Softmax
-from app.kernels.numpy import grouping, indexing, reductions, softmax
+from app.kernels.numpy import elementwise, grouping, indexing, reductions, softmax
 from app.tensors import Array, DType, Shape
 
 # NumPy makes its temporaries unseen, so they are held against the limit by this estimate.
 _BYTES_AN_ELEMENT = 160
+_BYTES_AN_OPERAND = 24
 
 
 class NumpyBackend(OnHost):
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
 
-    def _admit(self, elements: int) -> None:
+    def _admit(self, elements: int, bytes_each: int = _BYTES_AN_ELEMENT) -> None:
         self._resources.stop_if_cancelled()
-        self._resources.memory.require(elements * _BYTES_AN_ELEMENT)
+        self._resources.memory.require(elements * bytes_each)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self._resources.memory.empty(shape, dtype)
@@ -28,7 +31,20 @@ class NumpyBackend(OnHost):
         array[...] = 0
 
     def copy(self, source: Array, target: Array) -> None:
-        np.copyto(target, source, casting="unsafe")
+        if source.dtype.kind != target.dtype.kind:
+            self._admit(source.size, _BYTES_AN_OPERAND)
+        elementwise.convert(source, target)
+
+    def elementwise(self, formula: Formula, operands: Sequence[Array], out: Array) -> None:
+        self._admit(out.size * (len(operands) + 1), _BYTES_AN_OPERAND)
+        elementwise.evaluate(formula, operands, out)
+
+    def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
+        self._admit(2 * x.size, _BYTES_AN_OPERAND)
+        terms = x.astype(np.longdouble)
+        if factors is not None:
+            terms *= factors
+        out[...] = (terms.mean(axis=1) if mean else terms.sum(axis=1)).astype(np.float64)
 
     def bounds(self, index: Array) -> tuple[int, int]:
         return int(index.min()), int(index.max())

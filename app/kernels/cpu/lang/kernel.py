@@ -33,7 +33,7 @@ OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapp
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SCALARS = {int: types.int64, bool: types.boolean}
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _KERNELS: list["Kernel"] = []
 
 

@@ -92,11 +92,12 @@ for _name, _on_floats, _on_integers in (
     ("truediv", "fdiv", "sdiv"),
     ("and_", "", "and_"),
     ("or_", "", "or_"),
+    ("xor", "", "xor"),
     ("lshift", "", "shl"),
     ("rshift", "", "ashr"),
 ):
     _define_operator(getattr(operator, _name), _arithmetic(_on_floats, _on_integers))
-for _name, _sign in (("lt", "<"), ("gt", ">"), ("eq", "=="), ("ne", "!=")):
+for _name, _sign in (("lt", "<"), ("le", "<="), ("gt", ">"), ("eq", "=="), ("ne", "!=")):
     _define_operator(getattr(operator, _name), _comparison(_sign), compares=True)
 
 
@@ -145,6 +146,25 @@ def multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
         return call_llvm(builder, f"llvm.fmuladd.{suffix(kind)}", kind, *values)
 
     return result(first, second, addend), lower
+
+
+@builtin
+def sqrt(typing: Any, vector: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call_llvm(builder, f"llvm.sqrt.{suffix(args[0].type)}", args[0].type, args[0])
+
+    return vector(vector), lower
+
+
+@builtin
+def lane_numbers(typing: Any) -> Any:
+    """0, 1, 2 and so on, in a narrow int64 vector."""
+    result = VecType("int64", LANES)
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return ir.Constant(context.get_value_type(result), list(range(LANES)))
+
+    return result(), lower
 
 
 @builtin

@@ -1,0 +1,67 @@
+"""Runs an op as a program does: once for `out`, and later for one gradient with little kept."""
+
+import numpy as np
+
+from app.kernels import Resources, open_backend
+from app.ops.checks import converted
+from app.tensors import TensorSpec
+from tests.support.compute import FencedMemory
+
+
+class _Freed:
+    """What is left of an input that no gradient reads."""
+
+    def __init__(self, array):
+        self.shape, self.dtype = array.shape, array.dtype
+        self.ndim, self.size = array.ndim, array.size
+
+    def __len__(self):
+        return self.shape[0]
+
+
+class _Step:
+    def __init__(self, name, backend, params, inputs, wanted, saved, grad):
+        self.name, self.backend, self.params, self.inputs = name, backend, params, inputs
+        self.saved, self._wanted, self._grad, self.results = saved, wanted, grad, {}
+
+    def wants(self, name):
+        return name in self._wanted
+
+    def result(self, name, dtype=None, open_size=0):
+        if not self.wants(name):
+            return None
+        spec = self._wanted[name].closed(open_size)
+        self.results[name] = self.backend.empty(spec.shape, dtype or spec.dtype)
+        return self.results[name]
+
+    def forward(self, name, array):
+        assert array.shape == self._wanted[name].shape
+        self.results[name] = array
+
+    def grad_out(self, shape, dtype):
+        return None if self._grad is None else converted(self.backend, self._grad, dtype, shape)
+
+
+def run_in_passes(op, tensors, device="cpu", name=None, threads=2, **params):
+    """For an `Op` record, listed or not, and values that share a dtype."""
+    backend = open_backend(device, Resources(FencedMemory(4 << 30), threads))
+    params = op.defaults | params
+    with np.errstate(all="ignore"), backend.session():
+        inputs = {key: backend.upload(np.array(array, order="C")) for key, array in tensors.items()}
+        grad = inputs.pop("grad_out", None)
+        specs = {key: TensorSpec.of(array) for key, array in inputs.items()}
+
+        def one_pass(result, spec, given, saved=None, grad=None):
+            step = _Step(name or op.name, backend, params, given, {result: spec}, saved, grad)
+            op.compute(step)
+            return converted(backend, step.results[result], spec.dtype)
+
+        results = {"out": one_pass("out", op.infer(specs, params).results["out"], inputs)}
+        for key, spec in specs.items():
+            if grad is None or spec.dtype.kind in "iub":
+                continue
+            reads = op.reads(key, params)
+            given = {k: array if k in reads else _Freed(array) for k, array in inputs.items()}
+            saved = results["out"] if "out" in reads else None
+            results[f"grad_{key}"] = one_pass(f"grad_{key}", spec, given, saved, grad)
+        return {key: backend.fetch(array) for key, array in results.items()}
