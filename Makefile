@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint openapi bench check-cuda test-gpu bench-gpu cupy
+.PHONY: serve test fuzz lint openapi bench check-cuda test-gpu bench-gpu cupy
 
 serve: cupy
 	@exec $(BIN)/gradwire-server
 
 test: .venv/dev.stamp
 	$(BIN)/pytest
+
+# Mutated bodies for every reader, from a new seed. To repeat a run: make fuzz SEED=...
+SEED ?= $(shell date +%s)
+ROUNDS ?= 20000
+fuzz: .venv/dev.stamp
+	MUTATION_SEED=$(SEED) MUTATION_ROUNDS=$(ROUNDS) $(BIN)/pytest tests/formats/test_mutations.py
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

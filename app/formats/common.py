@@ -1,30 +1,46 @@
 """What all readers and writers share."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from app.errors import Code, Problem, excerpt, in_units
+from app.memory import Memory
 from app.tensors import MAX_RANK, Array, DType, Shape, span_of
 
 # A reply is a list of these. Tensors stay where they are, as views.
 Piece = bytes | memoryview
+
+_MOST_LISTED = 20
 
 
 def damaged(detail: str, field: str | None = None) -> Problem:
     return Problem(Code.DAMAGED_BODY, detail, field)
 
 
+def listed(names: Collection[str]) -> str:
+    """For a message: a batch may have thousands."""
+    rest = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return (", ".join(islice(names, _MOST_LISTED)) or "nothing") + rest
+
+
 def bytes_of(array: Array) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
 def check_unpacked(nbytes: int, limit: int) -> None:
     if nbytes > limit:
         detail = f"the body unpacks to {in_units(nbytes)}, but the limit is {in_units(limit)}"
         raise Problem(Code.UNPACKED_TOO_LARGE, detail)
+
+
+def reserve(memory: Memory, nbytes: int) -> None:
+    """Count unpacked bytes that a library holds, for the rest of the call."""
+    memory.require(nbytes, what="the unpacked body")
+    memory.charge((nbytes,), np.dtype(np.uint8))
 
 
 def check_shape(name: str, shape: Shape, dtype: DType) -> None:
@@ -70,7 +86,7 @@ class Selection(NamedTuple):
             if self.known is not None and item_of(name)[1] not in self.known:
                 raise Problem(
                     Code.UNKNOWN_TENSOR,
-                    f"this call takes no tensor {excerpt(name)}; it takes {', '.join(self.known)} "
+                    f"this call takes no tensor {excerpt(name)}; it takes {listed(self.known)} "
                     "(columns=input:name,... picks and renames)",
                     name[:80],
                 )
@@ -88,8 +104,8 @@ class Selection(NamedTuple):
         for name, column in self.columns.items():
             found = [(in_item(item, name), whole) for item, own, whole in split if own == column]
             if not found and column not in members:
-                listed = ", ".join(map(excerpt, members[:20])) or "nothing"
-                detail = f"columns asks for {excerpt(column)}, but the body holds {listed}"
+                held = listed([*map(excerpt, members)])
+                detail = f"columns asks for {excerpt(column)}, but the body holds {held}"
                 raise Problem(Code.MISSING_TENSOR, detail, name)
             pairs += found or [(name, column)]
         return pairs

@@ -179,7 +179,7 @@ def _text(array: Array) -> bytes:
         return orjson.dumps(array.tolist())
     if array.dtype.kind == "b":
         array = np.asarray(array.view(np.uint8) != 0)
-    values = np.asarray(array, at_least_float32(array.dtype))
+    values = np.asarray(array, at_least_float32(array.dtype), order="C")
     text = orjson.dumps(values if values.ndim else values[()], option=orjson.OPT_SERIALIZE_NUMPY)
     # orjson writes null for each value that is not finite, in order.
     specials = values[~np.isfinite(values)].tolist()

@@ -1,8 +1,6 @@
 """NumPy's file for one array. An npz file holds one for each tensor."""
 
-import ast
 import re
-import warnings
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,6 +15,17 @@ MAGIC = b"\x93NUMPY"
 # NumPy's own reader stops at 10,000.
 LONGEST_HEADER = 1 << 14
 
+# A Python dict in form, but Python's parser is slow for a batch's thousands of headers.
+_FIELDS = re.compile(
+    r"""\s*+\{ (?: \s*+ ['"] (?:
+        descr ['"] \s*+:\s*+ ['"] (?P<descr> [^'"]*+ ) ['"]
+        | fortran_order ['"] \s*+:\s*+ (?P<fortran> True|False )
+        | shape ['"] \s*+:\s*+
+            \( (?P<shape> (?: \s*+ \d{1,19} L? \s*+ (?:,|(?=\))) ){0,64} ) \s*+ \)
+    ) \s*+,? ){3} \s*+\}\s*+""",
+    re.VERBOSE | re.ASCII,
+)
+_STRUCTURED = re.compile(r"""descr['"]\s*:\s*[\[(]""")
 _KNOWN_DTYPE = re.compile(r"[<>|=]?(\?|b1|[iu][1248]|f[248]|[SU][1-9][0-9]{0,6})")
 _OTHER_KINDS = {"c": "complex", "M": "a date", "m": "a duration", "f": "an extended float"}
 
@@ -30,6 +39,16 @@ class Header(NamedTuple):
     length: int
 
 
+def header_length(start: memoryview | bytes) -> int:
+    """As the first 12 bytes claim it."""
+    prefix = _prefix_length(start)
+    return prefix + int.from_bytes(start[8:prefix], "little")
+
+
+def _prefix_length(start: memoryview | bytes) -> int:
+    return 10 if start[6] == 1 else 12
+
+
 def read_header(name: str, start: memoryview | bytes, file_size: int) -> Header:
     """`start` is the beginning of a file of `file_size` bytes."""
     if file_size >= len(MAGIC) and start[: len(MAGIC)] != MAGIC:
@@ -38,18 +57,17 @@ def read_header(name: str, start: memoryview | bytes, file_size: int) -> Header:
         raise damaged(f"{name} ends inside its npy header", name)
     if start[6] not in (1, 2, 3):
         raise damaged(f"{name} claims npy version {start[6]}; versions 1 to 3 exist", name)
-    prefix = 10 if start[6] == 1 else 12
-    length = prefix + int.from_bytes(start[8:prefix], "little")
+    length = header_length(start)
     if length > min(len(start), LONGEST_HEADER):
         raise damaged(
             f"{name} claims an npy header of {length} bytes, which it does not have", name
         )
 
-    stored, fortran, shape = _parse(name, bytes(start[prefix:length]))
+    stored, fortran, shape = _parse(name, bytes(start[_prefix_length(start) : length]))
     spec = TensorSpec(stored if stored.isnative else stored.newbyteorder("="), shape)
     if length + spec.nbytes != file_size:
         raise damaged(
-            f"the header of {name} says {name_of(spec.dtype)} {shape}, which is {spec.nbytes} "
+            f"the header of {name} says {name_of(spec.dtype)} {spec.shape}, which is {spec.nbytes} "
             f"bytes, but {file_size - length} follow it",
             name,
         )
@@ -57,27 +75,30 @@ def read_header(name: str, start: memoryview | bytes, file_size: int) -> Header:
 
 
 @lru_cache(maxsize=256)
+def _fields(text: bytes) -> tuple[str, bool, Shape] | None:
+    found = _FIELDS.fullmatch(text.decode("latin-1"))
+    if found is None or None in found.groups():
+        return None
+    shape = tuple(map(int, re.findall(r"\d+", found["shape"])))
+    return found["descr"], found["fortran"] == "True", shape
+
+
 def _parse(name: str, text: bytes) -> tuple[DType, bool, Shape]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            fields = ast.literal_eval(text.decode("latin-1").strip())
-        description, fortran, shape = fields["descr"], fields["fortran_order"], fields["shape"]
-    except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError):
-        raise damaged(f"the npy header of {name} cannot be read", name) from None
-    sizes_fit = type(shape) is tuple and all(type(n) is int and abs(n) < 1 << 63 for n in shape)
-    if type(fortran) is not bool or not sizes_fit:
-        raise damaged(f"the npy header of {name} has no valid shape and order", name)
+    fields = _fields(text)
+    if fields is None:
+        if _STRUCTURED.search(text.decode("latin-1")):
+            detail = f"{name} is a structured array; save each field as a tensor of its own"
+            raise Problem(Code.INVALID_DTYPE, detail, name)
+        raise damaged(f"the npy header of {name} has no valid dtype, order and shape", name)
+    description, fortran, shape = fields
     dtype = _dtype(name, description)
     check_shape(name, shape, dtype)
     return dtype, fortran, shape
 
 
-def _dtype(name: str, description: object) -> DType:
+def _dtype(name: str, description: str) -> DType:
     if description in ("<V2", "|V2", "V2"):
         return dtype_named("bfloat16")
-    if not isinstance(description, str):
-        detail = f"{name} is a structured array; save each field as a tensor of its own"
-        raise Problem(Code.INVALID_DTYPE, detail, name)
     if description.lstrip("<>|=").startswith("O"):
         raise Problem(
             Code.UNSUPPORTED_FORMAT,
@@ -114,8 +135,13 @@ def as_tensor(name: str, header: Header, data: memoryview, memory: Memory) -> Ar
     return tensor
 
 
-def write(array: Array) -> list[Piece]:
-    text = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}"
+@lru_cache(maxsize=256)
+def _header_for(description: str, shape: Shape) -> bytes:
+    text = f"{{'descr': '{description}', 'fortran_order': False, 'shape': {shape}, }}"
     length = len(text) + 1 + -(len(text) + 11) % ALIGNMENT
     padded = text.ljust(length - 1).encode() + b"\n"
-    return [MAGIC + b"\x01\x00" + length.to_bytes(2, "little") + padded, bytes_of(array)]
+    return MAGIC + b"\x01\x00" + length.to_bytes(2, "little") + padded
+
+
+def write(array: Array) -> list[Piece]:
+    return [_header_for(array.dtype.str, array.shape), bytes_of(array)]

@@ -1,6 +1,5 @@
 """NumPy's zip of npy files. Members that are not compressed are used where they lie."""
 
-import ctypes
 import io
 import struct
 import zipfile
@@ -13,12 +12,12 @@ from zlib_ng import zlib_ng
 
 from app.errors import Code, Problem, excerpt, in_units
 from app.formats import npy
-from app.formats.common import Piece, Selection, bytes_of, check_unpacked, damaged
+from app.formats.common import Piece, bytes_of, check_unpacked, damaged
 from app.memory import ALIGNMENT, Memory
 from app.tensors import Array
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
-LARGEST_DIRECTORY = 1 << 20
+LARGEST_DIRECTORY = 1 << 22
 PICKLE_ADVICE = (
     "pickles are never loaded; save the tensors with numpy.savez('in.npz', x=tensor.numpy())"
 )
@@ -34,7 +33,10 @@ _SEE_ZIP64 = 0xFFFFFFFF
 _ENCRYPTED = 1
 _FIRST_DAY = 0x21
 _PADDING_FIELD = 0xD935
+_MOST_SHORT_COUNT = 0xFFFF
 _STEP = 1 << 18
+# Enough of a deflated member, packed and unpacked, for any usual npy header.
+_PEEK_PACKED, _PEEK = 1024, 256
 
 
 class Member(NamedTuple):
@@ -72,19 +74,28 @@ class _File(io.RawIOBase):
         return bytes(part)
 
 
-def find_members(body: memoryview, selection: Selection, max_unpacked: int) -> dict[str, Member]:
-    """Plain members are verified, and moved in place to a cache-line border. So call this once."""
+def directory(body: memoryview) -> tuple[list[str], list[zipfile.ZipInfo]]:
+    """The members' names as NumPy shows them, and their entries."""
     try:
-        entries = [
-            entry for entry in zipfile.ZipFile(_File(body)).infolist() if entry.filename[-1:] != "/"
-        ]
+        listing = zipfile.ZipFile(_File(body)).infolist()
     except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError, struct.error):
         raise damaged(
             "the npz file is cut short or damaged: its list of members is unreadable"
         ) from None
+    # Folders, and what macOS adds to a zip.
+    entries = [
+        entry
+        for entry in listing
+        if not entry.filename.endswith("/") and not entry.filename.startswith("__MACOSX/")
+    ]
     _refuse_other_zips([entry.filename for entry in entries])
-    places = selection.choose([entry.filename.removesuffix(".npy") for entry in entries])
-    chosen = {name: entries[place] for name, place in places.items()}
+    return [entry.filename.removesuffix(".npy") for entry in entries], entries
+
+
+def find_members(
+    body: memoryview, chosen: Mapping[str, zipfile.ZipInfo], max_unpacked: int
+) -> dict[str, Member]:
+    """Plain members are verified, and moved in place to a cache-line border. So call this once."""
     # `columns` may take one member for two tensors.
     distinct = {entry: name for name, entry in chosen.items()}
     check_unpacked(sum(entry.file_size for entry in distinct), max_unpacked)
@@ -127,27 +138,29 @@ def _data_start(name: str, body: memoryview, entry: zipfile.ZipInfo) -> int:
 def _member(name: str, body: memoryview, entry: zipfile.ZipInfo, start: int) -> Member:
     packed = body[start : start + entry.compress_size]
     if entry.compress_type == zipfile.ZIP_DEFLATED:
-        beginning = _inflate_step(
-            name, zlib_ng.decompressobj(-15), packed[:_STEP], npy.LONGEST_HEADER
-        )
-        return Member(
-            npy.read_header(name, beginning, entry.file_size), start, len(packed), entry.CRC
-        )
+        header = npy.read_header(name, _inflated_header(name, packed), entry.file_size)
+        return Member(header, start, len(packed), entry.CRC)
 
     header = npy.read_header(name, packed, len(packed))
     crc = zlib_ng.crc32(packed[: header.length])
     data, size = start + header.length, header.spec.nbytes
     # The headers before the data are longer than this, and have been read.
     shift = data % ALIGNMENT
-    address = np.frombuffer(body, np.uint8).ctypes.data
     for step in range(data, data + size, _STEP):
-        count = min(_STEP, data + size - step)
-        crc = zlib_ng.crc32(body[step : step + count], crc)
+        part = body[step : min(step + _STEP, data + size)]
+        crc = zlib_ng.crc32(part, crc)
         if shift:
-            ctypes.memmove(address + step - shift, address + step, count)
+            body[step - shift : step - shift + len(part)] = part
     if crc != entry.CRC:
         raise _checksum_failed(name)
     return Member(header, data - shift, size)
+
+
+def _inflated_header(name: str, packed: memoryview) -> bytes:
+    start = _inflate_step(name, zlib_ng.decompressobj(-15), packed[:_PEEK_PACKED], _PEEK)
+    if len(start) >= 12 and npy.header_length(start) <= len(start):
+        return start
+    return _inflate_step(name, zlib_ng.decompressobj(-15), packed[:_STEP], npy.LONGEST_HEADER)
 
 
 def _checksum_failed(name: str) -> Problem:
@@ -195,7 +208,7 @@ def _inflated(name: str, member: Member, packed: memoryview, memory: Memory) -> 
 def write(tensors: Mapping[str, Array]) -> list[Piece]:
     """Not by `zipfile`, whose checksum takes longer than most ops."""
     pieces: list[Piece] = []
-    directory, offset = b"", 0
+    listing, offset = bytearray(), 0
     for name, array in tensors.items():
         header, data = npy.write(array)
         filename, size = f"{name}.npy".encode(), len(header) + len(data)
@@ -221,13 +234,14 @@ def write(tensors: Mapping[str, Array]) -> list[Piece]:
         pieces += [local + header, data]
 
         extra = struct.pack("<2H3Q", 1, 24, size, size, offset) if large else b""
-        directory += _CENTRAL.pack(b"PK\x01\x02", 45, *shared, len(extra), 0, 0, 0, 0, short_offset)
-        directory += filename + extra
+        listing += _CENTRAL.pack(b"PK\x01\x02", 45, *shared, len(extra), 0, 0, 0, 0, short_offset)
+        listing += filename + extra
         offset += len(local) + size
 
     count, end = len(tensors), b""
-    if offset >= _ZIP64_FROM:
-        end = _END_64.pack(b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, len(directory), offset)
-        end += _LOCATOR_64.pack(b"PK\x06\x07", 0, offset + len(directory), 1)
-    end += _END.pack(MAGICS[1], 0, 0, count, count, len(directory), min(offset, _SEE_ZIP64), 0)
-    return [*pieces, directory + end]
+    if offset >= _ZIP64_FROM or count >= _MOST_SHORT_COUNT:
+        end = _END_64.pack(b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, len(listing), offset)
+        end += _LOCATOR_64.pack(b"PK\x06\x07", 0, offset + len(listing), 1)
+    count = min(count, _MOST_SHORT_COUNT)
+    end += _END.pack(MAGICS[1], 0, 0, count, count, len(listing), min(offset, _SEE_ZIP64), 0)
+    return [*pieces, bytes(listing + end)]

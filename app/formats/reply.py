@@ -5,8 +5,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from app.errors import Code, Problem
-from app.formats import arrow, json, npy, npz
-from app.formats.common import Piece
+from app.formats import arrow, json, npy, npz, safetensors, scipy
+from app.formats.common import Piece, listed
 from app.memory import Memory
 from app.tensors import Array, TensorSpec
 
@@ -16,7 +16,9 @@ class Format(StrEnum):
     NPY = "npy"
     ARROW = "arrow"
     ARROW_BUNDLE = "arrow-bundle"
+    SAFETENSORS = "safetensors"
     JSON = "json"
+    SCIPY = "scipy"
 
 
 MEDIA_TYPES = {
@@ -24,8 +26,13 @@ MEDIA_TYPES = {
     Format.NPY: "application/x-npy",
     Format.ARROW: "application/vnd.apache.arrow.stream",
     Format.ARROW_BUNDLE: "application/vnd.apache.arrow.stream",
+    Format.SAFETENSORS: "application/x-safetensors",
     Format.JSON: "application/json",
+    Format.SCIPY: "application/x-scipy-npz",
 }
+
+# These hold too little to be a reply unless it is asked for.
+_ANSWERED_IN_NPZ = (Format.NPY, Format.SCIPY)
 
 
 class Wish(NamedTuple):
@@ -37,7 +44,9 @@ class Wish(NamedTuple):
     def settle(
         self, request: Format, results: Mapping[str, TensorSpec], shares_rows: bool
     ) -> Format:
-        chosen = self.named or self.accepted or (Format.NPZ if request is Format.NPY else request)
+        chosen = (
+            self.named or self.accepted or (Format.NPZ if request in _ANSWERED_IN_NPZ else request)
+        )
         # Only `format=arrow` insists on a table.
         if (
             chosen is Format.ARROW
@@ -45,30 +54,38 @@ class Wish(NamedTuple):
             and (request is Format.ARROW_BUNDLE or not shares_rows)
         ):
             return Format.ARROW_BUNDLE
-        _check_fit(chosen, results)
+        # With no results, as when all are kept, there may be no reply to write.
+        if results:
+            _check_fit(chosen, results)
         return chosen
 
 
 def _check_fit(chosen: Format, results: Mapping[str, TensorSpec]) -> None:
-    if chosen is Format.NPY and len(results) > 1:
-        detail = f"npy holds one tensor, not {', '.join(results)}: pick one with outputs="
+    if chosen is Format.NPY and len(results) != 1:
+        detail = f"npy holds one tensor, not {listed(results)}: pick one with outputs="
         raise Problem(Code.INVALID_PARAMETER, detail, "format")
     if chosen is Format.ARROW:
         rows = {spec.sizes[:1] for spec in results.values()} - {(None,)}
         if len(rows) > 1 or () in rows:
-            shapes = ", ".join(f"{name} {spec.sizes}" for name, spec in results.items())
+            shapes = listed([f"{name} {spec.sizes}" for name, spec in results.items()])
             detail = f"a table needs one first axis, but has {shapes}: use format=arrow-bundle"
             raise Problem(Code.INVALID_PARAMETER, detail, "format")
+    if chosen is Format.SAFETENSORS:
+        safetensors.check_fit(results)
+    if chosen is Format.SCIPY:
+        scipy.check_fit(results)
 
 
 def is_rendered(chosen: Format) -> bool:
     """Whether a worker must make the whole reply, as it is more than headers around the tensors."""
-    return chosen is Format.JSON
+    return chosen in (Format.JSON, Format.SCIPY)
 
 
 def render(
     chosen: Format, results: Mapping[str, Array], inputs: Mapping[str, Array], memory: Memory
 ) -> bytes:
+    if chosen is Format.SCIPY:
+        return scipy.write(results, inputs.get("shape"), memory)
     return json.write(results, memory)
 
 
@@ -79,4 +96,6 @@ def write(chosen: Format, tensors: Mapping[str, Array]) -> list[Piece]:
         return npz.write(tensors)
     if chosen is Format.NPY:
         return npy.write(*tensors.values())
+    if chosen is Format.SAFETENSORS:
+        return safetensors.write(tensors)
     return arrow.write(tensors, bundled=chosen is Format.ARROW_BUNDLE)

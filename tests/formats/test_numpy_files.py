@@ -134,7 +134,31 @@ def test_members_that_overlap():
 
 
 def test_too_many_members():
-    refusal(zipped({f"{n}.npy": b"" for n in range(30_000)}), "unpacked_too_large", "members")
+    refusal(zipped({f"{n:01000}.npy": b"" for n in range(4100)}), "unpacked_too_large", "members")
+
+
+def test_a_zip_made_on_macos():
+    body = zipped({"x.npy": npy(X), "__MACOSX/": b"", "__MACOSX/._x.npy": b"\0\5"})
+    np.testing.assert_array_equal(read(body)["x"], X)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{'descr': '<f4', 'fortran_order': False, 'shape': (2L, 3L, 4L), }\n",
+        '{"shape":(2,3,4,),"fortran_order":False,"descr":"<f4"}',
+        "{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3, 4)}".ljust(4086),
+    ],
+    ids=["python2", "reordered", "page-aligned"],
+)
+def test_headers_of_other_writers(text):
+    file = with_header(text, X.tobytes())
+    for body in (file, zipped({"x.npy": file}), zipped({"x.npy": file}, zipfile.ZIP_DEFLATED)):
+        np.testing.assert_array_equal(read(body)["x"], X, strict=True)
+
+
+def test_a_structured_array():
+    refusal(npy(np.zeros(2, "f4,i4")), "invalid_dtype", "structured")
 
 
 def test_other_zips():

@@ -69,6 +69,20 @@ def spec_from_schema(name: str, kind: Any, rows: int) -> TensorSpec | None:
     return None if None in shape else TensorSpec(dtype, sizes)
 
 
+def values_in_a_row(name: str, kind: Any) -> int:
+    """At least this many, even in a null row. Refuses a type that is no tensor."""
+    kind = _storage(kind)
+    parts = [field.type for field in kind] if is_bundled(kind) else [kind]
+    most = 1
+    for part in parts:
+        count = 1
+        while _is_list(part):
+            count, part = count * max(getattr(part, "list_size", 1), 1), part.value_type
+        _dtype_of(name, part)
+        most = max(most, count)
+    return most
+
+
 def _permutation(name: str, given: Any, rank: int) -> list[int]:
     if not given:
         return list(range(rank))

@@ -1,7 +1,7 @@
 """Reading an Arrow table or bundle."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,11 +20,11 @@ _OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 @contextmanager
-def _damage_reported() -> Iterator[None]:
+def damage_reported(format_name: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise damaged(f"the Arrow body is damaged: {str(error)[:200]}") from None
+        raise damaged(f"the {format_name} body is damaged: {str(error)[:200]}") from None
 
 
 def _open(body: memoryview) -> Any:
@@ -32,17 +32,18 @@ def _open(body: memoryview) -> Any:
     return opener(pa.py_buffer(body), options=_OPTIONS)
 
 
-def _pandas_index(schema: Any) -> list[Any] | None:
+def _pandas_index(schema: Any) -> set[str] | None:
     """The columns that hold a DataFrame's index; None if pandas did not write this."""
     try:
-        return list(json.loads(schema.metadata[b"pandas"])["index_columns"])
+        columns = json.loads(schema.metadata[b"pandas"])["index_columns"]
+        return {label for label in columns if type(label) is str}
     except (TypeError, KeyError, ValueError, RecursionError):
         return None
 
 
-def _choose(schema: Any, selection: Selection) -> tuple[dict[str, int], bool]:
+def choose(schema: Any, selection: Selection) -> tuple[dict[str, int], bool]:
     """Each tensor's column, and whether they form a bundle."""
-    index = _pandas_index(schema) or []
+    index = _pandas_index(schema) or set()
     # A named index is data like any other if the call asks for it by that name.
     candidates = [
         (place, label)
@@ -68,9 +69,9 @@ def glance(
     extent = framing.measure(body, _MESSAGES_IN_A_GLANCE)
     if extent is not None:
         check_unpacked(extent.unpacked_bytes, max_unpacked)
-    with _damage_reported():
+    with damage_reported("Arrow"):
         schema = _open(body).schema
-        places, bundled = _choose(schema, selection)
+        places, bundled = choose(schema, selection)
         rows = 0 if extent is None else extent.rows
         found = {
             name: spec_from_schema(name, schema.field(at).type, rows) for name, at in places.items()
@@ -86,15 +87,23 @@ def read(
     assert extent is not None
     check_unpacked(extent.unpacked_bytes, max_unpacked)
     memory.require(extent.unpacked_bytes - len(body), what="the unpacked body")
-    with _damage_reported():
+    with damage_reported("Arrow"):
         table = _open(body).read_all()
-        places, bundled = _choose(table.schema, selection)
+        places, bundled = choose(table.schema, selection)
         table.validate()
-        from_pandas = _pandas_index(table.schema) is not None
-        tensors = {}
-        for name, place in places.items():
-            field, chunks = table.schema.field(place), table.column(place)
-            chunks.validate(full=True)
-            column = Column(name, field.name, chunks, from_pandas, memory)
-            tensors[name] = column.of_bundle(field) if bundled else column.of_table()
+        columns = {place: table.column(place) for place in places.values()}
+        return tensors_of(table.schema, columns, places, bundled, memory)
+
+
+def tensors_of(
+    schema: Any, columns: Mapping[int, Any], places: dict[str, int], bundled: bool, memory: Memory
+) -> dict[str, Array]:
+    """`columns` are chunked arrays, by their place in the schema."""
+    from_pandas = _pandas_index(schema) is not None
+    tensors = {}
+    for name, place in places.items():
+        field, chunks = schema.field(place), columns[place]
+        chunks.validate(full=True)
+        column = Column(name, field.name, chunks, from_pandas, memory)
+        tensors[name] = column.of_bundle(field) if bundled else column.of_table()
     return tensors
