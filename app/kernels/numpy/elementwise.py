@@ -63,8 +63,7 @@ def _draws(key: int, count: int) -> Array:
     bits += np.uint64(key % (1 << 64))
     bits = (bits ^ bits >> 30) * np.uint64(DRAW_MIXERS[0])
     bits = (bits ^ bits >> 27) * np.uint64(DRAW_MIXERS[1])
-    bits = (bits ^ bits >> 31) >> (64 - DRAW_BITS)
-    return bits
+    return np.asarray((bits ^ bits >> 31) >> (64 - DRAW_BITS))
 
 
 def convert(source: Array, target: Array) -> None:
