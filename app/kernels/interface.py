@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from app.kernels.formulas import Formula
+from app.kernels.memos import Memos
 from app.memory import Memory
 from app.tensors import Array, DType, Shape
 
@@ -50,6 +51,7 @@ class Resources:
     memory: Memory
     threads: int = 1
     signals: Array = field(default_factory=lambda: np.zeros(len(Signal), np.int64))
+    memos: Memos = field(default_factory=Memos)
 
     def stop_if_cancelled(self) -> None:
         if self.signals[Signal.CANCEL]:
@@ -118,6 +120,23 @@ class Scatter:
     split_ties: bool = True
     padded: bool = False
 
+    @property
+    def reads_values(self) -> bool:
+        """The gradients of a sum or a mean follow from the index alone."""
+        return self.out is not None or self.reduce not in ("sum", "mean")
+
+    @property
+    def is_a_gather(self) -> bool:
+        """Only `grad_src` is wanted, and it is `grad_out` at the index."""
+        return self.reduce == "sum" and self.out is None and self.grad_base is None
+
+
+class Edges(NamedTuple):
+    """Two int64 lists of one length, not empty. They have been checked; negative values wrap."""
+
+    sources: Array
+    targets: Array
+
 
 class Classes(NamedTuple):
     """Equal items put in classes: the first item of each class, and the class of each item."""
@@ -127,6 +146,9 @@ class Classes(NamedTuple):
 
 
 class Backend(Protocol):
+    @property
+    def memos(self) -> Memos: ...
+
     def session(self) -> AbstractContextManager[None]:
         """Around all of a call's work. It may raise `DeviceLost`."""
 
@@ -178,6 +200,15 @@ class Backend(Protocol):
 
     def scatter(self, job: Scatter) -> None:
         """Raises `OutOfRange`."""
+
+    def pool_messages(self, x: Array, edges: Edges, weight: Array, out: Array) -> None:
+        """Each row of `out` is the sum of `weight * x[source]` over the edges that target it.
+
+        `x` and `out` are (rows, heads, depth), not empty, and `weight` is (edges or 1, heads).
+        """
+
+    def edge_products(self, x: Array, edges: Edges, y: Array, out: Array) -> None:
+        """`out` (edges, heads) is the sum of `x[source] * y[target]` along the depth."""
 
     def softmax(self, job: Softmax) -> None:
         """Normalise (outer, n, inner) arrays along the middle axis."""

@@ -1,6 +1,7 @@
 """Checks and conversions that several ops share."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -69,6 +70,20 @@ def check_index(backend: Backend, index: Array, size: int, axis: int, ignore: in
         raise Problem(Code.INDEX_OUT_OF_RANGE, detail, "index")
 
 
+def segment_count(backend: Backend, ids: Array, given: int | None) -> int:
+    """The number of segments, once each id is known to name one."""
+    least, greatest = backend.bounds(ids) if ids.size else (0, -1)
+    count = greatest + 1 if given is None else given
+    if least >= 0 and greatest < count:
+        return count
+    ids, name = backend.fetch(ids), "segment_ids"
+    if least < 0:
+        fault = f"{first_where(name, ids, ids < 0)}, but ids start at 0 (compact=true takes any)"
+    else:
+        fault = f"{first_where(name, ids, ids >= count)}, but num_segments is {count}"
+    raise Problem(Code.INDEX_OUT_OF_RANGE, fault, name)
+
+
 def converted(backend: Backend, array: Array, dtype: DType, shape: Shape | None = None) -> Array:
     """A contiguous array of this dtype, stretched to `shape`. A copy only where it must be."""
     shape = array.shape if shape is None else shape
@@ -81,7 +96,10 @@ def converted(backend: Backend, array: Array, dtype: DType, shape: Shape | None 
 
 def as_int64(backend: Backend, integers: Array) -> Array:
     """uint64 values past 2^63 turn negative, but stay distinct."""
-    return converted(backend, integers, INT64)
+    if integers.dtype == INT64:
+        return converted(backend, integers, INT64)
+    derive = partial(converted, backend, integers, INT64)
+    return backend.memos.recall(integers, "int64", derive, is_index=True).reshape(integers.shape)
 
 
 def fill_with_zeros(backend: Backend, *results: Array | None) -> None:

@@ -45,9 +45,13 @@ class _Step:
 def run_in_passes(op, tensors, device="cpu", name=None, threads=2, **params):
     """For an `Op` record, listed or not, and values that share a dtype."""
     backend = open_backend(device, Resources(FencedMemory(4 << 30), threads))
-    params = op.defaults | params
+    inputs = {key: backend.upload(np.array(array, order="C")) for key, array in tensors.items()}
+    return run_on(backend, op, inputs, params, name)
+
+
+def run_on(backend, op, inputs, params, name=None):
+    inputs, params = dict(inputs), op.defaults | params
     with np.errstate(all="ignore"), backend.session():
-        inputs = {key: backend.upload(np.array(array, order="C")) for key, array in tensors.items()}
         grad = inputs.pop("grad_out", None)
         specs = {key: TensorSpec.of(array) for key, array in inputs.items()}
 
@@ -60,7 +64,7 @@ def run_in_passes(op, tensors, device="cpu", name=None, threads=2, **params):
         for key, spec in specs.items():
             if grad is None or spec.dtype.kind in "iub":
                 continue
-            reads = op.reads(key, params)
+            reads = op.reads(key, params) if op.reads else inputs
             given = {k: array if k in reads else _Freed(array) for k, array in inputs.items()}
             saved = results["out"] if "out" in reads else None
             results[f"grad_{key}"] = one_pass(f"grad_{key}", spec, given, saved, grad)

@@ -1,6 +1,7 @@
 """The tuned CPU back end: Numba kernels, vectorised by hand and run on our own threads."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from app.kernels.cpu import (
     gather,
     indices,
     matmul,
+    messages,
     scatter,
     softmax,
     totals,
@@ -19,7 +21,7 @@ from app.kernels.cpu.lang import compile_ahead
 from app.kernels.cpu.team import Team
 from app.kernels.formulas import Formula
 from app.kernels.host import OnHost
-from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.interface import Classes, Edges, Resources, Scatter, Softmax
 from app.kernels.numpy import grouping as plain_grouping
 from app.kernels.numpy import indexing as plain_indexing
 from app.tensors import INT64, Array, DType, Shape
@@ -33,6 +35,7 @@ def warm_up() -> None:
 class CpuBackend(OnHost):
     def __init__(self, resources: Resources) -> None:
         self._team = Team(resources)
+        self.memos = resources.memos
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self._team.empty(shape, dtype)
@@ -51,7 +54,7 @@ class CpuBackend(OnHost):
 
     def bounds(self, index: Array) -> tuple[int, int]:
         if index.dtype != INT64:
-            return int(index.min()), int(index.max())
+            return self.memos.recall(index, "bounds", lambda: (int(index.min()), int(index.max())))
         return indices.survey(self._team, index)[:2]
 
     def locate(
@@ -65,6 +68,12 @@ class CpuBackend(OnHost):
     def scatter(self, job: Scatter) -> None:
         scatter.scatter(self._team, job)
 
+    def pool_messages(self, x: Array, edges: Edges, weight: Array, out: Array) -> None:
+        messages.pool(self._team, x, edges, weight, out)
+
+    def edge_products(self, x: Array, edges: Edges, y: Array, out: Array) -> None:
+        messages.products(self._team, x, edges, y, out)
+
     def softmax(self, job: Softmax) -> None:
         softmax.dense(self._team, job)
 
@@ -72,9 +81,13 @@ class CpuBackend(OnHost):
         softmax.grouped(self._team, job, keys)
 
     def duplicates(self, keys: Array) -> Classes | None:
-        return classes.duplicates(self._team, keys)
+        derive = partial(classes.duplicates, self._team, keys)
+        return self.memos.recall(keys, ("duplicates", keys.shape), derive, is_index=True)
 
     def rank(self, ids: Array) -> tuple[Classes, Array]:
+        return self.memos.recall(ids, "rank", partial(self._rank, ids), is_index=True)
+
+    def _rank(self, ids: Array) -> tuple[Classes, Array]:
         if ids.size == 0 or not np.can_cast(ids.dtype, INT64):
             return plain_grouping.rank(self._team.memory, ids)
         keys = self.empty(ids.shape, INT64)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from app.kernels.cpu.gather import gather
-from app.kernels.cpu.indices import survey
+from app.kernels.cpu.indices import survey, wrapped
 from app.kernels.cpu.lang import FLAG, Bytes, Indices, Work, claims, inline, kernel, prefetch
 from app.kernels.cpu.team import CHUNK, Team
 from app.tensors import Array, pieces
@@ -33,8 +33,18 @@ def taken(team: Team, values: Array, order: Array) -> Array:
     return out
 
 
-def by_position(team: Team, positions: Array, count: int, ascending: bool) -> Groups:
-    """One group, perhaps empty, for each of the `count` values that `positions` may hold."""
+def by_index(team: Team, index: Array, size: int, padded: bool) -> Groups:
+    """One group, perhaps empty, for each of `size` positions. Raises `OutOfRange`."""
+
+    def derive() -> Groups:
+        positions, ascending = wrapped(team, index, size, padded)
+        offsets, order = _by_position(team, positions, size + padded, ascending)
+        return Groups(offsets[: size + 1], order)
+
+    return team.memos.recall(index, ("by index", size, padded), derive, is_index=True)
+
+
+def _by_position(team: Team, positions: Array, count: int, ascending: bool) -> Groups:
     if not ascending:
         return _counting_sort(team, positions, None, count, 0, 0, -1)
     offsets = team.empty((count + 1,))
@@ -46,6 +56,11 @@ def by_position(team: Team, positions: Array, count: int, ascending: bool) -> Gr
 
 def by_keys(team: Team, keys: Array) -> Groups:
     """A group for each distinct column of `keys` (k, n), n > 0, in lexicographic order."""
+    tag = ("by keys", keys.shape)
+    return team.memos.recall(keys, tag, lambda: _by_keys(team, keys), is_index=True)
+
+
+def _by_keys(team: Team, keys: Array) -> Groups:
     rank, count = keys.shape
     starts = team.empty((count + 1,), np.dtype(bool))
     order = None

@@ -19,6 +19,10 @@ class Survey(NamedTuple):
 
 def survey(team: Team, index: Array) -> Survey:
     """One pass over an int64 array that is not empty."""
+    return team.memos.recall(index, "survey", lambda: _surveyed(team, index))
+
+
+def _surveyed(team: Team, index: Array) -> Survey:
     chunks = pieces(index.size, CHUNK)
     extremes = np.empty((chunks, 2), np.int64)
     descends = team.launch(_survey, chunks, index, index.size, extremes)
@@ -51,10 +55,14 @@ def wrapped(team: Team, index: Array, size: int, padded: bool) -> tuple[Array, b
         raise OutOfRange
     if least >= 0:
         return index, ascending
-    positions = team.empty(index.shape)
-    copy(team, index, positions)
-    np.add(positions, size, out=positions, where=index < 0)
-    return positions, False
+
+    def wrap() -> Array:
+        positions = team.empty(index.shape)
+        copy(team, index, positions)
+        np.add(positions, size, out=positions, where=index < 0)
+        return positions
+
+    return team.memos.recall(index, ("wrapped", size), wrap), False
 
 
 @inline

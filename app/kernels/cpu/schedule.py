@@ -37,6 +37,11 @@ class Schedule(NamedTuple):
 
 
 def of_groups(team: Team, offsets: Array, chunk_rows: int, part_rows: int) -> Schedule:
+    tag = ("schedule", chunk_rows, part_rows)
+    return team.memos.recall(offsets, tag, lambda: _of_groups(team, offsets, chunk_rows, part_rows))
+
+
+def _of_groups(team: Team, offsets: Array, chunk_rows: int, part_rows: int) -> Schedule:
     groups, rows = len(offsets) - 1, int(offsets[-1])
     chunks = team.empty((3 * pieces(rows, part_rows) + (rows + groups) // chunk_rows + 1, FIELDS))
     used = np.zeros(1, np.int64)

@@ -33,6 +33,7 @@ class Team:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
         self.memory = resources.memory
+        self.memos = resources.memos
         self.threads = resources.threads
 
     def empty(self, shape: Shape, dtype: DType = INT64) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from app.kernels.cuda import (
     elementwise,
     grouping,
     indexing,
+    messages,
     modules,
     scatter,
     softmax,
@@ -18,7 +20,7 @@ from app.kernels.cuda import (
 from app.kernels.cuda.arrays import DeviceArray
 from app.kernels.cuda.gpu import Gpu, OnGpu, context_of
 from app.kernels.formulas import Formula
-from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.interface import Classes, Edges, Resources, Scatter, Softmax
 from app.kernels.numpy import grouping as plain_grouping
 from app.memory import Memory
 from app.tensors import FLOAT32, INT64, Array, DType, Shape
@@ -46,6 +48,7 @@ class CudaBackend:
 
     def __init__(self, number: int, resources: Resources) -> None:
         self._gpu = Gpu(number, resources)
+        self.memos = resources.memos
 
     def session(self) -> AbstractContextManager[None]:
         return self._gpu.session()
@@ -79,7 +82,7 @@ class CudaBackend:
         totals.total(self._gpu, x, out, mean, factors)
 
     def bounds(self, index: Array) -> tuple[int, int]:
-        return indexing.bounds(self._gpu, index)
+        return self.memos.recall(index, "bounds", partial(indexing.bounds, self._gpu, index))
 
     def locate(
         self, index: Array, space: Shape, axis: int, shape: Shape, ignore: int | None
@@ -92,6 +95,12 @@ class CudaBackend:
     def scatter(self, job: Scatter) -> None:
         scatter.scatter(self._gpu, job)
 
+    def pool_messages(self, x: Array, edges: Edges, weight: Array, out: Array) -> None:
+        messages.pool(self._gpu, x, edges, weight, out)
+
+    def edge_products(self, x: Array, edges: Edges, y: Array, out: Array) -> None:
+        messages.products(self._gpu, x, edges, y, out)
+
     def softmax(self, job: Softmax) -> None:
         softmax.dense(self._gpu, job)
 
@@ -99,9 +108,13 @@ class CudaBackend:
         softmax.grouped(self._gpu, job, keys)
 
     def duplicates(self, keys: Array) -> Classes | None:
-        return grouping.duplicates(self._gpu, keys)
+        derive = partial(grouping.duplicates, self._gpu, keys)
+        return self.memos.recall(keys, ("duplicates", keys.shape), derive, is_index=True)
 
     def rank(self, ids: Array) -> tuple[Classes, Array]:
+        return self.memos.recall(ids, "rank", partial(self._rank, ids), is_index=True)
+
+    def _rank(self, ids: Array) -> tuple[Classes, Array]:
         if ids.size == 0 or not np.can_cast(ids.dtype, INT64):
             classes, sizes = plain_grouping.rank(self._gpu.resources.memory, self.fetch(ids))
             return Classes(*map(self.upload, classes)), self.upload(sizes)

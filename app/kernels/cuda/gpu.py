@@ -72,6 +72,7 @@ class Gpu:
                 words in str(error) for words in _OUT_OF_MEMORY_WORDS
             ):
                 raise
+            self.resources.memos.shrink(0)
             # cuBLAS and the module loader cannot use what CuPy keeps for reuse.
             release_memory()
             detail = f"the GPU has too little free memory for this call ({error}); try device=cpu"

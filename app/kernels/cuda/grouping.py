@@ -2,10 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from app.kernels.cuda.copying import copy
 from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.indexing import taken
 from app.kernels.cuda.modules import INDICES, RUN, Module
-from app.kernels.interface import Classes
+from app.kernels.interface import Classes, OutOfRange
 from app.tensors import pieces
 
 
@@ -15,6 +18,41 @@ class Groups(NamedTuple):
     numbers: OnGpu
     order: OnGpu | None
     groups: int
+
+
+class Targets(NamedTuple):
+    """Each index's flat position; those in sorted order; and that order (None: the same)."""
+
+    positions: OnGpu
+    keys: OnGpu
+    order: OnGpu | None
+
+
+def by_index(gpu: Gpu, index: OnGpu, size: int, padded: bool) -> Targets:
+    """For an index as in `Scatter`. Raises `OutOfRange`."""
+    tag = ("by index", index.shape, size, padded)
+    return gpu.resources.memos.recall(index, tag, lambda: _by_index(gpu, index, size, padded))
+
+
+def _by_index(gpu: Gpu, index: OnGpu, size: int, padded: bool) -> Targets:
+    outer, _, inner = index.shape
+    count = index.size
+    targets, notes = gpu.empty((count,)), gpu.zeros(3)
+    fault = notes[2:]
+    gpu.launch(INDICES, "find_targets", count, index, targets, *index.shape, size, padded, fault)
+    gpu.launch(INDICES, "mark_starts", count, targets, 1, count, None, None, notes)
+    descends, _, faulty = gpu.fetch(notes)
+    if faulty:
+        raise OutOfRange
+    if not descends:
+        return Targets(targets, targets, None)
+    sortable = targets
+    if outer * size * inner < 1 << 31:
+        # A radix sort takes half as many passes over these.
+        sortable = gpu.empty((count,), np.dtype(np.int32))
+        copy(gpu, targets, sortable)
+    order = gpu.argsort(sortable)
+    return Targets(targets, taken(gpu, targets, order), order)
 
 
 class _Sorted(NamedTuple):
@@ -48,7 +86,8 @@ def _numbered(gpu: Gpu, found: _Sorted) -> Groups:
 
 def by_keys(gpu: Gpu, keys: OnGpu) -> Groups:
     """A group for each distinct column of `keys` (k, n), n > 0, in lexicographic order."""
-    return _numbered(gpu, _sort(gpu, keys))
+    tag = ("by keys", keys.shape)
+    return gpu.resources.memos.recall(keys, tag, lambda: _numbered(gpu, _sort(gpu, keys)))
 
 
 def _described(gpu: Gpu, found: Groups) -> tuple[Classes, OnGpu]:

@@ -10,7 +10,7 @@ from app.tensors import BOOL, FLOATS, INTEGERS, NUMBERS
 RUN = 32
 # The values of a slice that one thread holds, and the most threads that share a slice.
 HELD, LARGEST_TEAM = 16, 512
-SUMMARY_BYTES = 32
+SUMMARY_BYTES, TOTAL_BYTES = 32, 8
 ITEM_SIZES = (16, 8, 4, 2, 1)
 
 
@@ -76,6 +76,10 @@ def grouped_softmax(dtype: str) -> Module:
     return _module("grouped_softmax.cu", VALUE=dtype, RUN=RUN, STATE_BYTES=SUMMARY_BYTES)
 
 
+def messages(dtype: str) -> Module:
+    return _module("messages.cu", VALUE=dtype, RUN=RUN, STATE_BYTES=TOTAL_BYTES)
+
+
 def for_dtype(dtype: str) -> Iterator[Module]:
     """All that calls on values of this dtype launch, conversions from unusual dtypes aside."""
     yield INDICES
@@ -89,6 +93,7 @@ def for_dtype(dtype: str) -> Iterator[Module]:
         yield scatter(reduce, dtype)
     if dtype in FLOATS:
         yield grouped_softmax(dtype)
+        yield messages(dtype)
         for across, pack in ((True, 1), (False, 1), (False, 128 // int(dtype[-2:]))):
             yield from (dense_softmax(dtype, across, pack, gradient) for gradient in (False, True))
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from app.kernels.formulas import Formula
 from app.kernels.host import OnHost
-from app.kernels.interface import Classes, Resources, Scatter, Softmax
-from app.kernels.numpy import elementwise, grouping, indexing, reductions, softmax
+from app.kernels.interface import Classes, Edges, Resources, Scatter, Softmax
+from app.kernels.numpy import elementwise, grouping, indexing, messages, reductions, softmax
 from app.tensors import Array, DType, Shape
 
 # NumPy makes its temporaries unseen, so they are held against the limit by this estimate.
@@ -19,6 +19,7 @@ _BYTES_AN_OPERAND = 24
 class NumpyBackend(OnHost):
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
+        self.memos = resources.memos
 
     def _admit(self, elements: int, bytes_each: int = _BYTES_AN_ELEMENT) -> None:
         self._resources.stop_if_cancelled()
@@ -62,6 +63,14 @@ class NumpyBackend(OnHost):
         outer, _, inner = job.src.shape
         self._admit(job.src.size + math.prod((outer, job.size, inner)))
         reductions.scatter(job)
+
+    def pool_messages(self, x: Array, edges: Edges, weight: Array, out: Array) -> None:
+        self._admit((len(edges.sources) + len(x) + len(out)) * x[0].size)
+        messages.pool(x, edges, weight, out)
+
+    def edge_products(self, x: Array, edges: Edges, y: Array, out: Array) -> None:
+        self._admit((len(edges.sources) + len(x) + len(y)) * x[0].size)
+        messages.products(x, edges, y, out)
 
     def softmax(self, job: Softmax) -> None:
         self._admit(job.x.size)

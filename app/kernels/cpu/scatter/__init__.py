@@ -7,6 +7,7 @@ import numpy as np
 
 from app.errors import Code, Problem
 from app.kernels.cpu.copying import copy
+from app.kernels.cpu.gather import gather
 from app.kernels.cpu.lang import LANES, Local
 from app.kernels.cpu.scatter.assign import assign_lanes, assign_rows
 from app.kernels.cpu.scatter.integers import MOST_IN_A_MEAN, integer_lanes
@@ -26,7 +27,9 @@ def scatter(team: Team, job: Scatter) -> None:
     exact_integers = not is_float(dtype) and job.reduce in ("mean", "prod")
     native = is_float(dtype) or dtype == INT64 or (dtype == np.int32 and not exact_integers)
     whole_rows = inner > 1 and job.index.shape[2] == 1
-    if not native and job.reduce != "assign":
+    if job.is_a_gather and job.grad_out is not None and job.grad_src is not None:
+        gather(team, job.grad_out, job.index, job.grad_src, job.padded)
+    elif not native and job.reduce != "assign":
         _as_int64(team, job)
     elif whole_rows and job.reduce == "assign":
         assign_rows(team, job)

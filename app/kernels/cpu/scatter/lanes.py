@@ -24,7 +24,15 @@ from app.kernels.cpu.lang import (
     select,
     store,
 )
-from app.kernels.cpu.scatter.reducer import COUNTING, EXTREME, MINIMUM, contest, finish, wins
+from app.kernels.cpu.scatter.reducer import (
+    COUNTING,
+    EXTREME,
+    MINIMUM,
+    UNREAD,
+    contest,
+    finish,
+    wins,
+)
 
 
 @inline
@@ -74,6 +82,9 @@ def fold_lanes(
                     values[position], counts[position] = contest(
                         best, counts[position], contender, like(best, 1)
                     )
+            elif rule & UNREAD:
+                for i in range(count):
+                    counts[resolve(work, picks[i], size, padded)] += 1
             else:
                 counting = rule & COUNTING != 0
                 _add_lane(work, picks, source, count, size, padded, counting, values, counts, lost)

@@ -7,8 +7,8 @@ extreme and its ties. A minimum is kept mirrored, as a maximum. `finish` then br
 from app.kernels.cpu.lang import Values, Vec, inline, like, load, mirror, select, store, widen
 from app.kernels.interface import Scatter
 
-# The bits of a kernel's `rule`.
-MEAN, EXTREME, MINIMUM, INCLUDE_SELF, SPLIT_TIES, COUNTING = (1 << bit for bit in range(6))
+# The bits of a kernel's `rule`. With UNREAD, the sources are only counted.
+MEAN, EXTREME, MINIMUM, INCLUDE_SELF, SPLIT_TIES, COUNTING, UNREAD = (1 << bit for bit in range(7))
 
 _RULES = {"sum": 0, "mean": MEAN, "max": EXTREME, "min": EXTREME | MINIMUM}
 
@@ -16,7 +16,7 @@ _RULES = {"sum": 0, "mean": MEAN, "max": EXTREME, "min": EXTREME | MINIMUM}
 def rule_of(job: Scatter) -> int:
     rule = _RULES.get(job.reduce, 0) | INCLUDE_SELF * job.include_self | SPLIT_TIES * job.split_ties
     plain_sum = job.reduce == "sum" and (job.include_self or job.base is None)
-    return rule | COUNTING * (not plain_sum)
+    return rule | COUNTING * (not plain_sum) | UNREAD * (not job.reads_values)
 
 
 @inline

@@ -27,6 +27,7 @@ from app.kernels.cpu.lang import (
 from app.kernels.cpu.scatter.reducer import (
     EXTREME,
     MINIMUM,
+    UNREAD,
     combine,
     contest,
     finish,
@@ -59,10 +60,9 @@ _ROWS_AHEAD = 32
 def reduce_rows(team: Team, job: Scatter) -> None:
     outer, count, width = job.src.shape
     rule, dtype = rule_of(job), job.src.dtype
-    positions, ascending = indices.wrapped(team, job.index, job.size, job.padded)
-    offsets, order = grouping.by_position(team, positions, job.size + job.padded, ascending)
+    offsets, order = grouping.by_index(team, job.index, job.size, job.padded)
     tile = min(width, _TILE)
-    plan = schedule.of_groups(team, offsets[: job.size + 1], rows_in_chunk(tile), _PART_ROWS)
+    plan = schedule.of_groups(team, offsets, rows_in_chunk(tile), _PART_ROWS)
 
     out, shares = job.out, None
     if job.grad_src is not None and job.reduce != "sum":
@@ -90,6 +90,7 @@ def reduce_rows(team: Team, job: Scatter) -> None:
     if job.grad_src is None or job.grad_out is None:
         return
     if rule & EXTREME:
+        positions, _ = indices.wrapped(team, job.index, job.size, job.padded)
         per_chunk, reward = rows_in_chunk(width), _reward_winners(width)
         team.launch(
             reward, pieces(outer * count, per_chunk), positions, job.src, out, shares,
@@ -117,7 +118,7 @@ def _fold_band(
 ) -> tuple[Vec, Vec]:  # fmt: skip
     """Fold one vector of some rows, in registers, into a value and a count."""
     if not rule & EXTREME:
-        for place in range(start, end):
+        for place in range(start, start if rule & UNREAD else end):
             value += widen(_row(source, order, place, limit, width, left))
         return value, count + (end - start)
     minimum = rule & MINIMUM != 0
@@ -146,7 +147,7 @@ def _fold_rows(
     """
     lanes, tiles = lanes_of(src), (width + _TILE - 1) // _TILE
     # Rows wider than a vector go a few at a time, so that memory is read almost in order.
-    band = _PART_ROWS if width <= lanes and not rule & EXTREME else _BAND_ROWS
+    band = _PART_ROWS if (width <= lanes or rule & UNREAD) and not rule & EXTREME else _BAND_ROWS
     for number in claims(work):
         left = number % tiles * _TILE
         span = min(_TILE, width - left)

@@ -30,7 +30,8 @@ def dense(team: Team, job: Softmax) -> None:
 
 def grouped(team: Team, job: Softmax, keys: Array) -> None:
     groups = grouping.by_keys(team, keys)
-    longest = int(np.diff(groups.offsets).max())
+    offsets = groups.offsets
+    longest = team.memos.recall(offsets, "longest", lambda: int(np.diff(offsets).max()))
     if job.x.shape[1] > 1 or groups.order is None:
         _normalise(team, job, groups, longest)
         return
@@ -45,7 +46,7 @@ def grouped(team: Team, job: Softmax, keys: Array) -> None:
     )
     assert x is not None
     in_order = job._replace(x=x, out=out, grad_out=grad_out, grad_x=grad_x).reshaped((-1, 1))
-    _normalise(team, in_order, Groups(groups.offsets, None), longest)
+    _normalise(team, in_order, Groups(offsets, None), longest)
     for result, target in ((out, job.out), (grad_x, job.grad_x)):
         if target is not None:
             team.launch(_put_back, pieces(order.size, CHUNK), result, order, order.size, target)

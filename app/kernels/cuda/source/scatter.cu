@@ -16,7 +16,7 @@ struct Scattering {
   INLINE State empty() const { return State{}; }
   INLINE State merged(State a, State b) const { return Rule::merged(a, b); }
   INLINE void add(State& state, i64 at, i64 row) const {
-    state = Rule::merged(state, Rule::of(decode(src[at]), row));
+    state = Rule::merged(state, Rule::of(src ? decode(src[at]) : 0, row));
   }
   INLINE void finish(State state, i64 at) const {
     if (own) state = Rule::merged(Rule::of(decode(own[at]), BASE_ROW), state);
@@ -28,7 +28,8 @@ struct Scattering {
   }
 };
 
-// `own` is the base where it takes part in the reduction, and else null.
+// `own` is the base where it takes part in the reduction, and else null. `src` is null where
+// only gradients are wanted, and they do not depend on it.
 KERNEL fold_rows(const i64* keys, const i64* order, const State* states, i64 count, i64 planes,
                  i64 size, i64 width, i64* next_keys, State* next_states,
                  const VALUE* src, const VALUE* own, const VALUE* grad_out, VALUE* out,
@@ -43,6 +44,6 @@ KERNEL hand_back(const i64* targets, const Memo* memos, const VALUE* src, VALUE*
   FOR_EACH(at, planes * count * width) {
     i64 line = at / width, plane = line < count ? 0 : line / count, row = line - plane * count;
     Memo memo = memos[(plane * size + targets[row]) * width + at - line * width];
-    encode(grad_src[at], Rule::gradient(memo, decode(src[at]), row));
+    encode(grad_src[at], Rule::gradient(memo, src ? decode(src[at]) : 0, row));
   }
 }

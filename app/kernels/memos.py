@@ -1,0 +1,159 @@
+"""Keeps what kernels derive from an index, such as its sorted order, while it is unchanged.
+
+An array is known by its memory, so any contiguous view of a watched array finds its memos.
+"""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from app.tensors import Array
+
+Derived = TypeVar("Derived")
+
+# About what a memo costs beside its arrays, so that the limit bounds their number too.
+_BOOKKEEPING_BYTES = 1024
+
+
+@dataclass(eq=False)
+class _Watch:
+    start: int
+    nbytes: int
+    # Once the memory's owner is gone, its address may be another array's.
+    owner: "weakref.ref[Any]"
+    questions: set[Hashable] = field(default_factory=set)
+
+
+class _Memo(NamedTuple):
+    value: Any
+    nbytes: int
+    # The keys under which the value's own arrays are watched.
+    keys: list[Hashable]
+
+
+class Memos:
+    """For one thread at a time. With a limit of 0 it keeps nothing."""
+
+    def __init__(self, limit_bytes: int = 0) -> None:
+        self.limit_bytes = limit_bytes
+        self.used_bytes = 0
+        self._watches: dict[Hashable, _Watch] = {}
+        # The least recently used come first.
+        self._memos: OrderedDict[tuple[_Watch, Hashable], _Memo] = OrderedDict()
+
+    def watch(self, key: Hashable, array: Array) -> None:
+        """Promise that this host or device array does not change until `forget(key)`.
+
+        It is not kept alive. To watch the key again says that the same values now lie there.
+        """
+        if not (self.limit_bytes and array.flags.c_contiguous):
+            return
+        start, owner = _address(array), weakref.ref(_owner(array))
+        known = self._watches.get(key)
+        if known is not None and known.nbytes == array.nbytes:
+            known.start, known.owner = start, owner
+        else:
+            self.forget(key)
+            self._watches[key] = _Watch(start, array.nbytes, owner)
+
+    def forget(self, key: Hashable) -> None:
+        if (watch := self._watches.pop(key, None)) is not None:
+            for question in list(watch.questions):
+                self._drop(watch, question)
+
+    def clear(self) -> None:
+        """Forget every key."""
+        self._watches.clear()
+        self._memos.clear()
+        self.used_bytes = 0
+
+    def shrink(self, nbytes: int) -> None:
+        """Drop memos until at most this much is kept. The arrays stay watched."""
+        while self.used_bytes > nbytes:
+            self._drop(*next(iter(self._memos)))
+
+    def recall(
+        self, array: Array, tag: Hashable, derive: Callable[[], Derived], is_index: bool = False
+    ) -> Derived:
+        """`derive()`, or what it gave before for the same elements and `tag`.
+
+        The tag names all else that the value depends on, the array's shape included. The value is
+        made of tuples, numbers and new arrays, which nobody may change afterwards. With `is_index`
+        those arrays are watched in turn.
+        """
+        found = self._find(array)
+        if found is None:
+            return derive()
+        watch, offset = found
+        question = (tag, offset, array.nbytes, array.dtype)
+        if (memo := self._memos.get((watch, question))) is not None:
+            self._memos.move_to_end((watch, question))
+            return cast(Derived, memo.value)
+        value = derive()
+        # Deriving may have evicted the memo that `array` itself came from.
+        if self._find(array) == found:
+            self._keep(watch, question, value, is_index)
+        return value
+
+    def _find(self, array: Array) -> tuple[_Watch, int] | None:
+        """The oldest watch over the array, which likely lasts longest, and the offset in it."""
+        if not (self._watches and array.size and array.flags.c_contiguous):
+            return None
+        start, nbytes = _address(array), array.nbytes
+        for watch in self._watches.values():
+            if 0 <= start - watch.start <= watch.nbytes - nbytes and watch.owner() is not None:
+                return watch, start - watch.start
+        return None
+
+    def _keep(self, watch: _Watch, question: Hashable, value: object, is_index: bool) -> None:
+        arrays = list({id(array): array for array in _arrays_in(value)}.values())
+        nbytes = _BOOKKEEPING_BYTES + sum(map(_bytes_held, arrays))
+        if nbytes > self.limit_bytes:
+            return
+        memo = self._memos[watch, question] = _Memo(value, nbytes, [])
+        watch.questions.add(question)
+        self.used_bytes += nbytes
+        for array in arrays:
+            if isinstance(array, np.ndarray):
+                array.flags.writeable = False
+            if is_index:
+                memo.keys.append(object())
+                self.watch(memo.keys[-1], array)
+        self.shrink(self.limit_bytes)
+
+    def _drop(self, watch: _Watch, question: Hashable) -> None:
+        memo = self._memos.pop((watch, question))
+        watch.questions.remove(question)
+        self.used_bytes -= memo.nbytes
+        for key in memo.keys:
+            self.forget(key)
+
+
+def _address(array: Any) -> int:
+    """Host and GPU memory share one address space."""
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.address)
+
+
+def _owner(array: Any) -> Any:
+    """What the array and all its views keep alive."""
+    if not isinstance(array, np.ndarray):
+        return array.block
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _bytes_held(array: Any) -> int:
+    return int(_owner(array).nbytes if isinstance(array, np.ndarray) else array.nbytes)
+
+
+def _arrays_in(value: object) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _arrays_in(item)
+    elif hasattr(value, "nbytes") and not isinstance(value, np.generic):
+        yield value
