@@ -35,6 +35,7 @@ _FIRST_DAY = 0x21
 _PADDING_FIELD = 0xD935
 _MOST_SHORT_COUNT = 0xFFFF
 _STEP = 1 << 18
+_USUAL_HEADER = 128
 # Enough of a deflated member, packed and unpacked, for any usual npy header.
 _PEEK_PACKED, _PEEK = 1024, 256
 
@@ -74,6 +75,22 @@ class _File(io.RawIOBase):
         return bytes(part)
 
 
+class _Headers:
+    """A batch's members mostly repeat a few npy headers. Shared, they are also quick to pickle."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[bytes, int], npy.Header] = {}
+
+    def read(self, name: str, start: Piece, file_size: int) -> npy.Header:
+        key = (bytes(start[:_USUAL_HEADER]), file_size)
+        header = self._seen.get(key)
+        if header is None:
+            header = npy.read_header(name, start, file_size)
+            if header.length == _USUAL_HEADER:
+                self._seen[key] = header
+        return header
+
+
 def directory(body: memoryview) -> tuple[list[str], list[zipfile.ZipInfo]]:
     """The members' names as NumPy shows them, and their entries."""
     try:
@@ -104,7 +121,11 @@ def find_members(
     for entry, following in pairwise(sorted(starts, key=starts.__getitem__)):
         if starts[entry] + entry.compress_size > following.header_offset:
             raise damaged(f"the members {distinct[entry]} and {distinct[following]} overlap")
-    members = {entry: _member(name, body, entry, starts[entry]) for entry, name in distinct.items()}
+    headers = _Headers()
+    members = {
+        entry: _member(name, body, entry, starts[entry], headers)
+        for entry, name in distinct.items()
+    }
     return {name: members[entry] for name, entry in chosen.items()}
 
 
@@ -135,15 +156,17 @@ def _data_start(name: str, body: memoryview, entry: zipfile.ZipInfo) -> int:
     raise damaged(f"{name} is not where the zip's list of members says it is", name)
 
 
-def _member(name: str, body: memoryview, entry: zipfile.ZipInfo, start: int) -> Member:
+def _member(
+    name: str, body: memoryview, entry: zipfile.ZipInfo, start: int, headers: _Headers
+) -> Member:
     packed = body[start : start + entry.compress_size]
     if entry.compress_type == zipfile.ZIP_DEFLATED:
-        header = npy.read_header(name, _inflated_header(name, packed), entry.file_size)
+        header = headers.read(name, _inflated_header(name, packed), entry.file_size)
         return Member(header, start, len(packed), entry.CRC)
 
-    header = npy.read_header(name, packed, len(packed))
+    header = headers.read(name, packed, len(packed))
     crc = zlib_ng.crc32(packed[: header.length])
-    data, size = start + header.length, header.spec.nbytes
+    data, size = start + header.length, len(packed) - header.length
     # The headers before the data are longer than this, and have been read.
     shift = data % ALIGNMENT
     for step in range(data, data + size, _STEP):

@@ -42,7 +42,7 @@ BODIES = {
     "parquet-delta": parquet(
         {"x": [1, 2, 3], "index": ["ab", "ac", "b"]},
         use_dictionary=False,
-        column_encoding={"x": "DELTA_BINARY_PACKED", "index": "DELTA_BYTE_ARRAY"},
+        column_encoding={"x": "DELTA_BINARY_PACKED", "index": "PLAIN"},
         data_page_version="2.0",
         compression="none",
         store_schema=False,

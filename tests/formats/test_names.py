@@ -2,7 +2,6 @@
 
 import io
 import json
-import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -82,18 +81,14 @@ def test_a_reply_with_no_tensors(chosen):
     assert unpack(body_of(chosen, {})).tensors == {}
 
 
-def _last_of_npz(body):
-    # Python's reader ignores the count that other readers go by.
-    record = body.rindex(b"PK\x06\x06")
-    file = zipfile.ZipFile(io.BytesIO(body))
-    assert int.from_bytes(body[record + 32 : record + 40], "little") == len(file.namelist())
-    return len(file.namelist()), np.load(io.BytesIO(file.read(file.namelist()[-1]))).tolist()
-
-
 def test_an_npz_of_more_members_than_a_plain_zip_can_count():
     count = (1 << 16) + 1
     body = body_of(Format.NPZ, {f"{n}/out": np.array([n]) for n in range(count)})
-    assert _last_of_npz(body) == (count, [count - 1])
+    file = np.load(io.BytesIO(body))
+    assert len(file) == count and file[f"{count - 1}/out"].tolist() == [count - 1]
+    # Python's reader ignores the count that other readers go by.
+    record = body.rindex(b"PK\x06\x06")
+    assert int.from_bytes(body[record + 32 : record + 40], "little") == count
 
 
 @pytest.mark.parametrize("chosen", NAMED)

@@ -157,6 +157,10 @@ def test_headers_of_other_writers(text):
         np.testing.assert_array_equal(read(body)["x"], X, strict=True)
 
 
+def test_a_repeated_header_is_checked_against_each_member():
+    refusal(zipped({"x.npy": npy(X), "index.npy": npy(X)[:-4]}), "damaged_body", "index")
+
+
 def test_a_structured_array():
     refusal(npy(np.zeros(2, "f4,i4")), "invalid_dtype", "structured")
 

@@ -21,8 +21,6 @@ IDS = np.array([f"user é{n % 3}" for n in range(10)])
         {"data_page_version": "2.0", "write_page_checksum": True, "write_page_index": True},
         {"data_page_size": 1, "write_batch_size": 2, "dictionary_pagesize_limit": 1},
         {"use_dictionary": False, "use_compliant_nested_type": False},
-        {"use_dictionary": False, "column_encoding": {"ids": "DELTA_BYTE_ARRAY"}},
-        {"use_dictionary": False, "column_encoding": {"ids": "DELTA_LENGTH_BYTE_ARRAY"}},
     ],
     ids=str,
 )
@@ -132,8 +130,11 @@ def test_a_dictionary_of_text_that_would_swell():
     refused(parquet({"ids": ids}, store_schema=False), "result_too_large", "ids")
 
 
-def test_shared_prefixes_that_would_swell():
-    options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
-    body = parquet({"ids": ["x" * 10**4] * 1000}, **options)
-    refused(body, "result_too_large", "the unpacked body", memory=10**6)
-    refused(parquet({"ids": [["a"]]}, **options), "unsupported_format", "with a dictionary")
+@pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_text_whose_size_no_header_bounds_matters_only_if_it_is_taken(encoding):
+    tensors = {"x": X[:, 0, 0], "index": np.arange(10)}
+    encodings = {"x": "BYTE_STREAM_SPLIT", "index": "DELTA_BINARY_PACKED", "ids": encoding}
+    body = parquet(tensors | {"ids": IDS}, use_dictionary=False, column_encoding=encodings)
+    refused(body, "unsupported_format", "column ids", encoding, "with a dictionary")
+    selection = ANY_NAMES._replace(columns={"x": "x", "index": "index"})
+    assert_same(unpack(body, selection).tensors, tensors)

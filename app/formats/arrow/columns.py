@@ -11,13 +11,17 @@ import pyarrow.compute as pc
 from app.errors import Code, Problem
 from app.formats.common import check_shape, damaged
 from app.memory import Memory
-from app.tensors import INT64, Array, DType, Shape, TensorSpec, dtype_named, is_float
+from app.tensors import BOOL, INT64, NUMBERS, Array, DType, Shape, TensorSpec, dtype_named, is_float
 
 BFLOAT16 = pa.binary(2)
 
 _TEXT = np.dtype("U1")
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
-_PLAIN_TYPES = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "?bhiqBHIQefd"}
+_PLAIN_TYPES = {
+    pa.from_numpy_dtype(np.dtype(name)).id: np.dtype(name)
+    for name in (BOOL, *NUMBERS)
+    if name != "bfloat16"
+}
 # What a Python string costs beyond its characters.
 _BYTES_A_STRING = 80
 
@@ -35,14 +39,14 @@ def _storage(kind: Any) -> Any:
 def _dtype_of(name: str, kind: Any) -> DType:
     if pa.types.is_dictionary(kind):
         kind = kind.value_type
+    if kind.id in _PLAIN_TYPES:
+        return _PLAIN_TYPES[kind.id]
     if kind == BFLOAT16:
         return dtype_named("bfloat16")
     if kind in _TEXT_TYPES:
         return _TEXT
-    if kind not in _PLAIN_TYPES:
-        detail = f"{name} holds Arrow values of type {str(kind)[:80]}, which no op takes"
-        raise Problem(Code.INVALID_DTYPE, detail, name)
-    return np.dtype(_PLAIN_TYPES[kind].name)
+    detail = f"{name} holds Arrow values of type {str(kind)[:80]}, which no op takes"
+    raise Problem(Code.INVALID_DTYPE, detail, name)
 
 
 def is_bundled(kind: Any) -> bool:
@@ -161,8 +165,8 @@ class Column(NamedTuple):
         self._refuse_nulls(level, shape)
         if isinstance(level.type, pa.FixedSizeListType):
             return int(level.type.list_size)
-        if len(level) == 0:
-            return 0
+        if len(level) <= 1:
+            return len(level[0]) if len(level) else 0
         lengths = pc.list_value_length(level)
         first = lengths[0]
         odd = pc.index(pc.not_equal(lengths, first), True).as_py()

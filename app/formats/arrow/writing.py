@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow as pa
 from app.errors import Code, Problem
 from app.formats.arrow.columns import BFLOAT16
 from app.formats.common import Piece, bytes_of
-from app.tensors import Array, name_of, span_of
+from app.tensors import Array, DType, Shape, name_of, span_of
 
 _INT32_END = 1 << 31
 _OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
@@ -36,17 +37,24 @@ def _texts(array: Array) -> Any:
         blocks.append(b"".join(texts))
         lengths.append(np.array([*map(len, texts)]))
     buffers = [None, pa.py_buffer(np.concatenate(lengths).cumsum()), pa.py_buffer(b"".join(blocks))]
-    kind = pa.large_string() if array.dtype.kind == "U" else pa.large_binary()
-    return pa.Array.from_buffers(kind, array.size, buffers)
+    return pa.Array.from_buffers(_kind(array.dtype), array.size, buffers)
+
+
+@lru_cache(maxsize=64)
+def _kind(dtype: DType) -> Any:
+    if dtype.kind in "SU":
+        return pa.large_string() if dtype.kind == "U" else pa.large_binary()
+    return BFLOAT16 if name_of(dtype) == "bfloat16" else pa.from_numpy_dtype(dtype)
 
 
 def _flat(array: Array) -> Any:
     """By `from_buffers`, since `pyarrow.array` would import pandas."""
     if array.dtype.kind in "SU":
         return _texts(array.ravel())
-    kind = BFLOAT16 if name_of(array.dtype) == "bfloat16" else pa.from_numpy_dtype(array.dtype)
     data = np.packbits(array, bitorder="little") if array.dtype.kind == "b" else array
-    return pa.Array.from_buffers(kind, array.size, [None, pa.py_buffer(bytes_of(data))])
+    return pa.Array.from_buffers(
+        _kind(array.dtype), array.size, [None, pa.py_buffer(bytes_of(data))]
+    )
 
 
 def _table_column(name: str, array: Array) -> Any:
@@ -61,18 +69,27 @@ def _table_column(name: str, array: Array) -> Any:
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(values.type, row), storage)
 
 
-def _one_list(array: Array) -> Any:
-    values, large = _flat(array), array.size >= _INT32_END
-    kind = pa.large_list(values.type) if large else pa.list_(values.type)
-    offsets = np.array([0, array.size], np.int64 if large else np.int32)
-    return pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(offsets)], children=[values])
+def _list_layout(dtype: DType, size: int) -> tuple[Any, list[Any]]:
+    """The type and the buffers of one list of this many values."""
+    new_kind, width = (pa.large_list, np.int64) if size >= _INT32_END else (pa.list_, np.int32)
+    return new_kind(_kind(dtype)), [None, pa.py_buffer(np.array([0, size], width))]
+
+
+@lru_cache(maxsize=1024)
+def _bundle_layout(dtype: DType, shape: Shape) -> tuple[Any, Any, list[Any], Any]:
+    """All of a column but its values, which the items of a batch mostly share."""
+    sizes = np.array(shape, np.int32 if max(shape, default=0) < _INT32_END else np.int64)
+    sizes_kind, sizes_buffers = _list_layout(sizes.dtype, len(sizes))
+    sizes_list = pa.Array.from_buffers(sizes_kind, 1, sizes_buffers, children=[_flat(sizes)])
+    data_kind, data_buffers = _list_layout(dtype, math.prod(shape))
+    kind = pa.struct([("data", data_kind), ("shape", sizes_kind)])
+    return kind, data_kind, data_buffers, sizes_list
 
 
 def _bundle_column(array: Array) -> Any:
-    shape = np.array(
-        array.shape, np.int32 if max(array.shape, default=0) < _INT32_END else np.int64
-    )
-    return pa.StructArray.from_arrays([_one_list(array), _one_list(shape)], ["data", "shape"])
+    kind, data_kind, data_buffers, sizes = _bundle_layout(array.dtype, array.shape)
+    data = pa.Array.from_buffers(data_kind, 1, data_buffers, children=[_flat(array)])
+    return pa.Array.from_buffers(kind, 1, [None], children=[data, sizes])
 
 
 def write(tensors: Mapping[str, Array], bundled: bool) -> list[Piece]:

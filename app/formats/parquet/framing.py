@@ -26,7 +26,8 @@ _DICTIONARY_PAGE = 2
 # For each type of page: the field of its own header, and in that the field of its encoding.
 _OWN_HEADERS = {0: (5, 2), _DICTIONARY_PAGE: (7, 2), 3: (8, 4)}
 _OWN_VALUES = 1
-_DELTA_TEXT_ENCODINGS = (6, 7)
+# PyArrow allocates by counts inside such a page's packed data, which no header bounds.
+_UNBOUNDED_ENCODINGS = {6: "DELTA_LENGTH_BYTE_ARRAY", 7: "DELTA_BYTE_ARRAY"}
 
 
 def footer_length(body: memoryview) -> int:
@@ -44,7 +45,6 @@ class Chunk(NamedTuple):
     dictionary_entries: int
     size: int
     largest_page: int
-    is_delta_text: bool
 
 
 class Framing:
@@ -59,12 +59,12 @@ class Framing:
 
     def chunks(self, label: str, column: int) -> list[Chunk]:
         try:
-            return [self._chunk(group, column) for group in self._groups]
+            return [self._chunk(label, group, column) for group in self._groups]
         except thrift.FAULTS:
             detail = f"the Parquet body is damaged: the pages of column {label} are unreadable"
             raise damaged(detail) from None
 
-    def _chunk(self, group: thrift.Struct, column: int) -> Chunk:
+    def _chunk(self, label: str, group: thrift.Struct, column: int) -> Chunk:
         """As a reader goes: until the pages have given the number of values in the footer."""
         claims = group[_GROUP_CHUNKS][column][_CHUNK_METADATA]
         claimed, start = size(claims, _CHUNK_VALUES), size(claims, _FIRST_DATA_PAGE)
@@ -72,7 +72,6 @@ class Framing:
             start = claims[_FIRST_DICTIONARY_PAGE]
         cursor = thrift.Cursor(self._body, start)
         values = entries = total = largest = 0
-        is_delta_text = False
         while values < claimed:
             self._count_page()
             header = cursor.struct()
@@ -83,12 +82,17 @@ class Framing:
             if kind not in _OWN_HEADERS:
                 continue
             own, encoding = _OWN_HEADERS[kind]
-            is_delta_text |= size(header[own], encoding) in _DELTA_TEXT_ENCODINGS
+            if refused := _UNBOUNDED_ENCODINGS.get(size(header[own], encoding)):
+                detail = (
+                    f"column {label} has the Parquet encoding {refused}, which is not read; "
+                    "write it with a dictionary, as PyArrow and Polars do by default"
+                )
+                raise Problem(Code.UNSUPPORTED_FORMAT, detail)
             if kind == _DICTIONARY_PAGE:
                 entries += size(header[own], _OWN_VALUES)
             else:
                 values += size(header[own], _OWN_VALUES)
-        return Chunk(size(group, _GROUP_ROWS), values, entries, total, largest, is_delta_text)
+        return Chunk(size(group, _GROUP_ROWS), values, entries, total, largest)
 
     def _count_page(self) -> None:
         self._pages += 1

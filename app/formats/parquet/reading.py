@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from app.errors import Code, Problem
 from app.formats.arrow.columns import values_in_a_row
 from app.formats.arrow.reading import choose, damage_reported, tensors_of
 from app.formats.common import Selection, check_unpacked, damaged, reserve
@@ -21,7 +20,6 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96
 # What decoding needs: for a value's two levels, and for a byte of the footer.
 _LEVEL_BYTES = 8
 _FOOTER_SWELLS = 100
-_MOST_TEXTS_AT_ONCE = 1 << 16
 
 
 @dataclass
@@ -32,14 +30,10 @@ class _Budget:
     memory: Memory
     nbytes: int = 0
 
-    def add(self, nbytes: int, passing: int = 0) -> None:
+    def add(self, nbytes: int, passing: int) -> None:
         self.nbytes += nbytes
         check_unpacked(self.nbytes, self.max_unpacked)
         self.memory.require(self.nbytes + passing, what="the unpacked body")
-
-    @property
-    def room(self) -> int:
-        return min(self.max_unpacked, self.memory.limit - self.memory.used) - self.nbytes
 
 
 class _Leaf(NamedTuple):
@@ -52,10 +46,6 @@ class _Leaf(NamedTuple):
     @property
     def is_text(self) -> bool:
         return bool(self.description.physical_type == _TEXT)
-
-    @property
-    def is_delta_text(self) -> bool:
-        return self.is_text and any(chunk.is_delta_text for chunk in self.chunks)
 
     def charge(self, least_in_a_row: int, budget: _Budget) -> None:
         """By values and not by pages, since a run of a few bytes may stand for any number."""
@@ -74,22 +64,11 @@ def _open(body: memoryview, **options: Any) -> Any:
     return pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True, **options)
 
 
-def _column(reader: Any, field: Any, leaves: list[_Leaf], budget: _Budget) -> Any:
+def _column(reader: Any, field: Any, leaves: list[_Leaf]) -> Any:
+    """A row group at a time: only so is the decoder's own memory that of one."""
     numbers, groups = [leaf.number for leaf in leaves], range(reader.num_row_groups)
-    if not any(leaf.is_delta_text for leaf in leaves):
-        tables = (reader.read_row_group(group, numbers, use_threads=False) for group in groups)
-        chunks = [chunk for table in tables for chunk in table.column(0).chunks]
-    elif field.type.num_fields:
-        detail = f"column {field.name} has delta-encoded text in lists; write it with a dictionary"
-        raise Problem(Code.UNSUPPORTED_FORMAT, detail)
-    else:
-        # PyArrow cannot keep these as a dictionary, and each text may be as long as its page.
-        longest = max(1, *(chunk.largest_page for chunk in leaves[0].chunks))
-        rows = min(max(budget.room // (2 * longest), 1), _MOST_TEXTS_AT_ONCE)
-        chunks = []
-        for batch in reader.iter_batches(rows, groups, numbers, use_threads=False):
-            budget.add(batch.nbytes, passing=rows * longest)
-            chunks.append(batch.column(0))
+    tables = (reader.read_row_group(group, numbers, use_threads=False) for group in groups)
+    chunks = [chunk for table in tables for chunk in table.column(0).chunks]
     return pa.chunked_array(chunks, None if chunks else field.type)
 
 
@@ -118,14 +97,9 @@ def read(
                 leaf.charge(least, budget)
 
         # As a dictionary, a long text that fills many rows is not repeated.
-        texts = [
-            leaf.number
-            for each in leaves.values()
-            for leaf in each
-            if leaf.is_text and not leaf.is_delta_text
-        ]
+        texts = [leaf.number for each in leaves.values() for leaf in each if leaf.is_text]
         reader = _open(body, metadata=metadata, read_dictionary=texts).reader
-        columns = {at: _column(reader, schema.field(at), leaves[at], budget) for at in leaves}
+        columns = {at: _column(reader, schema.field(at), leaves[at]) for at in leaves}
         for place, column in columns.items():
             if len(column) != metadata.num_rows:
                 raise damaged(
