@@ -42,6 +42,11 @@ def name_of(dtype: DType) -> str:
     return STRING if dtype.kind in "SU" else dtype.name
 
 
+def spelled(dtype: DType) -> str:
+    """What `dtype_named` turns back into this very dtype, with the length of its strings."""
+    return dtype.str if dtype.kind in "SU" else dtype.name
+
+
 def is_float(dtype: DType) -> bool:
     return name_of(dtype) in FLOATS
 
@@ -83,6 +88,13 @@ class TensorSpec(NamedTuple):
     def sizes(self) -> tuple[int | None, ...]:
         """The shape, with None for a size that the data decides."""
         return tuple(None if i in self.open_axes else size for i, size in enumerate(self.shape))
+
+    def as_json(self) -> list[Any]:
+        return [spelled(self.dtype), list(self.shape)]
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "TensorSpec":
+        return cls(dtype_named(stored[0]), tuple(stored[1]))
 
     def closed(self, open_size: int) -> "TensorSpec":
         return TensorSpec(self.dtype, tuple(open_size if n is None else n for n in self.sizes))

@@ -38,14 +38,15 @@ def wrong_shape(name: str, shape: Shape, needed: str) -> Problem:
     return Problem(Code.INVALID_SHAPE, f"{name} has shape {shape}, but {needed}", name)
 
 
-def check_grad_out(shape: Shape, out: TensorSpec) -> None:
+def check_grad_out(shape: Shape, out: TensorSpec, name: str = GRAD_OUT) -> None:
     """It has the shape of `out`, as far as that is known, or is one number."""
     fits = len(shape) == out.rank and all(
         needed in (None, size) for size, needed in zip(shape, out.sizes, strict=True)
     )
     if shape and not fits:
         sizes = str(out.sizes).replace("None", "any")
-        raise wrong_shape(GRAD_OUT, shape, f"it must be one number, or {sizes} like out")
+        like = name.removeprefix("grad_")
+        raise wrong_shape(name, shape, f"it must be one number, or {sizes} like {like}")
 
 
 def first_where(name: str, values: Array, bad: Array) -> str:

@@ -83,6 +83,7 @@ OPS = (
         ),
         infer=_infer_gather,
         compute=_gather,
+        reads=lambda name, params: ("index",),
         example=Example(
             {"axis": 0},
             {"x": [10, 20, 30], "index": [-1, 0, -1], "grad_out": [1, 2, 4]},
@@ -96,6 +97,7 @@ OPS = (
         parameters=(AXIS,),
         infer=_infer_take,
         compute=_take,
+        reads=lambda name, params: ("index",),
         example=Example(
             {"axis": 0},
             {"x": [[1, 2], [3, 4]], "index": [[1], [0]]},

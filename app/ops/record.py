@@ -35,6 +35,8 @@ class Input:
     dtypes: tuple[str, ...]
     role: Role = Role.VALUE
     required: bool = True
+    # Its dtype is the call's even where it is a single number.
+    leads: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Step(Protocol):
         """`grad_out`, checked against this shape and stretched to it; None if nothing needs it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
     name: str
     summary: str
@@ -120,6 +122,8 @@ class Op:
     example: Example
     # Tensors that may come with the inputs, but have no place in their order.
     extras: tuple[Input, ...] = ()
+    # All that it can give, gradients of its inputs aside.
+    results: tuple[str, ...] = ("out",)
     differentiable: bool = True
     aliases: tuple[str, ...] = ()
     # Roughly one core's seconds for each result, if arithmetic and not memory bounds the op.

@@ -1,14 +1,13 @@
 """Scatter, with six reductions."""
 
-import math
-
-from app.kernels.interface import Backend, Scatter, reshaped
+from app.kernels.interface import Scatter, reshaped
 from app.ops import addressing
 from app.ops.addressing import Addressing
 from app.ops.checks import converted, fill_with_zeros, wrong_shape
 from app.ops.gather import AXIS, BROADCAST, INDEX
 from app.ops.record import GRAD_OUT, Example, Inference, Input, Op, Parameter, Params, Specs, Step
-from app.tensors import INT64, NUMBERS, Array, Shape, TensorSpec, at_least_float32
+from app.ops.summing import sum_stretched_axes
+from app.tensors import NUMBERS, Shape, TensorSpec, at_least_float32
 
 REDUCE_ALIASES = (("add", "sum"), ("amax", "max"), ("amin", "min"))
 
@@ -80,25 +79,10 @@ def _compute(step: Step) -> None:
     if grad_src is None or grad_used is None or grad_used is grad_src:
         return
     if stretched:
-        _sum_stretched_axes(backend, grad_used, grad_src)
+        sum_stretched_axes(backend, grad_used, grad_src)
     else:
         fill_with_zeros(backend, grad_src)
         backend.copy(grad_used, grad_src[used])
-
-
-def _sum_stretched_axes(backend: Backend, grad: Array, target: Array) -> None:
-    """The gradient of a broadcast."""
-    shape = (1,) * (grad.ndim - target.ndim) + target.shape
-    axes = sorted(range(grad.ndim), key=lambda axis: shape[axis] != grad.shape[axis])
-    lanes = converted(backend, grad.transpose(axes), grad.dtype)
-    count = grad.size // math.prod(shape)
-    zeros, total = (
-        backend.empty((1, count, 1), INT64),
-        backend.empty((target.size, 1, 1), lanes.dtype),
-    )
-    fill_with_zeros(backend, zeros)
-    backend.scatter(Scatter("sum", 1, zeros, lanes.reshape(target.size, count, 1), total))
-    backend.copy(total.reshape(target.shape), target)
 
 
 OPS = (
@@ -106,7 +90,7 @@ OPS = (
         "scatter",
         "Write or reduce `src` into a copy of `x`, at elements or whole slices along an axis.",
         inputs=(
-            Input("x", "The tensor to start from.", NUMBERS),
+            Input("x", "The tensor to start from.", NUMBERS, leads=True),
             INDEX,
             Input("src", "The values to write, or one number.", NUMBERS),
         ),

@@ -3,8 +3,8 @@
 import math
 
 from app.errors import Code, Problem
-from app.kernels.interface import Backend, Scatter, reshaped
-from app.ops.checks import as_int64, fill_with_zeros, first_where, wrong_shape
+from app.kernels.interface import Scatter, reshaped
+from app.ops.checks import as_int64, fill_with_zeros, segment_count, wrong_shape
 from app.ops.record import Example, Inference, Input, Op, Parameter, Params, Role, Specs, Step
 from app.ops.scatter import REDUCE_ALIASES
 from app.ops.softmax import DTYPE, MASKED, Form
@@ -58,19 +58,6 @@ def _infer_reduce(specs: Specs, params: Params) -> Inference:
     return Inference(results, rows_of_out=("out_ids", "out_counts"))
 
 
-def _segment_count(backend: Backend, ids: Array, given: int | None) -> int:
-    least, greatest = backend.bounds(ids) if ids.size else (0, -1)
-    count = greatest + 1 if given is None else given
-    if least >= 0 and greatest < count:
-        return count
-    ids = backend.fetch(ids)
-    if least < 0:
-        fault = f"{first_where(_IDS, ids, ids < 0)}, but ids start at 0 (compact=true takes any)"
-    else:
-        fault = f"{first_where(_IDS, ids, ids >= count)}, but num_segments is {count}"
-    raise Problem(Code.INDEX_OUT_OF_RANGE, fault, _IDS)
-
-
 def _compacted(step: Step, ids: Array) -> tuple[Array, int]:
     """Ids from 0 up in place of any, and their number."""
     (first, inverse), counts = step.backend.rank(ids)
@@ -88,7 +75,7 @@ def _reduce(step: Step) -> None:
     if params["compact"]:
         ids, count = _compacted(step, ids)
     else:
-        count = _segment_count(backend, ids, params["num_segments"])
+        count = segment_count(backend, ids, params["num_segments"])
     out, grad_x = step.result("out", open_size=count), step.result("grad_x")
     grad_out = step.grad_out((count, *x.shape[1:]), x.dtype)
     if x.size == 0 or (out is None and grad_x is None):
@@ -96,11 +83,16 @@ def _reduce(step: Step) -> None:
         return
     width = math.prod(x.shape[1:])
     rows, pooled = (1, len(x), width), (1, count, width)
+    positions = as_int64(backend, ids).reshape(1, -1, 1)
+    if out is None and params["reduce"] == "sum":
+        assert grad_out is not None and grad_x is not None
+        backend.gather(grad_out.reshape(pooled), positions, grad_x.reshape(rows))
+        return
     backend.scatter(
         Scatter(
             params["reduce"],
             count,
-            as_int64(backend, ids).reshape(1, -1, 1),
+            positions,
             x.reshape(rows),
             out=reshaped(out, pooled),
             grad_out=reshaped(grad_out, pooled),
@@ -121,6 +113,7 @@ OPS = (
         parameters=(DTYPE, MASKED),
         infer=_infer_softmax,
         compute=_softmax,
+        reads=lambda name, params: ("out", _IDS),
         example=Example({}, {"x": [900, 900, 1], _IDS: [0, 0, 1]}, {"out": [0.5, 0.5, 1]}),
     ),
     Op(
@@ -166,6 +159,8 @@ OPS = (
         ),
         infer=_infer_reduce,
         compute=_reduce,
+        results=("out", "out_ids", "out_counts"),
+        reads=lambda name, params: (_IDS,) if params["reduce"] == "sum" else ("x", _IDS),
         example=Example(
             {"reduce": "mean"},
             {"x": [1, 3, 10], _IDS: [0, 0, 2], "grad_out": 1},

@@ -77,13 +77,14 @@ class Form(NamedTuple):
         self, step: Step, x: Array, out: Array | None, grad_out: Array | None, grad_x: Array | None
     ) -> Softmax:
         zero_masked = step.params["masked"] == "zero"
-        return Softmax(x, out, grad_out, grad_x, self.log, zero_masked, self.saved)
+        saved = self.saved or step.saved is not None
+        return Softmax(x, out, grad_out, grad_x, self.log, zero_masked, saved)
 
     def job_on(self, step: Step, name: str) -> Softmax:
         """The job for a dense input, whose results have its shape."""
         given = step.inputs[name]
         dtype = self.working_dtype(name, given.dtype, step.params)
-        x = converted(step.backend, given, dtype)
+        x = converted(step.backend, given if step.saved is None else step.saved, dtype)
         out, grad_x = step.result("out", dtype), step.result("grad_x", dtype)
         return self.job(step, x, out, step.grad_out(x.shape, dtype), grad_x)
 
@@ -120,7 +121,9 @@ def _op(name: str, summary: str, form: Form, example: Example) -> Op:
         infer=partial(_infer, form),
         compute=partial(_compute, form),
         example=example,
+        results=("grad_x",) if form.saved else ("out",),
         differentiable=not form.saved,
+        reads=lambda name, params: ("out",),
     )
 
 

@@ -71,7 +71,7 @@ def _compute(form: Form, step: Step) -> None:
     coo.check_sizes(shape, name, values)
     keys = coo.coordinates(backend, "indices", indices, shape)
     dtype = form.working_dtype(name, values.dtype, step.params)
-    values = converted(backend, values, dtype)
+    values = converted(backend, values if step.saved is None else step.saved, dtype)
 
     classes = backend.duplicates(keys)
     if classes is not None and form.saved:
@@ -88,7 +88,9 @@ def _compute(form: Form, step: Step) -> None:
         coo.take_columns(backend, all_keys, classes.first, keys)
         # The sum of duplicates need not fit a half type.
         dtype = at_least_float32(dtype)
-        values = coo.summed_rows(backend, converted(backend, values, dtype), classes.inverse, count)
+        values = converted(backend, values, dtype)
+        if step.saved is None:
+            values = coo.summed_rows(backend, values, classes.inverse, count)
 
     grad_out = _incoming(step, shape, keys, values, dtype)
     grad_values = grad_entries = step.result("grad_values", dtype)
@@ -131,7 +133,9 @@ def _op(name: str, summary: str, form: Form, example: Example) -> Op:
         infer=partial(_infer, form),
         compute=partial(_compute, form),
         example=example,
+        results=("grad_values",) if form.saved else ("out", "out_indices"),
         differentiable=not form.saved,
+        reads=lambda name, params: ("out", "indices", "shape"),
     )
 
 

@@ -1,6 +1,7 @@
 """Tensordot: both operands are viewed as matrices, and are copied only if they must be."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 from app.errors import Code, Problem
@@ -146,17 +147,19 @@ def _compute(step: Step) -> None:
         fill_with_zeros(backend, out, grad_a, grad_b)
         return
 
-    matrix_a, matrix_b = _as_matrix(backend, a, left, dtype), _as_matrix(backend, b, right, dtype)
+    matrix_a = cache(lambda: _as_matrix(backend, a, left, dtype))
+    matrix_b = cache(lambda: _as_matrix(backend, b, right, dtype))
     if out is not None:
         axes = tuple(range(len(shape)))
         split = _Split(axes[: len(left.rows)], axes[len(left.rows) :])
-        _multiply_into(backend, matrix_a, matrix_b, out, split)
+        _multiply_into(backend, matrix_a(), matrix_b(), out, split)
     if grad_out is not None:
-        grad = converted(backend, grad_out, dtype).reshape(len(matrix_a), -1)
+        rows = math.prod(shape[: len(left.rows)])
+        grad = converted(backend, grad_out, dtype).reshape(rows, -1)
         if grad_a is not None:
-            _multiply_into(backend, grad, matrix_b.T, grad_a, left)
+            _multiply_into(backend, grad, matrix_b().T, grad_a, left)
         if grad_b is not None:
-            _multiply_into(backend, matrix_a.T, grad, grad_b, right)
+            _multiply_into(backend, matrix_a().T, grad, grad_b, right)
 
 
 OPS = (
@@ -184,5 +187,6 @@ OPS = (
         ),
         aliases=("tensormmul",),
         arithmetic=_arithmetic,
+        reads=lambda name, params: ("b",) if name == "a" else ("a",),
     ),
 )
