@@ -29,23 +29,34 @@ def _integer(least: int, most: int = 1 << 62) -> Callable[[str], int]:
     return parse
 
 
-def _folder(text: str) -> Path:
+def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
 _FLAGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "host": (str, "HOST", "the address to listen on; any but loopback needs a key"),
     "port": (_integer(0, 65535), "PORT", "0 takes a free one"),
-    "state_dir": (_folder, "DIR", "where keys are kept"),
+    "state_dir": (_path, "DIR", "where keys, tensors, programs and jobs are kept"),
+    "tls_cert": (_path, "FILE", "serve HTTPS, with this PEM certificate chain"),
+    "tls_key": (_path, "FILE", "its private key, unless that is in the same file"),
     "workers": (_integer(1, 1024), "N", "CPU worker processes, each with one call at a time"),
     "threads": (_integer(1, 1024), "N", "threads that the running calls share"),
     "max_body_bytes": (_integer(1), "N", "the largest request body, packed or unpacked"),
     "max_call_bytes": (_integer(1), "N", "results and working memory of one call"),
+    "max_work_bytes": (_integer(1), "N", "the same, of all calls that run together"),
+    "max_kept_bytes": (_integer(0), "N", "what `keep` has made, of all users"),
+    "max_connections": (_integer(1), "N", "open connections"),
     "max_buffer_bytes": (_integer(1), "N", "bodies and replies of all calls in flight"),
     "max_queue": (_integer(0), "N", "calls that may wait for a worker"),
     "default_timeout": (_integer(1), "SECONDS", "the deadline of a call that names none"),
     "stall_timeout": (_integer(1), "SECONDS", "how long an upload or download may stand still"),
     "drain_timeout": (_integer(0), "SECONDS", "how long calls may finish after a signal"),
+    "job_retention": (_integer(1, 1 << 32), "SECONDS", "how long a job is kept after its end"),
+    "user_max_calls": (_integer(0), "N", "each user's requests in flight"),
+    "user_max_jobs": (_integer(0), "N", "each user's unfinished jobs"),
+    "user_max_buffer_bytes": (_integer(0), "N", "each user's bodies and replies in flight"),
+    "user_max_kept_bytes": (_integer(0), "N", "what each user has made with `keep`"),
+    "user_max_storage_bytes": (_integer(0), "N", "each user's stored tensors, programs and jobs"),
 }
 
 
@@ -58,12 +69,13 @@ _KEY_ACTIONS = {
 
 def _add_flag(parser: argparse.ArgumentParser, name: str, default: object) -> None:
     parse, placeholder, meaning = _FLAGS[name]
+    shown = "" if default is None else f" (default: {str(default).replace('%', '%%')})"
     parser.add_argument(
         f"--{name.replace('_', '-')}",
         type=parse,
         metavar=placeholder,
         default=argparse.SUPPRESS,
-        help=f"{meaning} (default: {str(default).replace('%', '%%')})",
+        help=meaning + shown,
     )
 
 
@@ -135,11 +147,9 @@ def _run(arguments: argparse.Namespace) -> None:
     # Imported late, so that `keys` and `--help` answer at once.
     from app.api.routes import create_app
     from app.api.server import serve
-    from app.kernels.cuda.driver import Gpus
-    from app.service.calls import Service
 
     if arguments.command == "openapi":
-        print(json.dumps(create_app(Service(settings, Gpus(0)), None).openapi(), indent=1))
+        print(json.dumps(create_app(None).openapi(), indent=1))
     else:
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         serve(settings)

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,12 +11,29 @@ from app.tensors import Array, DType, Shape, span_of
 
 ALIGNMENT = 64
 _TINY = 256
+_WORTH_SHARING = 1 << 20
+
+
+class Ledger(NamedTuple):
+    """What the calls in all workers use, in memory that they share. Each writes its own slot."""
+
+    used: Array
+    slot: int
+    limit: int
+
+    def check(self, own: int) -> None:
+        others = int(self.used.sum() - self.used[self.slot])
+        if others and others + own > self.limit:
+            detail = f"the calls that are running use {in_units(others)} of the workers' "
+            detail += f"{in_units(self.limit)}, and this one needs {in_units(own)}"
+            raise Problem(Code.MEMORY_FULL, f"{detail}; try again shortly")
 
 
 class Memory:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, ledger: Ledger | None = None) -> None:
         self.limit = limit
         self.used = 0
+        self._ledger = ledger
 
     def require(self, nbytes: int, field: str | None = None, what: str = "working memory") -> None:
         """Refuse the call unless this much more fits, for the tensor `field` or else for `what`."""
@@ -26,6 +44,10 @@ class Memory:
                 f"{in_units(self.used + nbytes)}, but a call may use {in_units(self.limit)}",
                 field,
             )
+        if self._ledger is not None and nbytes >= _WORTH_SHARING:
+            # Written first, so that of two calls that grow at once at least one sees the other.
+            self._ledger.used[self._ledger.slot] = self.used + nbytes
+            self._ledger.check(self.used + nbytes)
 
     def charge(self, shape: Shape, dtype: DType, field: str | None = None) -> int:
         """Count an array that the caller places itself, and return its size in bytes."""
@@ -40,11 +62,11 @@ class Memory:
         """An uninitialised array on a cache-line border, counted for as long as it lives."""
         nbytes = self.charge(shape, dtype, field)
         if nbytes < _TINY:
-            self._refund(nbytes)
+            self.refund(nbytes)
             return np.empty(shape, dtype)
         block = np.empty(nbytes + ALIGNMENT, np.uint8)
-        weakref.finalize(block, self._refund, nbytes)
+        weakref.finalize(block, self.refund, nbytes)
         return np.ndarray(shape, dtype, block, -block.ctypes.data % ALIGNMENT)
 
-    def _refund(self, nbytes: int) -> None:
+    def refund(self, nbytes: int) -> None:
         self.used -= nbytes

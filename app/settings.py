@@ -40,10 +40,25 @@ def default_state_dir() -> Path:
 class Limits:
     max_body_bytes: int = 4 * GIB
     max_call_bytes: int = field(default_factory=lambda: machine_memory() // 3)
+    max_work_bytes: int = field(default_factory=lambda: machine_memory() // 2)
     max_buffer_bytes: int = field(default_factory=lambda: machine_memory() // 2)
+    max_kept_bytes: int = field(default_factory=lambda: machine_memory() // 4)
     max_queue: int = 256
+    max_connections: int = 4096
     default_timeout: int = 600
     stall_timeout: int = 30
+    job_retention: int = 7 * 86400
+    # Those of a user for whom no admin has set any. None: a share of the server's.
+    user_max_calls: int | None = None
+    user_max_jobs: int | None = None
+    user_max_buffer_bytes: int | None = None
+    user_max_kept_bytes: int | None = None
+    user_max_storage_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        # Any one call that is within its own limits must fit.
+        one_call = self.max_body_bytes + self.max_call_bytes
+        object.__setattr__(self, "max_buffer_bytes", max(self.max_buffer_bytes, one_call))
 
 
 @dataclass(frozen=True)
@@ -57,4 +72,6 @@ class Settings:
     )
     threads: int = field(default_factory=machine_cores)
     drain_timeout: int = 30
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
     limits: Limits = field(default_factory=Limits)

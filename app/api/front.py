@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.api.access import Gate
 from app.api.problems import response_for
 from app.errors import Code, Problem
+from app.service.service import Service
 
 # The bounds on reading a body that was refused, and on a pause in it.
 _DRAIN_SECONDS = 10
@@ -64,9 +65,10 @@ class _Exchange:
 
 
 class Front:
-    def __init__(self, app: ASGIApp, gate: Gate) -> None:
+    def __init__(self, app: ASGIApp, gate: Gate, service: Service) -> None:
         self._app = app
         self._gate = gate
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -74,11 +76,14 @@ class Front:
         try:
             scope["request_id"] = exchange.id
             scope["user"] = self._gate.admit(scope["path"], headers)
+            await self._service.settle_inheritance()
             await self._app(scope, exchange.receive, exchange.send)
             return
         except ClientDisconnect:
             return
         except Problem as refusal:
+            if "op" in scope:
+                scope["app"].state.metrics.count_refusal(scope["op"], refusal.code)
             response = response_for(refusal)
         except Exception:
             _log.exception("request %s failed", exchange.id)

@@ -3,7 +3,8 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from app.errors import Code
-from app.service.calls import Service, Timing
+from app.service.moving import Timing
+from app.service.service import Service
 
 _SECONDS = (0.0001, 0.001, 0.01, 0.1, 1, 10, 100)
 
@@ -42,7 +43,7 @@ class Metrics:
             (
                 "buffer_bytes_in_use",
                 "Bodies and replies in flight",
-                lambda: service.buffers.leased_bytes,
+                lambda: service.buffers.allowance.used,
             ),
             (
                 "buffer_bytes_idle",
@@ -52,9 +53,9 @@ class Metrics:
         ):
             Gauge(f"gradwire_{name}", meaning, registry=registry).set_function(read)
 
-    def count_reply(self, op: str, timing: Timing) -> None:
+    def count_reply(self, op: str, timing: Timing | None) -> None:
         self._calls.labels(op, "ok").inc()
-        self._compute.labels(op).observe(timing.compute)
+        self._compute.labels(op).observe(timing.compute if timing else 0)
 
     def count_refusal(self, op: str, code: Code) -> None:
         self._calls.labels(op, code).inc()

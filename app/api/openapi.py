@@ -1,9 +1,10 @@
-"""The OpenAPI document's entry for each op, made from its record and its pydantic model."""
+"""The parts of the OpenAPI document that FastAPI cannot make, as we read requests ourselves."""
 
 from functools import cache
 from typing import Any
 
 from fastapi import FastAPI
+from pydantic import BaseModel
 
 from app.api import problems
 from app.formats.reply import MEDIA_TYPES, Format
@@ -15,7 +16,7 @@ from app.tensors import BOOL, NUMBERS
 
 INTRODUCTION = (
     "Post named tensors to an op, and get named tensors back. Add `grad_out` to get gradients too. "
-    "A body is npz, npy, Arrow IPC or JSON, and is told by its first bytes."
+    "A body is npz, npy, Arrow, Parquet, safetensors, SciPy or JSON, told by its first bytes."
 )
 
 Json = dict[str, Any]
@@ -72,10 +73,43 @@ def _without_int64_bounds(schema: Json) -> Json:
     }
 
 
-def _parameters(op: Op) -> list[Json]:
-    model = query_model(op.name).model_json_schema()
+_NAMED_TENSORS = {"type": "object", "additionalProperties": _ref("Tensor")}
+TENSORS_BODY = {"application/json": {"schema": _NAMED_TENSORS}, **_BINARY}
+TENSORS_REPLY: dict[int | str, Json] = {200: {"description": "Tensors", "content": TENSORS_BODY}}
+_JOB_HEADERS = [
+    {"name": name, "in": "header", "description": meaning, "schema": {"type": "string"}}
+    for name, meaning in {
+        "Prefer": "`respond-async` makes the call a job.",
+        "Idempotency-Key": "With `respond-async`: a repeated key gives the same job.",
+    }.items()
+]
+_OTHER_REPLIES = {
+    "202": {
+        "description": "A job, which is on disk",
+        "content": {"application/json": {"schema": _ref("JobDescription")}},
+    },
+    "204": {"description": "All results were kept"},
+    **PROBLEM_RESPONSES,
+}
+
+
+def taking(query: type[BaseModel], body: Json | None = None) -> Json:
+    """For a route's `openapi_extra`."""
+    extra: Json = {"parameters": _parameters(query, {})} if query.model_fields else {}
+    return extra | ({"requestBody": {"required": True, "content": body}} if body else {})
+
+
+def json_body(model: type[BaseModel], example: Json) -> Json:
+    schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+    schema.pop("$defs", None)
+    return {"application/json": {"schema": schema, "example": example}}
+
+
+def _parameters(query: type[BaseModel], examples: Json) -> list[Json]:
+    """An op's own come first."""
+    model = query.model_json_schema()
     parameters = []
-    for name in (*op.defaults, *CallQuery.model_fields):
+    for name in sorted(model["properties"], key=CallQuery.model_fields.__contains__):
         field = model["properties"][name]
         schema = field.get("anyOf", [field])[0]
         if "$ref" in schema:
@@ -93,8 +127,10 @@ def _parameters(op: Op) -> list[Json]:
         }
         if schema["type"] == "array":
             parameter["explode"] = False
-        if name in op.example.params:
-            parameter["example"] = op.example.params[name]
+        if name in model.get("required", ()):
+            parameter["required"] = True
+        if name in examples:
+            parameter["example"] = examples[name]
         parameters.append(parameter)
     return parameters
 
@@ -106,12 +142,10 @@ def _described(tensor: Input) -> str:
 def _operation(op: Op) -> Json:
     body = {
         "type": "object",
-        "required": [each.name for each in op.inputs],
         "properties": {
             n: _ref("Tensor") | {"description": _described(t)} for n, t in op.tensors.items()
         },
     }
-    reply = {"type": "object", "additionalProperties": _ref("Tensor")}
     lines = [f"- `{name}`: {_described(tensor)}" for name, tensor in op.tensors.items()]
     lines += [f"\nAlso served as `{alias}`." for alias in op.aliases]
     return {
@@ -119,9 +153,8 @@ def _operation(op: Op) -> Json:
         "operationId": op.name,
         "summary": op.summary,
         "description": "\n".join(lines),
-        "parameters": _parameters(op),
+        "parameters": [*_parameters(query_model(op.name), op.example.params), *_JOB_HEADERS],
         "requestBody": {
-            "required": True,
             "content": {
                 "application/json": {"schema": body, "example": op.example.body},
                 **_BINARY,
@@ -132,21 +165,42 @@ def _operation(op: Op) -> Json:
                 "description": "The results, by name",
                 "headers": _REPLY_HEADERS,
                 "content": {
-                    "application/json": {"schema": reply, "example": op.example.reply},
+                    "application/json": {"schema": _NAMED_TENSORS, "example": op.example.reply},
                     **_BINARY,
                 },
             },
-            **PROBLEM_RESPONSES,
+            **_OTHER_REPLIES,
         },
     }
 
 
-def add_ops(api: FastAPI) -> None:
+def _program_call() -> Json:
+    name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+    variables = {
+        "name": "variables",
+        "in": "query",
+        "description": "A value for each `$variable` of the program.",
+        "schema": {"type": "object", "additionalProperties": {"type": "string"}},
+        "example": {},
+    }
+    return {
+        "tags": ["programs"],
+        "operationId": "call_program",
+        "summary": "Call a program, as an op is called.",
+        "description": "`grad_<output>` in the body asks for `grad_<input>` in the reply.",
+        "parameters": [name, variables, *_parameters(CallQuery, {}), *_JOB_HEADERS],
+        "requestBody": {"content": TENSORS_BODY},
+        "responses": {"200": TENSORS_REPLY[200] | {"headers": _REPLY_HEADERS}, **_OTHER_REPLIES},
+    }
+
+
+def add_calls(api: FastAPI) -> None:
     generated = api.openapi
 
     @cache
     def document() -> Json:
         base = generated()
+        base["paths"]["/v1/programs/{name}"]["post"] = _program_call()
         problem = ProblemDescription.model_json_schema(ref_template="#/components/schemas/{model}")
         schemas = base["components"]["schemas"] | problem.pop("$defs")
         return base | {

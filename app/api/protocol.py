@@ -1,27 +1,78 @@
-"""uvicorn's HTTP parser, mended in two places."""
+"""uvicorn's HTTP parser, mended in a few places."""
 
+import asyncio
 import re
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from app.api.problems import response_for
+from app.errors import Code, Problem
+from app.settings import Limits
+
 LONGEST_HEAD = 1 << 16
+_LINGER_SECONDS = 1
 
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _UPGRADE = re.compile(rb"(?im)^upgrade:[^\n]*\n")
 
 
 class Protocol(HttpToolsProtocol):
-    """Bounds a request's head, and passes over an offer to upgrade.
+    """Bounds connections and each head's size and time, and passes over an offer to upgrade.
 
     httptools would drop the body of such a request, and Java's client offers HTTP/2 on each.
     """
 
+    _limits: Limits
     _between_requests = _in_head = True
+    _refused = False
     _head_bytes = 0
     # The start of a head that may yet turn out to hold an offer.
     _held = b""
+    _patience: asyncio.TimerHandle | None = None
+
+    @classmethod
+    def within(cls, limits: Limits) -> type["Protocol"]:
+        return type(cls.__name__, (cls,), {"_limits": limits})
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        if len(self.connections) > self._limits.max_connections:
+            self._refuse()
+        else:
+            self._await_a_head()
+
+    def _refuse(self) -> None:
+        detail = f"the server has {self._limits.max_connections} connections; try again shortly"
+        response = response_for(Problem(Code.QUEUE_FULL, detail))
+        head = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
+        self.transport.write(b"HTTP/1.1 429 \r\nconnection: close\r\n%s\r\n" % head + response.body)
+        self._refused = True
+        # Closing on unread bytes would reset the connection, and the client would lose the reply.
+        self._patience = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
+
+    def _await_a_head(self) -> None:
+        """uvicorn's own timer stops at the first byte, and never starts on a new connection."""
+        if self._patience is None:
+            self._patience = self.loop.call_later(self._limits.stall_timeout, self.transport.close)
+
+    def _stop_waiting(self) -> None:
+        if self._patience is not None:
+            self._patience.cancel()
+            self._patience = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if not self._refused:
+            self._parse(data)
+            answering = self.cycle is not None and not self.cycle.response_complete
+            if self._in_head and not answering and not self.transport.is_closing():
+                self._await_a_head()
+
+    def _parse(self, data: bytes) -> None:
         if self._between_requests:
             searched = max(len(self._held) - 2, 0)
             data, self._held = self._held + data, b""
@@ -49,6 +100,7 @@ class Protocol(HttpToolsProtocol):
             # It was pipelined behind another request, and so came past unseen. This gives a 400.
             raise ValueError("an offer to upgrade")
         self._in_head, self._head_bytes = False, 0
+        self._stop_waiting()
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:

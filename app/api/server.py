@@ -5,6 +5,7 @@ import logging
 import resource
 import signal
 import socket
+import ssl
 import time
 from contextlib import closing, suppress
 from types import FrameType
@@ -12,15 +13,15 @@ from types import FrameType
 import uvicorn
 import uvloop
 
-from app.api.access import Gate, is_loopback
+from app.api.access import is_loopback
 from app.api.protocol import Protocol
 from app.api.routes import create_app
 from app.errors import SetupError
 from app.kernels.cuda.driver import find_gpus
-from app.service.calls import Service
+from app.service.service import Service
 from app.settings import Settings
-from app.store import database
 from app.store.keys import Keys
+from app.store.state import State
 
 # Longer than clients keep an idle connection, so that it is never we who close one under them.
 _KEEP_ALIVE_SECONDS = 120
@@ -61,7 +62,7 @@ def _listen(settings: Settings, keys: Keys) -> socket.socket:
 
 
 def _allow_many_open_files() -> None:
-    """A call in flight holds a socket and two buffers."""
+    """A call in flight holds a socket and two buffers, and a kept tensor a buffer."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     with suppress(ValueError, OSError):
@@ -86,15 +87,16 @@ async def _drain_when_told(server: _Server, service: Service, patience: float) -
     server.should_exit = True
 
 
-async def _serve(settings: Settings, keys: Keys, listener: socket.socket) -> None:
+async def _serve(settings: Settings, state: State, listener: socket.socket) -> None:
     gpus = find_gpus()
     level = logging.WARNING if gpus.extra and gpus.obstacle else logging.INFO
     _log.log(level, "GPUs in use: %d%s", gpus.usable, f"; {gpus.obstacle}" if gpus.obstacle else "")
-    service = Service(settings, gpus)
-    service.start()
+    service = Service(settings, gpus, state)
     config = uvicorn.Config(
-        create_app(service, Gate(keys)),
-        http=Protocol,
+        create_app(service),
+        http=Protocol.within(settings.limits),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -106,10 +108,12 @@ async def _serve(settings: Settings, keys: Keys, listener: socket.socket) -> Non
         timeout_graceful_shutdown=_FLUSH_SECONDS,
     )
     server = _Server(config, service)
+    await service.start()
+    scheme = "https" if settings.tls_cert else "http"
     host, port = listener.getsockname()[:2]
     chores = [
         asyncio.create_task(
-            _announce(service, f"http://{f'[{host}]' if ':' in host else host}:{port}")
+            _announce(service, f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}")
         ),
         asyncio.create_task(_drain_when_told(server, service, settings.drain_timeout)),
     ]
@@ -121,8 +125,24 @@ async def _serve(settings: Settings, keys: Keys, listener: socket.socket) -> Non
         await service.close()
 
 
+def _check_tls(settings: Settings) -> None:
+    if settings.tls_cert is None:
+        if settings.tls_key is not None:
+            raise SetupError("--tls-key needs --tls-cert")
+        return
+    try:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        # The empty password keeps OpenSSL from asking for one.
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, lambda: b"")
+    except OSError as error:
+        raise SetupError(
+            f"TLS needs a PEM certificate and its key, with no password, but {settings.tls_cert} "
+            f"and {settings.tls_key or 'no --tls-key'} give: {error}"
+        ) from None
+
+
 def serve(settings: Settings) -> None:
     _allow_many_open_files()
-    with closing(database.connect(settings.state_dir)) as connection:
-        keys = Keys(connection)
-        uvloop.run(_serve(settings, keys, _listen(settings, keys)))
+    _check_tls(settings)
+    with closing(State(settings.state_dir)) as state:
+        uvloop.run(_serve(settings, state, _listen(settings, state.keys)))

@@ -5,14 +5,15 @@ been needed for a while is given back to the system.
 """
 
 import itertools
+import math
 import os
 import threading
 import time
 
 from app.errors import Code, Problem, in_units
-from app.pool.shared import SharedBuffer, anonymous_file
+from app.pool.allowance import Allowance
+from app.pool.shared import IDLE_SECONDS, SharedBuffer, anonymous_file
 
-_IDLE_SECONDS = 20
 _MOST_IDLE = 64
 _SLOW_TO_FREE = 1 << 24
 _ALWAYS_WORTH_KEEPING = 1 << 16
@@ -43,20 +44,42 @@ class StockedBuffer(SharedBuffer):
 
 
 class Lease:
-    """A buffer in use. It returns to the stock when its last holder releases it."""
+    """A buffer in use. It returns to the stock when its last holder releases it.
 
-    def __init__(self, stock: "BufferStock", buffer: StockedBuffer) -> None:
-        self.buffer = buffer
+    The buffer is picked when it is first needed, so a call that waits ties up none. A `snug` one is
+    for keeping, and so must not be much larger than `expected`.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(
+        self, stock: "BufferStock", allowance: Allowance, expected: int | None, snug: bool = False
+    ) -> None:
+        self.number = next(self._numbers)
         self.size = 0
-        self._stock = stock
+        self._stock, self._expected, self._snug = stock, expected, snug
+        self._allowance: Allowance | None = allowance
+        self._buffer: StockedBuffer | None = None
         self._holders = 1
 
+    @property
+    def buffer(self) -> StockedBuffer:
+        if self._buffer is None:
+            self._buffer = self._stock.take(self._expected, self._snug)
+        return self._buffer
+
     def resize(self, size: int) -> None:
-        """Count this many bytes against the limit, or refuse."""
-        if size > self.size:
-            self._stock.make_room(size - self.size)
-        self._stock.leased_bytes += size - self.size
+        """Count this many bytes against the allowance, or refuse."""
+        assert self._allowance is not None
+        self._allowance.take(size - self.size)
         self.size = size
+        self._stock.trim()
+
+    def detach(self) -> None:
+        """Its bytes are no longer those of a call in flight."""
+        if self._allowance is not None:
+            self._allowance.take(-self.size)
+            self._allowance = None
 
     def view(self) -> memoryview:
         return self.buffer.view(self.size)
@@ -68,7 +91,9 @@ class Lease:
     def release(self) -> None:
         self._holders -= 1
         if self._holders == 0:
-            self._stock.take_back(self)
+            self.detach()
+            if self._buffer is not None:
+                self._stock.take_back(self._buffer, self.size)
 
     def __enter__(self) -> "Lease":
         return self
@@ -77,66 +102,60 @@ class Lease:
         self.release()
 
 
+def _no_room(allowance: Allowance, more: int) -> Problem:
+    return Problem(
+        Code.MEMORY_FULL,
+        f"calls in flight hold {in_units(allowance.used)} of the server's "
+        f"{in_units(allowance.limit)} for bodies and replies; try again shortly",
+    )
+
+
 class BufferStock:
     def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.leased_bytes = 0
+        self.allowance = Allowance(limit, _no_room)
+        self.idle_bytes = 0
         self._idle: list[StockedBuffer] = []
 
-    @property
-    def idle_bytes(self) -> int:
-        return sum(buffer.committed for buffer in self._idle)
-
-    def lease(self, expected: int | None) -> Lease:
+    def take(self, expected: int | None, snug: bool) -> StockedBuffer:
         """The smallest idle buffer that fits. For a size not known, the one last used."""
         if expected is None:
-            chosen = self._idle[-1] if self._idle else None
+            chosen = self._idle[-1] if self._idle and not snug else None
         else:
-            fitting = (buffer for buffer in reversed(self._idle) if buffer.committed >= expected)
+            most = 1.25 * SharedBuffer.rounded(expected) if snug else math.inf
+            fitting = (each for each in reversed(self._idle) if expected <= each.committed <= most)
             chosen = min(fitting, key=lambda buffer: buffer.committed, default=None)
         if chosen is not None:
-            self._idle.remove(chosen)
-            return Lease(self, chosen)
+            return self._removed(chosen)
         try:
-            return Lease(self, StockedBuffer())
+            return StockedBuffer()
         except OSError as error:
             raise Problem(
                 Code.MEMORY_FULL, f"the server cannot open a buffer ({error.strerror})"
             ) from None
 
-    def check_room(self, size: int) -> None:
-        if self.leased_bytes + size > self.limit:
-            raise Problem(
-                Code.MEMORY_FULL,
-                f"calls in flight hold {in_units(self.leased_bytes)} of the server's "
-                f"{in_units(self.limit)} for bodies and replies; try again shortly",
-            )
+    def _removed(self, buffer: StockedBuffer) -> StockedBuffer:
+        self._idle.remove(buffer)
+        self.idle_bytes -= buffer.committed
+        return buffer
 
-    def make_room(self, size: int) -> None:
-        self.check_room(size)
-        self._trim(size)
+    def trim(self) -> None:
+        room = self.allowance.limit - self.allowance.used
+        while self._idle and (self.idle_bytes > room or len(self._idle) > _MOST_IDLE):
+            self._removed(self._idle[0]).discard()
 
-    def _trim(self, size: int) -> None:
-        while self._idle and self.leased_bytes + size + self.idle_bytes > self.limit:
-            self._idle.pop(0).discard()
-
-    def take_back(self, lease: Lease) -> None:
-        buffer = lease.buffer
-        self.leased_bytes -= lease.size
+    def take_back(self, buffer: StockedBuffer, used: int) -> None:
         if buffer.spoiled:
             buffer.discard()
             return
         # A trickle of small calls must not keep a huge buffer alive.
-        if buffer.committed <= max(4 * lease.size, _ALWAYS_WORTH_KEEPING):
+        if buffer.committed <= max(4 * used, _ALWAYS_WORTH_KEEPING):
             buffer.needed_at = time.monotonic()
         self._idle.append(buffer)
-        if len(self._idle) > _MOST_IDLE:
-            self._idle.pop(0).discard()
-        self._trim(0)
+        self.idle_bytes += buffer.committed
+        self.trim()
         self.discard_unneeded()
 
-    def discard_unneeded(self, idle_seconds: float = _IDLE_SECONDS) -> None:
+    def discard_unneeded(self, idle_seconds: float = IDLE_SECONDS) -> None:
         border = time.monotonic() - idle_seconds
         for buffer in [each for each in self._idle if each.needed_at <= border]:
-            self._idle.remove(buffer)
-            buffer.discard()
+            self._removed(buffer).discard()

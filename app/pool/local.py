@@ -4,14 +4,14 @@ import asyncio
 import logging
 import signal
 import time
-from collections import deque
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Sequence
 
 from app.errors import Code, Problem
-from app.pool.buffers import Lease
-from app.pool.messages import DEVICE_LOST, Report, Results, Task
-from app.pool.process import WorkerLost, WorkerProcess
+from app.pool.fair import FairQueue
+from app.pool.messages import DEVICE_LOST
+from app.pool.process import LedgerSlot, WorkerLost, WorkerProcess
+from app.pool.tasks import Completed, Task, Ticket, WorkerDied
 from app.settings import Settings
 
 # How long a cancelled task may run on before its worker is killed.
@@ -21,45 +21,20 @@ _LONGEST_PAUSE = 30
 _log = logging.getLogger(__name__)
 
 
-class Completed(NamedTuple):
-    results: Results
-    queue_seconds: float
-    compute_seconds: float
-
-
-@dataclass(eq=False)
-class _Ticket:
-    """A task on its way. It holds its buffers for as long as a worker may touch them."""
-
-    task: Task
-    body: Lease
-    reply: Lease
-    future: "asyncio.Future[Completed]"
-    queued_at: float = field(default_factory=time.perf_counter)
-    queue_seconds: float = 0
-    worker: WorkerProcess | None = None
-    taken_up: bool = False
-
-    def close(self, outcome: Completed | Problem | None) -> None:
-        self.worker = None
-        self.body.release()
-        self.reply.release()
-        if self.future.done() or outcome is None:
-            return
-        if isinstance(outcome, Problem):
-            self.future.set_exception(outcome)
-        else:
-            self.future.set_result(outcome)
-
-
 class LocalPool:
-    def __init__(self, settings: Settings, device: str, workers: int) -> None:
+    def __init__(self, settings: Settings, device: str, slots: Sequence[LedgerSlot]) -> None:
+        """There is a worker for each slot."""
+        self.device = device
+        self.size = len(slots)
+        # By owner, since the start.
+        self.compute_seconds: dict[str, float] = {}
         self._settings = settings
-        self._device = device
-        self._workers = workers
-        self._queue: deque[_Ticket] = deque()
+        self._slots = slots
+        self._queue: FairQueue[Ticket] = FairQueue()
+        # By owner. Jobs have a bound of their own.
+        self._waiting_calls: Counter[str] = Counter()
         self._idle: list[WorkerProcess] = []
-        self._running: dict[WorkerProcess, _Ticket] = {}
+        self._running: dict[WorkerProcess, Ticket] = {}
         self._keepers: list[asyncio.Task[None]] = []
         # Why calls are refused, if they are. While a worker is replaced they wait instead.
         self._refusal: Problem | None = Problem(
@@ -83,8 +58,19 @@ class LocalPool:
     def live(self) -> int:
         return len(self._idle) + len(self._running)
 
+    def load_of(self, owner: str) -> tuple[int, int]:
+        """The owner's tasks that wait, and those that run."""
+        waiting, running = (
+            sum(ticket.task.caller.owner == owner for ticket in tickets)
+            for tickets in (self._queue, self._running.values())
+        )
+        return waiting, running
+
+    def runs(self, job: str) -> bool:
+        return any(ticket.task.job == job for ticket in self._running.values())
+
     def start(self) -> None:
-        self._keepers = [asyncio.create_task(self._keep_a_worker()) for _ in range(self._workers)]
+        self._keepers = [asyncio.create_task(self._keep_a_worker(slot)) for slot in self._slots]
 
     async def close(self) -> None:
         self._refuse(Problem(Code.DRAINING, "the server stopped before this call was done"))
@@ -92,36 +78,51 @@ class LocalPool:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
 
-    def check_room(self) -> None:
+    def check_open(self) -> None:
         if self._refusal is not None:
             raise Problem(*self._refusal.args)
-        if not self._idle and len(self._queue) >= self._settings.limits.max_queue:
-            detail = f"all workers are busy and {len(self._queue)} calls wait; try again shortly"
+
+    def check_room(self, owner: str) -> None:
+        """A queue that others have filled still has room for one call of each user."""
+        self.check_open()
+        waiting = self._waiting_calls.total()
+        full = not self._idle and waiting >= self._settings.limits.max_queue
+        if full and (self._waiting_calls[owner] or not waiting):
+            detail = f"all workers are busy and {waiting} calls wait; try again shortly"
             raise Problem(Code.QUEUE_FULL, detail)
 
-    async def run(self, task: Task, body: Lease, reply: Lease) -> Completed:
+    async def run(self, task: Task) -> Completed:
         """Cancelling this takes the task off the queue, or stops its worker."""
-        self.check_room()
-        ticket = _Ticket(
-            task, body.hold(), reply.hold(), asyncio.get_running_loop().create_future()
-        )
-        self._queue.append(ticket)
-        self._dispatch()
+        self.check_open()
+        ticket = Ticket(task)
+        self._enqueue(ticket)
         try:
             return await ticket.future
         except asyncio.CancelledError:
             self._withdraw(ticket)
             raise
 
-    def _withdraw(self, ticket: _Ticket) -> None:
+    def _enqueue(self, ticket: Ticket, first: bool = False) -> None:
+        self._queue.push(ticket, (ticket.task.caller.owner, ticket.task.job), first)
+        self._count(ticket, 1)
+        self._dispatch()
+
+    def _count(self, ticket: Ticket, change: int) -> None:
+        self._waiting_calls[ticket.task.caller.owner] += 0 if ticket.task.job else change
+
+    def _drop(self, ticket: Ticket, reason: Problem | None) -> None:
+        self._queue.remove(ticket)
+        self._count(ticket, -1)
+        ticket.close(reason)
+
+    def _withdraw(self, ticket: Ticket) -> None:
         if ticket.worker is not None:
             ticket.worker.cancel()
             asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._enforce_cancel, ticket)
-        elif ticket in self._queue:
-            self._queue.remove(ticket)
-            ticket.close(None)
+        elif not ticket.closed:
+            self._drop(ticket, None)
 
-    def _enforce_cancel(self, ticket: _Ticket) -> None:
+    def _enforce_cancel(self, ticket: Ticket) -> None:
         if ticket.worker is None:
             return
         if ticket.worker.compiling:
@@ -133,29 +134,36 @@ class LocalPool:
         while self._queue and self._idle:
             # One call alone gets all threads; calls that run together share them.
             together = len(self._running) + min(len(self._queue), len(self._idle))
-            ticket, worker = self._queue.popleft(), self._idle.pop()
-            ticket.worker, ticket.queue_seconds = worker, time.perf_counter() - ticket.queued_at
-            self._running[worker] = ticket
-            worker.assign(
-                ticket.task, max(self._settings.threads // together, 1), ticket.body, ticket.reply
-            )
+            ticket = self._queue.pop()
+            self._count(ticket, -1)
+            try:
+                ticket.hand_to(self._idle[-1], max(self._settings.threads // together, 1))
+                self._running[self._idle.pop()] = ticket
+            except Problem as no_buffer:
+                self._queue.finish(ticket, 0)
+                ticket.close(no_buffer)
+
+    def _charge(self, ticket: Ticket, seconds: float) -> None:
+        owner = ticket.task.caller.owner
+        self._queue.finish(ticket, seconds)
+        self.compute_seconds[owner] = self.compute_seconds.get(owner, 0) + seconds
 
     def _refuse(self, reason: Problem) -> None:
         self._refusal = reason
-        while self._queue:
-            self._queue.popleft().close(Problem(*reason.args))
+        for ticket in self._queue:
+            self._drop(ticket, Problem(*reason.args))
 
-    async def _keep_a_worker(self) -> None:
+    async def _keep_a_worker(self, slot: LedgerSlot) -> None:
         pause = 0
         while True:
             try:
-                await self._see_a_worker_through()
+                await self._see_a_worker_through(slot)
                 pause = 0
             except (WorkerLost, OSError) as error:
                 pause = min(2 * pause or 1, _LONGEST_PAUSE)
                 _log.error(
                     "a %s worker failed to start (%r); trying again in %d s",
-                    self._device,
+                    self.device,
                     error,
                     pause,
                 )
@@ -165,16 +173,16 @@ class LocalPool:
                     self._refuse(
                         Problem(
                             Code.STARTING,
-                            f"no {self._device} worker can start; the server's log says why",
+                            f"no {self.device} worker can start; the server's log says why",
                         )
                     )
                 await asyncio.sleep(pause)
             self.restarts += 1
 
-    async def _see_a_worker_through(self) -> None:
-        worker = WorkerProcess()
+    async def _see_a_worker_through(self, slot: LedgerSlot) -> None:
+        worker = WorkerProcess(self.device, slot)
         try:
-            await worker.start(self._settings.limits, self._device)
+            await worker.start(self._settings.limits)
             self._refusal, self.broken = None, False
             self.became_ready.set()
             await self._listen(worker)
@@ -193,7 +201,9 @@ class LocalPool:
                 self._running[worker].taken_up = True
                 report = await worker.receive()
                 assert report is not None
-                _deliver(self._running.pop(worker), report)
+                ticket = self._running.pop(worker)
+                self._charge(ticket, report.seconds)
+                ticket.deliver(report)
         except WorkerLost:
             _log.warning("worker %s ended; starting another", worker.pid)
 
@@ -202,37 +212,22 @@ class LocalPool:
         ticket = self._running.pop(worker, None)
         if ticket is None:
             return
+        self._charge(ticket, time.perf_counter() - ticket.handed_at if ticket.taken_up else 0)
         if self._refusal is not None:
             ticket.close(Problem(*self._refusal.args))
         elif ticket.taken_up or ticket.future.done():
-            ticket.reply.buffer.spoiled = True
+            ticket.spoil()
             how = _cause_of_death(status)
             _log.error("the worker of %s died (%s)", ticket.task.caller, how)
             detail = f"the worker died on this call ({how}); it is being replaced"
-            ticket.close(Problem(Code.WORKER_DIED, detail))
+            ticket.close(WorkerDied(detail, worker.item))
         else:
             # The worker was dead before this task reached it.
             ticket.worker = None
-            self._queue.appendleft(ticket)
-            self._dispatch()
+            self._enqueue(ticket, first=True)
 
 
 def _cause_of_death(status: int | None) -> str | None:
     if status == DEVICE_LOST:
         return "a fault on the GPU"
     return signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
-
-
-def _deliver(ticket: _Ticket, report: Report) -> None:
-    ticket.reply.buffer.committed = report.reply_committed
-    try:
-        ticket.reply.resize(report.reply_size)
-    except Problem as no_room:
-        # The data decided on a larger reply than the calls in flight leave room for.
-        ticket.reply.buffer.spoiled = True
-        ticket.close(no_room)
-        return
-    if isinstance(report.outcome, Results):
-        ticket.close(Completed(report.outcome, ticket.queue_seconds, report.seconds))
-    else:
-        ticket.close(report.outcome)

@@ -9,8 +9,10 @@ import struct
 from typing import NamedTuple
 
 from app.errors import Problem
+from app.formats.common import Selection
 from app.formats.reply import Format
 from app.formats.request import Outline
+from app.kernels.interface import Signal
 from app.schemas.calls import Order
 from app.tensors import TensorSpec
 
@@ -19,6 +21,11 @@ LENGTH = struct.Struct("<I")
 ACKNOWLEDGED = LENGTH.pack(0)
 # A worker's exit status once its GPU's context is spoiled.
 DEVICE_LOST = 70
+# Linux passes at most 253 at once.
+DESCRIPTORS_AT_ONCE = 250
+# After the kernels' signals, a worker's page holds the place of the item that it is computing.
+ITEM_SIGNAL = len(Signal)
+SIGNALS = ITEM_SIGNAL + 1
 
 
 def framed(message: object) -> bytes:
@@ -34,10 +41,89 @@ class Caller(NamedTuple):
         return f"request {self.request_id}" + (f" of {self.owner}" if self.owner else "")
 
 
-class Task(NamedTuple):
-    caller: Caller
-    order: Order
+class Ref(NamedTuple):
+    """A tensor at an offset in a lease or a file. With neither, it is on the worker's GPU."""
+
+    spec: TensorSpec
+    offset: int = 0
+    lease: int | None = None
+    file: str | None = None
+    # A resident's number, under which a worker may cache what it makes of the tensor.
+    resident: int | None = None
+
+    @property
+    def on_host(self) -> bool:
+        return self.lease is not None or self.file is not None
+
+
+class Packed(NamedTuple):
+    """A body that has to be unpacked."""
+
+    lease: int
     outline: Outline
+    selection: Selection
+
+
+class Keep(NamedTuple):
+    resident: int
+    # None: on the GPU.
+    lease: int | None
+
+
+class Compute(NamedTuple):
+    """A plain call. Gives `Results`, or `Unpacked` if the body turns out to be a batch."""
+
+    order: Order
+    body_format: Format
+    inputs: dict[str, Ref]
+    packed: Packed | None
+    keeps: dict[str, Keep]
+
+
+class ComputeItems(NamedTuple):
+    """Gives `Results` or a `Problem` for each of the first items: those done in its turn."""
+
+    order: Order
+    items: list[dict[str, Ref]]
+
+
+class Unpack(NamedTuple):
+    """Gives `Unpacked`."""
+
+    packed: Packed
+
+
+class Render(NamedTuple):
+    """Gives the `slice` of the reply that holds the text."""
+
+    format: Format
+    tensors: dict[str, Ref]
+
+
+class Export(NamedTuple):
+    """Copies a tensor from the GPU to the start of the reply. Gives None."""
+
+    tensor: Ref
+
+
+Work = Compute | ComputeItems | Unpack | Render | Export
+
+
+class Unpacked(NamedTuple):
+    format: Format
+    # Each one's spec and its offset in the reply.
+    tensors: dict[str, tuple[TensorSpec, int]]
+
+
+class Results(NamedTuple):
+    # Of those returned and those kept.
+    specs: dict[str, TensorSpec]
+    # Where each that is returned lies in the reply. Empty after a dry run.
+    offsets: dict[str, int]
+    shares_rows: bool
+    format: Format | None = None
+    # For a format that the worker writes itself: the whole reply.
+    text: slice | None = None
 
 
 class BufferRef(NamedTuple):
@@ -47,27 +133,32 @@ class BufferRef(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    task: Task
+    caller: Caller
+    work: Work
     threads: int
-    body: BufferRef
-    reply: BufferRef
-    # The buffers whose descriptors come with this message, and those that no longer exist.
+    # By the number of its lease.
+    buffers: dict[int, BufferRef]
+    reply: int
+    # The bytes of the reply that earlier tasks have filled.
+    reply_start: int
+    # The buffers whose descriptors follow this message, and those to unmap.
     new_buffers: list[int]
-    discarded_buffers: list[int]
+    dropped_buffers: list[int]
 
 
-class Results(NamedTuple):
-    format: Format
-    specs: dict[str, TensorSpec]
-    # Where each result lies in the reply buffer. Empty after a dry run.
-    offsets: dict[str, int]
-    # For a format that the worker writes itself: the whole reply.
-    text: slice | None = None
+class Forget(NamedTuple):
+    """These residents no longer exist. It has no answer."""
+
+    residents: list[int]
+
+
+class Failure(NamedTuple):
+    # None if the task was cancelled.
+    problem: Problem | None
 
 
 class Report(NamedTuple):
-    # None if the task was cancelled.
-    outcome: Results | Problem | None
+    outcome: object
     seconds: float
-    reply_size: int
-    reply_committed: int
+    # For each lease that was written to: the bytes used, and those committed.
+    written: dict[int, tuple[int, int]]

@@ -1,58 +1,218 @@
 """One task in a worker: unpack, check, and compute into the reply buffer."""
 
+import time
+from collections.abc import Mapping
+
 import numpy as np
 
-from app.engine import execute
+from app.engine import Plan, execute
+from app.errors import Code, Problem
 from app.formats import reply as replies
 from app.formats import request
-from app.kernels import Resources, open_backend
-from app.memory import ALIGNMENT, Memory
-from app.pool.messages import Results, Task
+from app.formats.common import item_of
+from app.kernels import Backend, Resources, gpu_number, open_backend, rest
+from app.memory import ALIGNMENT
+from app.pool.holdings import Holdings
+from app.pool.messages import (
+    ITEM_SIGNAL,
+    Compute,
+    ComputeItems,
+    Export,
+    Keep,
+    Packed,
+    Ref,
+    Render,
+    Results,
+    Unpack,
+    Unpacked,
+    Work,
+)
 from app.pool.shared import SharedBuffer
-from app.schemas.calls import check
+from app.schemas.calls import Order, checked_plan, joined, reply_format
 from app.settings import Limits
 from app.tensors import Array, TensorSpec
 
+# Items are computed one after another for this long. Then it may be someone else's turn.
+_TURN_SECONDS = 0.02
 
-class ReplySpace:
-    """Hands out consecutive parts of the reply buffer."""
 
-    def __init__(self, buffer: SharedBuffer, memory: Memory) -> None:
-        self._buffer = buffer
-        self._memory = memory
-        self.size = 0
-        self.offsets: dict[str, int] = {}
+class Space:
+    """Hands out consecutive parts of a buffer."""
 
-    def _take(self, nbytes: int) -> tuple[int, memoryview]:
+    def __init__(self, buffer: SharedBuffer, start: int = 0) -> None:
+        self.buffer = buffer
+        self.size = start
+
+    def take(self, nbytes: int) -> tuple[int, memoryview]:
         start = self.size + -self.size % ALIGNMENT
-        part = self._buffer.view(start + nbytes)[start:]
+        part = self.buffer.view(start + nbytes)[start:]
         self.size = start + nbytes
         return start, part
 
-    def place(self, name: str, spec: TensorSpec) -> Array:
-        self.offsets[name], part = self._take(self._memory.charge(spec.shape, spec.dtype, name))
-        return np.ndarray(spec.shape, spec.dtype, part)
 
-    def append(self, data: bytes) -> slice:
-        start, part = self._take(len(data))
+class Performance:
+    def __init__(
+        self,
+        device: str,
+        holdings: Holdings,
+        resources: Resources,
+        limits: Limits,
+        inputs: Mapping[int, memoryview],
+        reply: Space,
+        keeps: Mapping[int, Space],
+    ) -> None:
+        """`inputs` and `keeps` are by the number of their lease."""
+        self._device, self._holdings, self._limits = device, holdings, limits
+        self._resources, self._memory = resources, resources.memory
+        self._inputs, self._reply, self._keeps = inputs, reply, keeps
+        self._result_bytes = 0
+
+    def of(self, work: Work) -> object:
+        match work:
+            case Compute():
+                return self._call(work)
+            case ComputeItems():
+                return self._items(work)
+            case Unpack():
+                return self._copied_out(self._unpack(work.packed))
+            case Render():
+                tensors = self._holdings.on_host(work.tensors, self._inputs)
+                return self._append(replies.render(work.format, tensors, {}, self._memory))
+            case Export():
+                self._export(work.tensor)
+                return None
+
+    def _unpack(self, packed: Packed) -> request.Unpacked:
+        body = self._inputs[packed.lease]
+        return request.unpack(body, packed.outline, packed.selection, self._limits, self._memory)
+
+    def _copied_out(self, body: request.Unpacked) -> Unpacked:
+        """Not counted as a result: the limit on unpacking bounds it."""
+        placed = {}
+        for name, array in body.tensors.items():
+            offset, part = self._reply.take(array.nbytes)
+            np.ndarray(array.shape, array.dtype, part)[...] = array
+            placed[name] = (TensorSpec.of(array), offset)
+        return Unpacked(body.format, placed)
+
+    def _append(self, data: bytes) -> slice:
+        start, part = self._reply.take(len(data))
         part[:] = data
-        return slice(start, self.size)
+        return slice(start, self._reply.size)
 
+    def _export(self, ref: Ref) -> None:
+        backend = open_backend(self._device, self._resources)
+        _, part = self._reply.take(ref.spec.nbytes)
+        with backend.session():
+            (array,) = self._holdings.for_gpu({"a tensor": ref}, self._inputs, backend).values()
+            backend.download(array, np.ndarray(ref.spec.shape, ref.spec.dtype, part))
 
-def perform(
-    task: Task, body: memoryview, reply: ReplySpace, resources: Resources, limits: Limits
-) -> Results:
-    order, memory = task.order, resources.memory
-    body_format, tensors = request.unpack(body, task.outline, order.selection, limits, memory)
-    specs = {name: TensorSpec.of(array) for name, array in tensors.items()}
-    plan, reply_format = check(order, body_format, specs, limits)
-    if order.dry_run:
-        return Results(reply_format, plan.results, {})
+    def _call(self, work: Compute) -> Results | Unpacked:
+        order, body = work.order, request.Unpacked(work.body_format, {})
+        if work.packed is not None:
+            body = self._unpack(work.packed)
+            if any(item_of(name)[0] for name in body.tensors):
+                return self._copied_out(body)
+        specs = joined(
+            {name: TensorSpec.of(array) for name, array in body.tensors.items()},
+            {name: ref.spec for name, ref in work.inputs.items()},
+        )
+        plan = checked_plan(order, specs, self._limits)
+        chosen = reply_format(order, body.format, plan)
+        if order.dry_run:
+            return Results(plan.results, {}, plan.shares_rows)
+        results, returned = self._compute(order, plan, work.inputs, body.tensors, work.keeps)
+        if chosen is None or not replies.is_rendered(chosen):
+            return results._replace(format=chosen)
+        on_host = {n: ref for n, ref in work.inputs.items() if ref.on_host}
+        inputs = body.tensors | self._holdings.on_host(on_host, self._inputs)
+        text = self._append(replies.render(chosen, returned, inputs, self._memory))
+        return results._replace(format=chosen, text=text)
 
-    resources.stop_if_cancelled()
-    results = execute(plan, tensors, open_backend(order.device, resources), reply.place)
-    text = None
-    if replies.is_rendered(reply_format):
-        text = reply.append(replies.render(reply_format, results, tensors, memory))
-    specs = {name: TensorSpec.of(array) for name, array in results.items()}
-    return Results(reply_format, specs, reply.offsets, text)
+    def _items(self, work: ComputeItems) -> list[Results | Problem]:
+        outcomes: list[Results | Problem] = []
+        end = time.perf_counter() + _TURN_SECONDS
+        for place, refs in enumerate(work.items):
+            self._resources.signals[ITEM_SIGNAL] = place
+            size = self._reply.size
+            try:
+                specs = {name: ref.spec for name, ref in refs.items()}
+                plan = checked_plan(work.order, specs, self._limits)
+                outcomes.append(self._compute(work.order, plan, refs, {}, {})[0])
+            except Problem as problem:
+                # A copy, whose traceback holds no tensors.
+                outcomes.append(Problem(*problem.args))
+                self._reply.size = size
+            if time.perf_counter() > end:
+                break
+        return outcomes
+
+    def _compute(
+        self,
+        order: Order,
+        plan: Plan,
+        refs: Mapping[str, Ref],
+        unpacked: Mapping[str, Array],
+        keeps: Mapping[str, Keep],
+    ) -> tuple[Results, dict[str, Array]]:
+        """With the results that are returned."""
+        self._resources.stop_if_cancelled()
+        spaces = (self._reply, *self._keeps.values())
+        sizes = [space.size for space in spaces]
+        try:
+            return self._attempt(order, plan, refs, unpacked, keeps)
+        except Problem as problem:
+            short = problem.code is Code.DEVICE_MEMORY_FULL
+            if not (short and self._holdings.make_room_on_gpu(spared=refs.values())):
+                raise
+        rest(self._device)
+        for space, size in zip(spaces, sizes, strict=True):
+            space.size = size
+        return self._attempt(order, plan, refs, unpacked, keeps)
+
+    def _attempt(
+        self,
+        order: Order,
+        plan: Plan,
+        refs: Mapping[str, Ref],
+        unpacked: Mapping[str, Array],
+        keeps: Mapping[str, Keep],
+    ) -> tuple[Results, dict[str, Array]]:
+        # Each item, and each attempt, has the whole limit.
+        self._memory.refund(self._result_bytes)
+        self._result_bytes = 0
+        backend = open_backend(order.device, self._resources)
+        tensors = {**unpacked, **self._resolved(refs, backend)}
+        offsets: dict[str, int] = {}
+
+        def place(name: str, spec: TensorSpec) -> Array:
+            keep = keeps.get(name)
+            if keep is not None and keep.lease is None:
+                return backend.empty(spec.shape, spec.dtype)
+            nbytes = self._memory.charge(spec.shape, spec.dtype, name)
+            self._result_bytes += nbytes
+            if keep is None:
+                offsets[name], part = self._reply.take(nbytes)
+            else:
+                _, part = self._keeps[keep.lease or 0].take(nbytes)
+            return np.ndarray(spec.shape, spec.dtype, part)
+
+        results = execute(plan, tensors, backend, place)
+        for name, keep in keeps.items():
+            if keep.lease is None:
+                self._holdings.keep_on_gpu(keep.resident, results[name])
+        specs = {name: TensorSpec.of(array) for name, array in results.items()}
+        returned = {name: results[name] for name in plan.returned}
+        offsets = {name: offsets[name] for name in returned}
+        return Results(specs, offsets, plan.shares_rows), returned
+
+    def _resolved(self, refs: Mapping[str, Ref], backend: Backend) -> dict[str, Array]:
+        if gpu_number(self._device) is None:
+            arrays = self._holdings.on_host(refs, self._inputs)
+        else:
+            with backend.session():
+                arrays = self._holdings.for_gpu(refs, self._inputs, backend)
+        for name, ref in refs.items():
+            if ref.resident is not None and ref.spec.dtype.kind in "iu":
+                self._holdings.memos.watch(ref.resident, arrays[name])
+        return arrays

@@ -7,13 +7,27 @@ import os
 import pickle
 import socket
 import sys
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import app
 from app.kernels.interface import Signal
 from app.pool.buffers import Lease, StockedBuffer
-from app.pool.messages import LENGTH, Assignment, BufferRef, Report, Task, framed
+from app.pool.messages import (
+    DESCRIPTORS_AT_ONCE,
+    ITEM_SIGNAL,
+    LENGTH,
+    SIGNALS,
+    Assignment,
+    BufferRef,
+    Caller,
+    Forget,
+    Report,
+    Work,
+    framed,
+)
 from app.pool.shared import SharedBuffer, anonymous_file
 from app.settings import Limits
 
@@ -21,23 +35,39 @@ from app.settings import Limits
 _LAUNCHER = Path(app.__file__).parent.parent / "gradwire_server.py"
 # Parallel work is ours to share out; a library's own threads would only compete with it.
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), "1")
-_SEND_SECONDS = 1
+_SEND_SECONDS = 5
+# Each costs the worker two descriptors.
+_MOST_MAPPED = 256
 
 
 class WorkerLost(Exception):
     pass
 
 
+class LedgerSlot(NamedTuple):
+    """A worker's place in the page where all count their memory."""
+
+    page: SharedBuffer
+    slot: int
+    slots: int
+
+
 class WorkerProcess:
-    def __init__(self) -> None:
+    def __init__(self, device: str, ledger: LedgerSlot) -> None:
+        self.device = device
+        self.ended = False
+        self._ledger = ledger
         self._tasks, self._their_tasks = socket.socketpair()
         self._tasks.settimeout(_SEND_SECONDS)
         self._reports, self._their_reports = socket.socketpair()
         self._signal_page = SharedBuffer(anonymous_file())
-        self._signals = self._signal_page.signals()
+        self._signals = self._signal_page.integers(SIGNALS)
         self._process: asyncio.subprocess.Process | None = None
         self._writer: asyncio.StreamWriter | None = None
-        self._mapped: set[StockedBuffer] = set()
+        # The least recently used first.
+        self._mapped: dict[StockedBuffer, None] = {}
+        self._forgotten: list[int] = []
+        self._busy = False
 
     @property
     def pid(self) -> int | None:
@@ -47,12 +77,19 @@ class WorkerProcess:
     def compiling(self) -> bool:
         return bool(self._signals[Signal.COMPILING])
 
-    async def start(self, limits: Limits, device: str) -> None:
+    @property
+    def item(self) -> int:
+        """The place, among its task's items, of the one that it took up last."""
+        return int(self._signals[ITEM_SIGNAL])
+
+    async def start(self, limits: Limits) -> None:
         """Returns once the worker can compute."""
-        fds = (self._their_tasks.fileno(), self._their_reports.fileno(), self._signal_page.fd)
+        page, slot, slots = self._ledger
+        ends = (self._their_tasks.fileno(), self._their_reports.fileno())
+        fds = (*ends, self._signal_page.fd, page.fd)
         self._process = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", _LAUNCHER, "worker", *map(str, fds),
-            json.dumps(dataclasses.asdict(limits)), device,
+            sys.executable, "-P", _LAUNCHER, "worker", *map(str, (*fds, slot, slots)),
+            json.dumps(dataclasses.asdict(limits)), self.device,
             stdin=asyncio.subprocess.DEVNULL,
             pass_fds=fds,
             env=os.environ | _ONE_THREAD,
@@ -64,40 +101,73 @@ class WorkerProcess:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._reports)
         await self.receive()
 
-    def assign(self, task: Task, threads: int, body: Lease, reply: Lease) -> None:
+    def assign(
+        self,
+        caller: Caller,
+        work: Work,
+        threads: int,
+        buffers: Mapping[Lease, StockedBuffer],
+        reply: Lease,
+        reply_start: int,
+    ) -> None:
         """If the worker is gone, `receive` will say so."""
-        new = [lease.buffer for lease in (body, reply) if lease.buffer not in self._mapped]
-        discarded = [buffer for buffer in self._mapped if buffer.discarded]
-        self._mapped = self._mapped.difference(discarded).union(new)
-        refs = [
-            BufferRef(each.buffer.number, each.size, each.buffer.committed)
-            for each in (body, reply)
-        ]
-        message = framed(
-            Assignment(
-                task,
-                threads,
-                refs[0],
-                refs[1],
-                [b.number for b in new],
-                [b.number for b in discarded],
-            )
+        self._tell_what_ended()
+        new, dropped = self._remap(buffers.values())
+        refs = {
+            lease.number: BufferRef(buffer.number, lease.size, buffer.committed)
+            for lease, buffer in buffers.items()
+        }
+        numbers = [buffer.number for buffer in new]
+        self._signals[Signal.CANCEL] = self._signals[ITEM_SIGNAL] = 0
+        self._busy = True
+        self._send(
+            Assignment(caller, work, threads, refs, reply.number, reply_start, numbers, dropped),
+            [buffer.fd for buffer in new],
         )
-        self._signals[Signal.CANCEL] = False
+
+    def _remap(self, needed: Collection[StockedBuffer]) -> tuple[list[StockedBuffer], list[int]]:
+        new = [buffer for buffer in needed if buffer not in self._mapped]
+        for buffer in needed:
+            self._mapped[buffer] = self._mapped.pop(buffer, None)
+        surplus = len(self._mapped) - max(_MOST_MAPPED, len(needed))
+        dropped = [b for place, b in enumerate(self._mapped) if place < surplus or b.discarded]
+        for buffer in dropped:
+            del self._mapped[buffer]
+        return new, [buffer.number for buffer in dropped]
+
+    def _send(self, message: Assignment | Forget, fds: Sequence[int] = ()) -> None:
         try:
-            sent = socket.send_fds(self._tasks, [message], [b.fd for b in new]) if new else 0
-            if sent < len(message):
-                self._tasks.sendall(message[sent:])
+            self._tasks.sendall(framed(message))
+            for start in range(0, len(fds), DESCRIPTORS_AT_ONCE):
+                socket.send_fds(self._tasks, [b"+"], fds[start : start + DESCRIPTORS_AT_ONCE])
         except OSError:
             self.kill()
+
+    def forget(self, resident: int) -> None:
+        """It hears of this before its next task, and if it is idle at once."""
+        if not self.ended:
+            self._forgotten.append(resident)
+            if len(self._forgotten) == 1:
+                asyncio.get_running_loop().call_soon(self._tell_what_ended)
+
+    def _tell_what_ended(self) -> None:
+        if self._forgotten and not self._busy and not self.ended:
+            self._send(Forget(self._forgotten))
+            self._forgotten = []
 
     async def receive(self) -> Report | None:
         """The next report, or None for an acknowledgement."""
         try:
             (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-            return pickle.loads(await self._reader.readexactly(length)) if length else None
+            data = await self._reader.readexactly(length)
         except (asyncio.IncompleteReadError, ConnectionError):
             raise WorkerLost from None
+        if not data:
+            return None
+        self._busy = False
+        self._tell_what_ended()
+        report: Report = pickle.loads(data)
+        return report
 
     def cancel(self) -> None:
         self._signals[Signal.CANCEL] = True
@@ -109,6 +179,7 @@ class WorkerProcess:
 
     async def stop(self) -> int | None:
         """End the process and give its exit status. After this it touches no buffer."""
+        self.ended = True
         self.kill()
         try:
             return await self._process.wait() if self._process else None
@@ -116,4 +187,8 @@ class WorkerProcess:
             (self._writer or self._reports).close()
             for end in (self._tasks, self._their_tasks, self._their_reports):
                 end.close()
+            # Residents may still refer to this object, which must then hold no descriptor.
+            self._signals = self._signals.copy()
             self._signal_page.close()
+            self._mapped.clear()
+            self._ledger.page.integers(self._ledger.slots)[self._ledger.slot] = 0

@@ -7,8 +7,10 @@ import tempfile
 import numpy as np
 
 from app.errors import Code, Problem, in_units
-from app.kernels.interface import Signal
 from app.tensors import Array, pieces
+
+# Memory that is kept for the next call is given back after this long.
+IDLE_SECONDS = 20
 
 _STEP = 1 << 20
 
@@ -59,8 +61,8 @@ class SharedBuffer:
                 os.ftruncate(self.fd, length)
             self._view = memoryview(mmap.mmap(self.fd, length))
 
-    def signals(self) -> Array:
-        return np.frombuffer(self.view(8 * len(Signal)), np.int64)
+    def integers(self, count: int) -> Array:
+        return np.frombuffer(self.view(8 * count), np.int64)
 
     def close(self) -> None:
         self._view = memoryview(bytearray())

@@ -1,20 +1,29 @@
 """The checks of a call. The front process runs them on headers, and a worker on what it unpacks."""
 
-from functools import cache
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, create_model
 
 from app.engine import Call, Plan, plan
-from app.errors import Code, Problem
-from app.formats.common import Selection
+from app.errors import Code, Problem, excerpt
+from app.formats.common import Selection, in_item, item_of
 from app.formats.reply import Format, Wish
 from app.memory import Memory
 from app.ops import find_op
-from app.ops.record import Op, Role, Specs
-from app.schemas.query import CallQuery
+from app.ops.record import Op, Role, Specs, gradient_of
+from app.schemas.names import check_name
+from app.schemas.programs import Program
+from app.schemas.query import CallQuery, parse_query, query_model
 from app.settings import Limits
 from app.tensors import MAX_RANK, TensorSpec, name_of
+
+MAX_BATCH_ITEMS = 1 << 14
+
+Callee = Op | Program
+Thing = TypeVar("Thing")
 
 
 class TensorDescription(BaseModel):
@@ -34,24 +43,94 @@ class Order(NamedTuple):
     wish: Wish
     device: str
     dry_run: bool
+    timeout: float | None
+    # Input -> resident tensor, and result -> the name to keep it under.
+    use: Mapping[str, str]
+    keep: Mapping[str, str]
+    ttl: float | None
 
     @classmethod
-    def of(cls, op: Op, query: CallQuery, accepted: Format | None) -> "Order":
-        params = {name: getattr(query, name) for name in op.defaults}
-        return cls(
-            Call(op.name, params, query.outputs),
-            _selection(op.name)._replace(columns=query.columns),
-            Wish(query.format, accepted),
-            query.device,
-            query.dry_run,
-        )
+    def of(cls, callee: Callee, given: Mapping[str, str], accepted: Format | None) -> "Order":
+        """`given` is the query. Callers must not change the order."""
+        return _order(callee, tuple(given.items()), accepted)
 
 
-@cache
-def _selection(op_name: str) -> Selection:
-    op = find_op(op_name)
-    integral = frozenset(name for name, each in op.tensors.items() if each.role is Role.INDEX)
-    return Selection(tuple(each.name for each in op.inputs), tuple(op.tensors), integral)
+@lru_cache(maxsize=256)
+def _order(callee: Callee, pairs: tuple[tuple[str, str], ...], accepted: Format | None) -> Order:
+    given = dict(pairs)
+    if isinstance(callee, Op):
+        query = parse_query(query_model(callee.name), given, callee.name)
+        call = Call(callee.name, {name: getattr(query, name) for name in callee.defaults})
+    else:
+        values = {name: given.pop(name) for name in callee.variables if name in given}
+        query = parse_query(CallQuery, given, callee.name, callee.variables)
+        call = Call(callee.bound(values), {})
+    use, keep, selection = query.use or {}, query.keep or {}, selection_of(callee)
+    _check_residents(query, selection.known or ())
+    positional = tuple(name for name in selection.positional if name not in use)
+    return Order(
+        call._replace(outputs=query.outputs, kept=tuple(keep)),
+        selection._replace(positional=positional, columns=query.columns),
+        Wish(query.format, accepted),
+        query.device, query.dry_run, query.timeout, use, keep, query.ttl,
+    )  # fmt: skip
+
+
+def selection_of(callee: Callee) -> Selection:
+    if isinstance(callee, Program):
+        inputs = tuple(callee.source.inputs)
+        seeds = map(gradient_of, callee.source.outputs)
+        return Selection(inputs, (*inputs, *seeds), callee.integral_inputs)
+    integral = frozenset(name for name, each in callee.tensors.items() if each.role is Role.INDEX)
+    return Selection(tuple(each.name for each in callee.inputs), tuple(callee.tensors), integral)
+
+
+def _check_residents(query: CallQuery, known: tuple[str, ...]) -> None:
+    for name in query.use or ():
+        if item_of(name)[1] not in known:
+            detail = f"use names {excerpt(name)}, but this call takes {', '.join(known)}"
+            raise Problem(Code.UNKNOWN_TENSOR, detail, name[:80])
+    names = [check_name(name, "a tensor", "keep") for name in (query.keep or {}).values()]
+    if len(set(names)) < len(names):
+        raise Problem(Code.INVALID_PARAMETER, "keep gives one name to two tensors", "keep")
+    if query.ttl is not None and not names:
+        raise Problem(Code.INVALID_PARAMETER, "ttl is for what keep makes; keep is missing", "ttl")
+
+
+def joined(from_body: Mapping[str, Thing], residents: Mapping[str, Thing]) -> dict[str, Thing]:
+    for name in residents:
+        if name in from_body:
+            detail = f"{name} is in the body and in use=; give it once"
+            raise Problem(Code.DUPLICATE_TENSOR, detail, name)
+    return {**from_body, **residents}
+
+
+def items_of(tensors: Mapping[str, Thing]) -> dict[str, dict[str, Thing]]:
+    """A batch's items in the order of their numbers, or for a plain call the one item ""."""
+    items: dict[str, dict[str, Thing]] = {}
+    for whole, tensor in tensors.items():
+        item, name = item_of(whole)
+        items.setdefault(item, {})[name] = tensor
+    shared = items.pop("", {})
+    if len(items) > MAX_BATCH_ITEMS:
+        detail = f"the batch has {len(items)} items, but the limit is {MAX_BATCH_ITEMS}"
+        raise Problem(Code.BATCH_TOO_LARGE, detail)
+    numbered = sorted(items, key=lambda item: (len(item), item))
+    return {item: shared | items[item] for item in numbered} or {"": shared}
+
+
+def of_item(item: str, problem: Problem) -> Problem:
+    if not item:
+        return problem
+    return Problem(problem.code, f"item {item}: {problem}", in_item(item, problem.field or ""))
+
+
+@contextmanager
+def naming_item(item: str) -> Iterator[None]:
+    try:
+        yield
+    except Problem as problem:
+        raise of_item(item, problem) from None
 
 
 @cache
@@ -68,19 +147,18 @@ def inputs_model(op_name: str) -> type[BaseModel]:
     return create_model(f"{op_name}_inputs", __config__=ConfigDict(extra="forbid"), **fields)
 
 
-def _check_inputs(op: Op, specs: Specs) -> None:
-    described = {name: {"dtype": name_of(s.dtype), "shape": s.shape} for name, s in specs.items()}
+@lru_cache(maxsize=256)
+def _check_inputs(op_name: str, specs: tuple[tuple[str, TensorSpec], ...]) -> None:
+    described = {name: {"dtype": name_of(s.dtype), "shape": s.shape} for name, s in specs}
     try:
-        inputs_model(op.name).model_validate(described)
+        inputs_model(op_name).model_validate(described)
         return
     except ValidationError as error:
         fault = error.errors()[0]
-    name = str(fault["loc"][0])
+    op, name = find_op(op_name), str(fault["loc"][0])
     if fault["type"] == "missing":
-        needed = ", ".join(each.name for each in op.inputs)
-        detail = (
-            f"{name} is missing: {op.name} needs {needed}, and got {', '.join(specs) or 'nothing'}"
-        )
+        needed, got = ", ".join(each.name for each in op.inputs), ", ".join(described) or "nothing"
+        detail = f"{name} is missing: {op.name} needs {needed}, and got {got}"
         raise Problem(Code.MISSING_TENSOR, detail, name)
     if fault["loc"][1:] == ("dtype",):
         detail = (
@@ -90,12 +168,20 @@ def _check_inputs(op: Op, specs: Specs) -> None:
     raise Problem(Code.INVALID_SHAPE, f"{name}: {fault['msg']}", name)
 
 
-def check(order: Order, request: Format, specs: Specs, limits: Limits) -> tuple[Plan, Format]:
-    """The call's plan and its reply's format."""
-    _check_inputs(find_op(order.call.op), specs)
+def checked_plan(order: Order, specs: Specs, limits: Limits) -> Plan:
+    """For one item."""
+    if isinstance(order.call.target, str):
+        _check_inputs(order.call.target, tuple(specs.items()))
     planned = plan(order.call, specs)
     if not order.dry_run:
         budget = Memory(limits.max_call_bytes)
         for name, spec in planned.results.items():
             budget.charge(spec.shape, spec.dtype, name)
-    return planned, order.wish.settle(request, planned.results, planned.shares_rows)
+    return planned
+
+
+def reply_format(order: Order, request: Format, planned: Plan) -> Format | None:
+    """None if all is kept, and nothing is left to return."""
+    if not planned.returned:
+        return None
+    return order.wish.settle(request, planned.returned, planned.shares_rows)

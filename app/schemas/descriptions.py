@@ -27,6 +27,7 @@ class ParameterDescription(BaseModel):
     description: str
     type: str
     default: Any
+    required: bool
     choices: list[str]
     aliases: dict[str, str]
 
@@ -59,6 +60,7 @@ class OpDescription(BaseModel):
                     description=p.doc,
                     type=p.kind,
                     default=p.default,
+                    required=p.required,
                     choices=list(p.choices),
                     aliases=dict(p.aliases),
                 )
@@ -72,16 +74,35 @@ class OpList(BaseModel):
     ops: list[OpDescription]
 
 
+class UserLimitsDescription(BaseModel):
+    max_calls: int = Field(description="Requests in flight that move tensors.")
+    max_jobs: int = Field(description="Unfinished jobs.")
+    max_buffer_bytes: int = Field(description="Bodies and replies in flight.")
+    max_kept_bytes: int = Field(description="What `keep` has made.")
+    max_storage_bytes: int = Field(description="Durable tensors, programs and jobs.")
+
+
 class LimitsDescription(BaseModel):
     max_body_bytes: int
     max_unpacked_bytes: int = Field(description="What a compressed body may unpack to.")
     max_call_bytes: int = Field(description="The results and working memory of one call.")
+    max_work_bytes: int = Field(description="The same, of all calls that run together.")
     max_buffer_bytes: int = Field(description="The bodies and replies of all calls in flight.")
     max_queue: int = Field(description="Calls that may wait for a worker.")
+    max_kept_bytes: int = Field(description="What `keep` has made, of all users.")
+    max_connections: int
+    max_batch_items: int
+    max_program_steps: int = Field(description="And as many inputs, and outputs.")
+    max_program_bytes: int
+    max_programs: int = Field(description="Of each user, as are the next two.")
+    max_tensors: int
+    max_stored_jobs: int
     max_rank: int
     max_header_bytes: int
     max_arrow_batches: int
     max_zip_directory_bytes: int
-    default_timeout: int = Field(description="In seconds, as are the next two.")
+    default_timeout: int = Field(description="In seconds, as are the next three.")
     max_timeout: int
     stall_timeout: int = Field(description="How long an upload or a download may stand still.")
+    job_retention: int = Field(description="How long after its end a job and its results expire.")
+    user: UserLimitsDescription = Field(description="Your own.")

@@ -1,8 +1,8 @@
 """The query parameters of a call: those of every op, and each op's own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -18,10 +18,12 @@ from pydantic import (
 from app.errors import Code, Problem, excerpt
 from app.formats.reply import Format
 from app.ops import find_op
-from app.ops.record import Op, Parameter
+from app.ops.record import Parameter
 from app.tensors import MAX_RANK
 
 MAX_TIMEOUT = 86400
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 def _split(text: Any) -> Any:
@@ -30,23 +32,28 @@ def _split(text: Any) -> Any:
     return [item.strip() for item in text.split(",")] if text.strip() else []
 
 
-def _column_pairs(text: str) -> dict[str, str]:
-    pairs = [item.partition(":") for item in _split(text) or [""]]
-    columns = {name: column if colon else name for name, colon, column in pairs}
-    if len(columns) < len(pairs) or "" in columns:
-        raise ValueError("it must name each input once, as in x:vector,segment_ids:user")
-    return columns
+def _pairs(example: str) -> Any:
+    def parse(text: str) -> dict[str, str]:
+        pairs = [item.partition(":") for item in _split(text) or [""]]
+        mapping = {name: other if colon else name for name, colon, other in pairs}
+        if len(mapping) < len(pairs) or "" in mapping:
+            raise ValueError(f"it must name each tensor once, as in {example}")
+        return mapping
+
+    return BeforeValidator(parse)
 
 
+_TEXT = WithJsonSchema({"type": "string"})
 _Names = Annotated[tuple[str, ...], BeforeValidator(_split), Field(min_length=1)]
-_Columns = Annotated[
-    dict[str, str], BeforeValidator(_column_pairs), WithJsonSchema({"type": "string"})
-]
+Columns = Annotated[dict[str, str], _pairs("x:vector,segment_ids:user"), _TEXT]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class CallQuery(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+
+class CallQuery(Strict):
     outputs: _Names | None = Field(None, description="Compute and return only these results.")
     format: Format | None = Field(
         None, description="The reply's format. By default that of `Accept`, else the request's."
@@ -63,14 +70,25 @@ class CallQuery(BaseModel):
     dry_run: bool = Field(
         False, description="Only check the call, and give each result's dtype and shape as JSON."
     )
-    columns: _Columns | None = Field(
+    use: Annotated[dict[str, str], _pairs("x:features,index:ada/edges"), _TEXT] | None = Field(
+        None, description="Take inputs from resident tensors, as in `x:features,index:ada/edges`."
+    )
+    keep: Annotated[dict[str, str], _pairs("out:hidden,grad_x:g"), _TEXT] | None = Field(
+        None,
+        description="Keep results or inputs on the server under these names, and do not return "
+        "them, as in `out:hidden`.",
+    )
+    ttl: Seconds | None = Field(
+        None, description="Remove what `keep` makes once it has been unused for this many seconds."
+    )
+    columns: Columns | None = Field(
         None,
         description="Take inputs from these columns or members and ignore the rest, as in "
         "`x:vector,segment_ids:user`.",
     )
 
 
-def _annotation(parameter: Parameter) -> Any:
+def annotation_of(parameter: Parameter) -> Any:
     integer = Annotated[int, Field(ge=parameter.minimum, le=(1 << 63) - 1)]
     if parameter.kind == "integer":
         return integer
@@ -90,7 +108,7 @@ def _annotation(parameter: Parameter) -> Any:
 def query_model(op_name: str) -> type[CallQuery]:
     fields: dict[str, Any] = {
         each.name: (
-            _annotation(each),
+            annotation_of(each),
             Field(... if each.required else each.default, description=each.doc),
         )
         for each in find_op(op_name).parameters
@@ -98,27 +116,37 @@ def query_model(op_name: str) -> type[CallQuery]:
     return create_model(f"{op_name}_query", __base__=CallQuery, **fields)
 
 
-def parse_query(op: Op, pairs: Iterable[tuple[str, str]]) -> CallQuery:
+def as_mapping(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     given: dict[str, str] = {}
     for name, value in pairs:
         if name in given:
             detail = f"{excerpt(name)} is given twice; a list is written with commas"
             raise Problem(Code.INVALID_PARAMETER, detail, name[:80])
         given[name] = value
+    return given
+
+
+def parse_query(
+    model: type[Model], given: Mapping[str, str], taker: str, others: Iterable[str] = ()
+) -> Model:
+    """`taker` is what has these parameters, and `others` are its further ones, for messages."""
     try:
-        return query_model(op.name).model_validate(given)
+        return model.model_validate(given)
     except ValidationError as error:
         fault = error.errors()[0]
     name = str(fault["loc"][0])
     if fault["type"] == "extra_forbidden":
-        known = ", ".join([*op.defaults, *CallQuery.model_fields])
-        detail = f"{op.name} has no parameter {excerpt(name)}; it has {known}"
+        own_first = sorted(model.model_fields, key=CallQuery.model_fields.__contains__)
+        known = ", ".join([*others, *own_first]) or "none"
+        detail = f"{taker} has no parameter {excerpt(name)}; it has {known}"
         raise Problem(Code.UNKNOWN_PARAMETER, detail, name[:80])
     if fault["type"] == "missing":
-        raise Problem(Code.INVALID_PARAMETER, f"{op.name} needs the parameter {name}", name)
-    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    raise Problem(
-        Code.INVALID_PARAMETER,
-        f"{name} is {excerpt(given[name])}, but {reason[0].lower()}{reason[1:]}",
-        name,
-    )
+        raise Problem(Code.INVALID_PARAMETER, f"{taker} needs the parameter {name}", name)
+    detail = f"{name} is {excerpt(given[name])}, but {reason_of(fault['msg'])}"
+    raise Problem(Code.INVALID_PARAMETER, detail, name)
+
+
+def reason_of(message: str) -> str:
+    """pydantic's message, as the end of a sentence of ours."""
+    reason = message.removeprefix("Value error, ").replace("Input should", "it should")
+    return reason[0].lower() + reason[1:]

@@ -1,1 +1,1 @@
-"""The life of a call, with no HTTP in it."""
+"""Calls, residents, programs, jobs and users, with no HTTP in it."""

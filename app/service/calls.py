@@ -1,228 +1,218 @@
-"""Admits a call, takes its body, checks it, has it computed, and frames its reply."""
+"""A call's life: pin its residents, check it, have it computed, frame its reply, keep results."""
 
-import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping
 
-import numpy as np
-
-from app.errors import Code, Problem, in_units
-from app.formats import reply as replies
-from app.formats import request
-from app.formats.common import Piece
+from app.engine import Graph, Plan
+from app.errors import Code, Problem
+from app.formats.common import Piece, in_item, item_of
 from app.formats.reply import Format
-from app.kernels.cuda.driver import Gpus
-from app.memory import ALIGNMENT
+from app.memory import ALIGNMENT, Memory
 from app.ops.record import Specs
-from app.pool.buffers import BufferStock, Lease
-from app.pool.messages import Caller, Results, Task
-from app.schemas.calls import Order, TensorDescription, check
-from app.service.devices import Devices
-from app.settings import Settings
+from app.pool.buffers import Lease
+from app.pool.messages import Compute, Keep, Results, Unpacked
+from app.pool.placement import Part, Placed, Resident
+from app.schemas.calls import (
+    Order,
+    TensorDescription,
+    checked_plan,
+    items_of,
+    joined,
+    naming_item,
+    of_item,
+    reply_format,
+)
+from app.service.items import Chunks, Items, side_by_side
+from app.service.moving import UNKNOWN, Body, Mover, Reply, Timing, parts_of
+from app.service.residents import Residents
+from app.service.waiting import off_the_loop
 
-# Work on fewer bytes than this takes less time than handing it to a thread.
-_INLINE_BYTES = 1 << 16
-_SWEEP_SECONDS = 5
-
-Outcome = TypeVar("Outcome")
-
-
-class Timing(NamedTuple):
-    """In seconds."""
-
-    decode: float
-    queue: float = 0
-    compute: float = 0
-    encode: float = 0
-
-
-class Reply(NamedTuple):
-    """Its pieces are views of shared memory, good until the call's context ends."""
-
-    format: Format
-    pieces: list[Piece]
-    device: str
-    timing: Timing
+# What planning a step costs, in bytes that take as long to go through.
+_BYTES_FOR_A_STEP = 1024
 
 
-class Service:
-    def __init__(self, settings: Settings, gpus: Gpus) -> None:
-        self.limits = limits = settings.limits
-        self.devices = Devices(settings, gpus)
-        # Any one call that is within its own limits must fit.
-        self.buffers = BufferStock(
-            max(limits.max_buffer_bytes, limits.max_body_bytes + limits.max_call_bytes)
-        )
-        self.draining = False
-        self.in_flight: set[AdmittedCall] = set()
-        self._sweeper: asyncio.Task[None] | None = None
+class CallInFlight:
+    def __init__(self, order: Order, mover: Mover, residents: Residents) -> None:
+        """From here on the call keeps the values that its `use` names have now."""
+        self.order, self.mover = order, mover
+        self._admission, self._devices, self._names = mover.admission, mover.devices, residents
+        self._owner = mover.admission.user.name
+        self.residents = {
+            name: self._admission.own(residents.pin(self._owner, path, name))
+            for name, path in order.use.items()
+        }
+        self._kept: dict[str, Resident] = {}
+        self._decode = self._encode = 0.0
 
-    def start(self) -> None:
-        self.devices.start()
-        self._sweeper = asyncio.create_task(self._sweep())
-
-    async def close(self) -> None:
-        if self._sweeper is not None:
-            self._sweeper.cancel()
-        for call in self.in_flight:
-            call.interrupt(Problem(Code.DRAINING, "the server stopped before this call was done"))
-        await self.devices.close()
-
-    async def _sweep(self) -> None:
-        while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
-            self.buffers.discard_unneeded()
-
-    def check_ready(self) -> None:
-        self._check_not_draining()
-        self.devices.check_ready()
-
-    def _check_not_draining(self) -> None:
-        if self.draining:
-            raise Problem(Code.DRAINING, "the server is shutting down and takes no new calls")
-
-    @contextmanager
-    def admit(
-        self, caller: Caller, order: Order, body_size: int | None
-    ) -> Iterator["AdmittedCall"]:
-        """Refuses before any of the body is read, if it can."""
-        self.check_body_size(body_size or 0)
-        self._check_not_draining()
-        self.devices.check_room(order.device)
-        self.buffers.check_room(body_size or 0)
-        with ExitStack() as leases:
-            call = AdmittedCall(self, caller, order, body_size, leases)
-            self.in_flight.add(call)
-            try:
-                yield call
-            finally:
-                self.in_flight.remove(call)
-
-    def check_body_size(self, size: int) -> None:
-        if size > self.limits.max_body_bytes:
-            raise Problem(
-                Code.BODY_TOO_LARGE,
-                f"the body has {size} bytes or more, but the limit is "
-                f"{self.limits.max_body_bytes} ({in_units(self.limits.max_body_bytes)})",
-            )
-
-
-class AdmittedCall:
-    def __init__(
-        self,
-        service: Service,
-        caller: Caller,
-        order: Order,
-        body_size: int | None,
-        leases: ExitStack,
-    ) -> None:
-        self._service = service
-        self._caller = caller
-        self._order = order
-        self._leases = leases
-        self._body = leases.enter_context(service.buffers.lease(body_size))
-        self._body.buffer.map(body_size or 0)
-        self._deadline: asyncio.Timeout | None = None
-        self._interruption: Exception | None = None
-
-    @asynccontextmanager
-    async def within(self, seconds: float) -> AsyncIterator[None]:
-        """What runs in here is stopped by the deadline, or by `interrupt`."""
-        try:
-            async with asyncio.timeout(seconds) as self._deadline:
-                yield
-        except TimeoutError:
-            detail = f"the call was not done within its deadline of {seconds:g} s"
-            raise self._interruption or Problem(Code.DEADLINE_EXCEEDED, detail, "timeout") from None
-        finally:
-            self._deadline = self._interruption = None
-
-    def interrupt(self, reason: Exception) -> None:
-        """Brings the deadline forward to now, with another error."""
-        if self._deadline is not None and not self._deadline.expired():
-            self._interruption = reason
-            self._deadline.reschedule(0)
-
-    async def upload(self, chunks: AsyncIterator[bytes]) -> None:
-        """Memory is taken as bytes arrive, so a claimed length alone ties up none."""
-        body = self._body
-        async for chunk in chunks:
-            start = body.size
-            self._service.check_body_size(start + len(chunk))
-            body.resize(start + len(chunk))
-            body.view()[start:] = chunk
-
-    async def answer(self) -> Reply:
-        service, order, body = self._service, self._order, self._body
+    async def answer(self, lease: Lease) -> Reply:
         started = time.perf_counter()
-        outline = await _off_the_loop(
-            body, lambda view: request.outline(view, order.selection, service.limits)
-        )
-        plan = None
-        if outline.specs is not None:
-            plan, _ = check(order, outline.format, outline.specs, service.limits)
-        planned = None if plan is None else plan.results
-        order = order._replace(device=service.devices.choose(order.device, plan, outline.specs))
-        decode = time.perf_counter() - started
-        if order.dry_run and planned is not None:
-            return Reply(Format.JSON, [_described(planned)], order.device, Timing(decode))
+        body = await self.mover.outlined(lease, self.order.selection)
+        self._decode = time.perf_counter() - started
+        if not any(item_of(name)[0] for name in (*(body.outline.specs or ()), *self.residents)):
+            return await self._plain(body)
+        return await self._batch(*await self.mover.unpacked(body))
 
-        space = self._reply_space(planned)
-        results, queue, compute = await service.devices.pool_of(order.device).run(
-            Task(self._caller, order, outline), body, space
+    async def commit(self) -> None:
+        """Once nothing else can fail."""
+        if self._kept:
+            named = {self.order.keep[result]: each for result, each in self._kept.items()}
+            await self._names.keep(self._owner, named, self.order.ttl)
+
+    async def plans(self, items: Mapping[str, Specs]) -> dict[str, Plan]:
+        def plan_each() -> dict[str, Plan]:
+            plans = {}
+            for item, specs in items.items():
+                with naming_item(item):
+                    plans[item] = checked_plan(self.order, specs, self.mover.limits)
+            return plans
+
+        target, started = self.order.call.target, time.perf_counter()
+        steps = len(target.nodes) if isinstance(target, Graph) else 1
+        plans = await off_the_loop(plan_each, len(items) * steps * _BYTES_FOR_A_STEP)
+        self._decode += time.perf_counter() - started
+        return plans
+
+    def device_for_items(self, largest: Plan | None) -> str:
+        """`cuda` stands for all GPUs, which can share the items if no input lies on one."""
+        device = self._devices.choose(self.order.device, self.residents, largest)
+        free = self.order.device in ("auto", "cuda") and device != "cpu"
+        return "cuda" if free and not any(each.gpu for each in self.residents.values()) else device
+
+    async def _plain(self, body: Body) -> Reply:
+        order, plan = self.order, None
+        if body.outline.specs is not None:
+            specs = joined(body.outline.specs, _specs(self.residents))
+            plan = (await self.plans({"": specs}))[""]
+            reply_format(order, body.outline.format, plan)
+        device = self._devices.choose(order.device, self.residents, plan)
+        if order.dry_run and plan is not None:
+            return self._reply(Format.JSON, [_described(plan.results)], device)
+
+        self._devices.pool_of(device).check_room(self._owner)
+        await self.mover.bring_to_host(self.residents, but=device)
+        keeps = self._room_to_keep(plan, device)
+        parts = body.parts
+        inputs: dict[str, Placed] = {**(parts or {}), **self.residents}
+        work = Compute(
+            order._replace(device=device),
+            body.outline.format,
+            {name: tensor.ref for name, tensor in inputs.items()},
+            body.packed if parts is None else None,
+            {name: Keep(k.number, k.ref.lease) for name, k in keeps.items()},
         )
-        timing = Timing(decode, queue, compute)
+        space = self._admission.lease(None if plan is None else _room_for(plan.returned))
+        reads = [*inputs.values(), *([body.whole] if parts is None else [])]
+        completed = await self.mover.run(device, work, space, reads, keeps.values())
+        results: Results | Unpacked = completed.outcome
+        if isinstance(results, Unpacked):
+            return await self._batch(results.format, parts_of(results, space))
         if order.dry_run:
-            return Reply(Format.JSON, [_described(results.specs)], order.device, timing)
+            return self._reply(Format.JSON, [_described(results.specs)], device)
+
+        for name, kept in keeps.items():
+            kept.spec = results.specs[name]
+            if kept.part is None:
+                kept.worker = completed.worker
+            elif kept.lease is not None:
+                kept.part = kept.part._replace(spec=kept.spec)
+                kept.lease.detach()
+        self._kept = keeps
+        if results.format is None:
+            return self._reply(None, [], device)
+        if results.text is not None:
+            return self._reply(results.format, [space.view()[results.text]], device)
+        return await self._framed(results.format, _placed("", results, space), device)
+
+    def _room_to_keep(self, plan: Plan | None, device: str) -> dict[str, Resident]:
+        """On the CPU each is computed straight into a buffer of its own."""
+        if self.order.dry_run or not self.order.keep:
+            return {}
+        specs = {name: plan.results[name] for name in self.order.keep} if plan else {}
+        sizes = {name: spec.nbytes for name, spec in specs.items() if not spec.open_axes}
+        names = {kept: sizes.get(result, 0) for result, kept in self.order.keep.items()}
+        self._names.check_room_to_keep(self._owner, names)
+        keeps = {}
+        for name in self.order.keep:
+            spec, part = specs.get(name, UNKNOWN), None
+            if self._devices.pool_of(device).device == "cpu":
+                part = Part(spec, 0, self._admission.lease(sizes.get(name), snug=True).hold())
+            keeps[name] = self._admission.own(Resident(spec, part))
+        return keeps
+
+    async def _batch(self, body_format: Format, parts: Mapping[str, Part]) -> Reply:
+        order = self.order
+        refuse_keep(order, "a batch")
+        items = items_of(joined(dict[str, Placed](parts), self.residents))
+        plans = await self.plans({item: _specs(tensors) for item, tensors in items.items()})
+        planned = {in_item(i, n): s for i, plan in plans.items() for n, s in plan.results.items()}
+        chosen = order.wish.settle(body_format, planned, shares_rows=False)
+        device = self.device_for_items(plans[largest_of(items)])
+        lanes = self._devices.lanes(device)[: len(items)]
+        if order.dry_run:
+            return self._reply(Format.JSON, [_described(planned)], lanes[0])
+
+        size = sum(spec.nbytes for spec in planned.values())
+        Memory(self.mover.limits.max_call_bytes).require(size, what="the results of all items")
+        self._admission.allowance.check(size)
+        self._devices.pool_of(lanes[0]).check_room(self._owner)
+        await self.mover.bring_to_host(self.residents, but=device)
+        chunks, done = Chunks(items, items, len(lanes)), dict[str, dict[str, Part]]()
+        await side_by_side(self._lane(lane, chunks, done) for lane in lanes)
+        tensors = {name: part for item in items for name, part in done[item].items()}
+        return await self._framed(chosen, tensors, lanes[0])
+
+    async def _lane(self, device: str, chunks: Chunks, done: dict[str, dict[str, Part]]) -> None:
+        order, space = self.order._replace(device=device), self._admission.lease(None)
+        while chunk := chunks.take():
+            work, reads = chunks.work(order, chunk)
+            completed = await self.mover.run(device, work, space, reads, reply_start=space.size)
+            for item, outcome in zip(chunk, completed.outcome, strict=False):
+                if isinstance(outcome, Problem):
+                    raise of_item(item, outcome)
+                done[item] = _placed(item, outcome, space)
+            chunks.settle(chunk, len(completed.outcome))
+
+    async def _framed(self, chosen: Format, tensors: Mapping[str, Part], device: str) -> Reply:
         started = time.perf_counter()
-        pieces = await _off_the_loop(space, lambda view: _framed(results, view))
-        return Reply(
-            results.format,
-            pieces,
-            order.device,
-            timing._replace(encode=time.perf_counter() - started),
-        )
+        pieces = await self.mover.framed(chosen, tensors)
+        self._encode = time.perf_counter() - started
+        return self._reply(chosen, pieces, device)
 
-    def _reply_space(self, planned: Specs | None) -> Lease:
-        size = sum(spec.nbytes + -spec.nbytes % ALIGNMENT for spec in (planned or {}).values())
-        known = planned is not None and not any(spec.open_axes for spec in planned.values())
-        space = self._leases.enter_context(
-            self._service.buffers.lease(max(size - ALIGNMENT, 0) if known else None)
-        )
-        space.resize(size)
-        return space
+    def _reply(self, chosen: Format | None, pieces: list[Piece], device: str) -> Reply:
+        mover = self.mover
+        timing = Timing(self._decode, mover.queue_seconds, mover.compute_seconds, self._encode)
+        return Reply(chosen, pieces, device, timing)
 
 
-async def _off_the_loop(lease: Lease, work: Callable[[memoryview], Outcome]) -> Outcome:
-    """A thread cannot be stopped, so it holds the buffer even if the call is given up."""
-    view = lease.view()
-    if lease.size <= _INLINE_BYTES:
-        return work(view)
+def refuse_keep(order: Order, where: str) -> None:
+    if order.keep:
+        detail = f"keep cannot be used in {where}; make a plain call for what is to be kept"
+        raise Problem(Code.INVALID_PARAMETER, detail, "keep")
 
-    def finished(future: "asyncio.Future[Outcome]") -> None:
-        lease.release()
-        future.exception()
 
-    future = asyncio.get_running_loop().run_in_executor(None, work, view)
-    lease.hold()
-    future.add_done_callback(finished)
-    return await asyncio.shield(future)
+def largest_of(items: Items) -> str:
+    return max(items, key=lambda item: sum(tensor.spec.nbytes for tensor in items[item].values()))
+
+
+def _specs(tensors: Mapping[str, Placed]) -> Specs:
+    return {name: tensor.spec for name, tensor in tensors.items()}
+
+
+def _placed(item: str, results: Results, space: Lease) -> dict[str, Part]:
+    return {
+        in_item(item, name): Part(results.specs[name], offset, space)
+        for name, offset in results.offsets.items()
+    }
+
+
+def _room_for(results: Specs) -> int | None:
+    if any(spec.open_axes for spec in results.values()):
+        return None
+    *others, last = [0, *(spec.nbytes for spec in results.values())]
+    return sum(size + -size % ALIGNMENT for size in others) + last
 
 
 def _described(specs: Specs) -> bytes:
-    return json.dumps(
-        {name: TensorDescription.of(s).model_dump() for name, s in specs.items()}
-    ).encode()
-
-
-def _framed(results: Results, space: memoryview) -> list[Piece]:
-    if results.text is not None:
-        return [space[results.text]]
-    tensors = {
-        name: np.ndarray(spec.shape, spec.dtype, space[results.offsets[name] :])
-        for name, spec in results.specs.items()
-    }
-    return replies.write(results.format, tensors)
+    described = {name: TensorDescription.of(spec).model_dump() for name, spec in specs.items()}
+    return json.dumps(described).encode()

@@ -1,19 +1,23 @@
 """This server's devices, their pools, and which of them gets a call."""
 
 import asyncio
+from collections.abc import Collection, Mapping
 
 from app.engine import Plan
 from app.errors import Code, Problem, excerpt
 from app.kernels import DEVICES
 from app.kernels.cuda.driver import Gpus
-from app.ops.record import Specs
 from app.pool.local import LocalPool
+from app.pool.placement import Resident
+from app.pool.process import LedgerSlot
+from app.pool.shared import SharedBuffer, anonymous_file
 from app.settings import Settings, machine_cores
 
 # Assumed and never measured while serving: the choice must not follow the load, or the same call
-# would not always give the same bits. The rate is about that of one thread copying memory.
+# would not always give the same bits. The first rate is about that of one thread copying memory.
 _BYTES_TO_A_GPU_A_SECOND = 8e9
-_SECONDS_TO_REACH_A_GPU = 3e-4
+_BYTES_THROUGH_THE_CPU_A_SECOND = 20e9
+_SECONDS_FOR_A_STEP_ON_A_GPU = 3e-4
 
 
 class Devices:
@@ -21,8 +25,13 @@ class Devices:
         self._obstacle = gpus.obstacle
         self._cores = machine_cores()
         self._gpus = [f"cuda:{number}" for number in range(gpus.usable)]
-        self.pools = {"cpu": LocalPool(settings, "cpu", settings.workers)}
-        self.pools |= {gpu: LocalPool(settings, gpu, 1) for gpu in self._gpus}
+        page, count = SharedBuffer(anonymous_file()), settings.workers + gpus.usable
+        page.integers(count)
+        slots = [LedgerSlot(page, slot, count) for slot in range(count)]
+        self.pools = {"cpu": LocalPool(settings, "cpu", slots[gpus.usable :])}
+        self.pools |= {
+            gpu: LocalPool(settings, gpu, [slots[n]]) for n, gpu in enumerate(self._gpus)
+        }
 
     def start(self) -> None:
         for pool in self.pools.values():
@@ -38,31 +47,59 @@ class Devices:
     def pool_of(self, device: str) -> LocalPool:
         return self.pools["cpu" if device in DEVICES else device]
 
-    def check_room(self, wish: str) -> None:
+    def check_room(self, owner: str, wish: str, residents: Mapping[str, Resident]) -> None:
         """Before the body is read. Where `auto` has a choice, only the body can tell."""
         if wish != "auto" or not self._gpus:
-            self.pool_of(self.choose(wish)).check_room()
+            self.pool_of(self.choose(wish, residents)).check_room(owner)
 
-    def choose(self, wish: str, plan: Plan | None = None, inputs: Specs | None = None) -> str:
+    def choose(self, wish: str, residents: Mapping[str, Resident], plan: Plan | None = None) -> str:
+        usable = [gpu for gpu in self._gpus if not self.pools[gpu].broken]
         if wish == "auto":
-            usable = [gpu for gpu in self._gpus if not self.pools[gpu].broken]
-            worth_it = usable and plan and inputs and self._gpu_is_faster(plan, inputs)
-            return min(usable, key=self._load) if worth_it else "cpu"
-        if wish == "cuda" and self._gpus:
-            return min(self._gpus, key=self._load)
-        if wish in (*DEVICES, *self._gpus):
+            there = any(resident.gpu for resident in residents.values())
+            if not (usable and (there or (plan and self._gpu_is_faster(plan, residents)))):
+                return "cpu"
+        elif wish in (*DEVICES, *self._gpus):
             return wish
-        reason = self._obstacle or f"this server's GPUs are {', '.join(self._gpus)}"
-        raise Problem(Code.DEVICE_UNAVAILABLE, f"device is {excerpt(wish)}, but {reason}", "device")
+        elif wish != "cuda" or not self._gpus:
+            reason = self._obstacle or f"this server's GPUs are {', '.join(self._gpus)}"
+            detail = f"device is {excerpt(wish)}, but {reason}"
+            raise Problem(Code.DEVICE_UNAVAILABLE, detail, "device")
+        return min(usable or self._gpus, key=lambda gpu: self._cost(gpu, residents.values()))
 
-    def _load(self, gpu: str) -> tuple[bool, int]:
+    def lanes(self, device: str) -> list[str]:
+        """A device for each worker that items for `device` can be spread over."""
+        if device == "cuda":
+            first = self.choose(device, {})
+            return [gpu for gpu in self._gpus if not self.pools[gpu].broken] or [first]
+        return [device] * self.pool_of(self.choose(device, {})).size
+
+    def _cost(self, gpu: str, residents: Collection[Resident]) -> tuple[int, ...]:
+        """Tensors computed there count most, then its load, then the copies that it has."""
         pool = self.pools[gpu]
-        return not pool.live, pool.busy + pool.waiting
+        at_home = sum(each.spec.nbytes + 1 for each in residents if each.gpu == gpu)
+        copied = sum(
+            each.spec.nbytes
+            for each in residents
+            if any(worker.device == gpu and not worker.ended for worker in each.seen_by)
+        )
+        return -at_home, not pool.live, pool.busy + pool.waiting, -copied
 
-    def _gpu_is_faster(self, plan: Plan, inputs: Specs) -> bool:
-        """An op that only streams through memory is done on the CPU before its copies would be."""
-        if plan.op.arithmetic is None:
-            return False
-        on_cpu = plan.op.arithmetic(inputs, plan.params) * len(plan.results) / self._cores
-        moved = sum(spec.nbytes for spec in (*inputs.values(), *plan.results.values()))
-        return on_cpu > _SECONDS_TO_REACH_A_GPU + moved / _BYTES_TO_A_GPU_A_SECOND
+    def _gpu_is_faster(self, plan: Plan, residents: Collection[str]) -> bool:
+        """Residents and kept results stay on a GPU, so only the rest counts as copied."""
+        on_cpu = 0.0
+        for step in plan.instructions:
+            slots = [slot for slot in (*step.reads, *step.results.values()) if slot in plan.specs]
+            seconds = sum(plan.specs[s].nbytes for s in slots) / _BYTES_THROUGH_THE_CPU_A_SECOND
+            inputs = {n: plan.specs[s] for n, s in step.inputs.items() if s in plan.specs}
+            if step.op.arithmetic and step.rule and all(i.name in inputs for i in step.op.inputs):
+                products = step.op.arithmetic(inputs, step.params) * len(step.results)
+                seconds = max(seconds, products / self._cores)
+            on_cpu += seconds
+        sent = [
+            spec
+            for slot, spec in plan.specs.items()
+            if not slot.step and slot.name not in residents
+        ]
+        moved = sum(spec.nbytes for spec in (*sent, *plan.returned.values()))
+        on_gpu = _SECONDS_FOR_A_STEP_ON_A_GPU * len(plan.instructions)
+        return on_cpu > on_gpu + moved / _BYTES_TO_A_GPU_A_SECOND

@@ -18,6 +18,49 @@ _MIGRATIONS = (
     );
     CREATE UNIQUE INDEX one_live_key_each ON keys (owner) WHERE revoked IS NULL;
     """,
+    """
+    -- A row with no file stands for a kept tensor, so that its loss can be told.
+    CREATE TABLE tensors (
+        owner TEXT NOT NULL,
+        name TEXT NOT NULL,
+        file TEXT,
+        offset INTEGER,
+        spec TEXT,
+        shared INTEGER NOT NULL,
+        ttl REAL,
+        PRIMARY KEY (owner, name)
+    );
+    CREATE TABLE programs (
+        owner TEXT NOT NULL,
+        name TEXT NOT NULL,
+        source TEXT NOT NULL,
+        PRIMARY KEY (owner, name)
+    );
+    CREATE TABLE jobs (
+        id TEXT PRIMARY KEY,
+        owner TEXT NOT NULL,
+        key TEXT NOT NULL,
+        idempotency_key TEXT,
+        request TEXT NOT NULL,
+        items INTEGER NOT NULL,
+        input_bytes INTEGER NOT NULL,
+        created REAL NOT NULL,
+        state TEXT NOT NULL,
+        ended REAL
+    );
+    CREATE TABLE job_items (
+        job TEXT NOT NULL,
+        item TEXT NOT NULL,
+        results TEXT,
+        results_end INTEGER NOT NULL,
+        problem TEXT,
+        PRIMARY KEY (job, item)
+    ) WITHOUT ROWID;
+    CREATE TABLE user_limits (
+        owner TEXT PRIMARY KEY,
+        limits TEXT NOT NULL
+    );
+    """,
 )
 FORMAT_VERSION = len(_MIGRATIONS)
 
@@ -30,7 +73,7 @@ def connect(state_dir: Path) -> sqlite3.Connection:
             fcntl.flock(lock, fcntl.LOCK_EX)
             path = state_dir / "gradwire.db"
             path.touch(mode=0o600)
-            database = sqlite3.connect(path, isolation_level=None)
+            database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             _migrate(database, state_dir)
     except (OSError, sqlite3.Error) as error:
         raise SetupError(f"the state folder {state_dir} cannot be used: {error}") from None

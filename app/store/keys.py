@@ -15,6 +15,8 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}")
 class User(NamedTuple):
     name: str
     admin: bool
+    # The digest of the key, by which its revocation finds the work that it started.
+    key: str = ""
 
 
 # Whoever reaches a server that has no keys. No key can have this name.
@@ -80,4 +82,12 @@ class Keys:
         rows = self._database.execute(
             "SELECT owner, admin FROM keys WHERE digest = ? AND revoked IS NULL", (_digest(key),)
         ).fetchall()
-        return User(rows[0][0], bool(rows[0][1])) if rows else None
+        return User(rows[0][0], bool(rows[0][1]), _digest(key).hex()) if rows else None
+
+    def revoked(self) -> set[str]:
+        rows = self._database.execute("SELECT digest FROM keys WHERE revoked IS NOT NULL")
+        return {digest.hex() for (digest,) in rows}
+
+    def first_admin(self) -> str | None:
+        rows = self._database.execute("SELECT owner FROM keys WHERE admin ORDER BY rowid LIMIT 1")
+        return next((owner for (owner,) in rows.fetchall()), None)

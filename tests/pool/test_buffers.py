@@ -3,13 +3,17 @@ import os
 import pytest
 
 from app.errors import Code, Problem
-from app.pool.buffers import BufferStock
+from app.pool.buffers import BufferStock, Lease
 
 MIB = 1 << 20
 
 
+def leased(stock, size, snug=False):
+    return Lease(stock, stock.allowance, size, snug)
+
+
 def used(stock, size):
-    with stock.lease(size) as lease:
+    with leased(stock, size) as lease:
         lease.resize(size)
         lease.view()[-1] = 1
         return lease.buffer
@@ -23,22 +27,29 @@ def test_the_smallest_buffer_that_fits_is_reused():
     assert used(stock, 2 * MIB) is large
 
 
+def test_a_small_tensor_that_is_kept_does_not_tie_up_a_large_buffer():
+    stock = BufferStock(100 * MIB)
+    large = used(stock, 8 * MIB)
+    assert leased(stock, MIB, snug=True).buffer is not large
+    assert leased(stock, 7 * MIB, snug=True).buffer is large
+
+
 def test_a_buffer_returns_only_with_its_last_holder():
     stock = BufferStock(100 * MIB)
-    with stock.lease(0) as lease:
-        held = lease.hold()
-    assert stock.lease(0).buffer is not held.buffer
+    with leased(stock, 0) as lease:
+        held, buffer = lease.hold(), lease.buffer
+    assert leased(stock, 0).buffer is not buffer
     held.release()
-    assert stock.lease(0).buffer is held.buffer
+    assert leased(stock, 0).buffer is buffer
 
 
 def test_idle_buffers_make_way_and_leased_ones_do_not():
     stock = BufferStock(10 * MIB)
     idle = used(stock, 4 * MIB)
-    stock.lease(8 * MIB).resize(8 * MIB)
+    leased(stock, 8 * MIB).resize(8 * MIB)
     assert idle.discarded
     with pytest.raises(Problem) as refusal:
-        stock.lease(4 * MIB).resize(4 * MIB)
+        leased(stock, 4 * MIB).resize(4 * MIB)
     assert refusal.value.code == Code.MEMORY_FULL
 
 

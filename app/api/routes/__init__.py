@@ -1,0 +1,55 @@
+"""The FastAPI application."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+
+import app as package
+from app.api import openapi
+from app.api.access import DOCS_ASSETS, Gate
+from app.api.front import Front
+from app.api.metrics import Metrics
+from app.api.problems import response_for
+from app.api.routes import calls, jobs, programs, server, tensors, users
+from app.errors import Code, Problem, excerpt
+from app.ops import OPS
+from app.schemas.calls import inputs_model
+from app.schemas.query import query_model
+from app.service.service import Service
+
+
+def create_app(service: Service | None) -> FastAPI:
+    """With no service the application serves only to describe itself."""
+    api: FastAPI = FastAPIOffline(
+        title="gradwire",
+        version=package.__version__,
+        description=openapi.INTRODUCTION,
+        static_url=DOCS_ASSETS,
+        redoc_url=None,
+        responses=openapi.PROBLEM_RESPONSES,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    if service is not None:
+        api.state.service, api.state.metrics = service, Metrics(service)
+        api.add_middleware(Front, gate=Gate(service.keys), service=service)
+    for name in OPS:
+        query_model(name)
+        inputs_model(name)
+    # Calls first, as routes are tried in order.
+    calls.add_routes(api)
+    for family in (tensors, programs, jobs, users, server):
+        api.include_router(family.router)
+    api.exception_handler(HTTPException)(_no_route)
+    openapi.add_calls(api)
+    return api
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    path = excerpt(request.scope["path"])
+    if error.status_code != 405:
+        return response_for(Problem(Code.NOT_FOUND, f"there is no route {path}; see /docs"))
+    response = response_for(
+        Problem(Code.METHOD_NOT_ALLOWED, f"{path} does not take {request.method}")
+    )
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,108 @@
+"""Following, fetching and stopping jobs. A call with `Prefer: respond-async` makes one."""
+
+import asyncio
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import islice
+
+from fastapi import APIRouter, Request, Response
+
+from app.api import problems
+from app.api.openapi import TENSORS_REPLY, taking
+from app.api.requests import accepted, query_of, require_admin, service_of, user_of
+from app.api.transfers import Transfer, Transferring
+from app.formats.reply import Wish
+from app.schemas.query import Strict
+from app.schemas.stored import MAX_WAIT, FetchQuery, JobDescription, JobList, ListQuery, WaitQuery
+from app.service.jobs import Job
+from app.service.service import Service
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+_ERRORS_IN_A_LIST = 10
+
+
+def described(service: Service, job: Job, most_errors: int | None = None) -> JobDescription:
+    row, errors = job.row, islice(job.errors.items(), most_errors)
+    return JobDescription(
+        id=row.id,
+        owner=row.owner,
+        name=job.request.name,
+        state=service.jobs.state_of(job),
+        items=row.items,
+        finished=job.finished,
+        failed=len(job.errors),
+        errors={item or "0": problems.described(problem) for item, problem in errors},
+        waiting_for=problems.described(job.obstacle) if job.obstacle else None,
+        bytes=job.bytes_held,
+        created=datetime.fromtimestamp(row.created, UTC),
+        expires=datetime.fromtimestamp(row.ended + service.jobs.retention, UTC)
+        if row.ended
+        else None,
+    )
+
+
+def _managed(request: Request, job_id: str) -> Job:
+    """An admin may follow and stop anyone's job, but not read its results."""
+    user = user_of(request)
+    return service_of(request).jobs.find(None if user.admin else user.name, job_id)
+
+
+@router.get("", openapi_extra=taking(ListQuery))
+async def list_jobs(request: Request) -> JobList:
+    """The oldest first."""
+    service, own = service_of(request), user_of(request).name
+    whose = query_of(request, ListQuery).owner
+    if whose not in (None, own):
+        require_admin(request, "list other users' jobs")
+    jobs = service.jobs.of(own if whose is None else None if whose == "*" else whose)
+    return JobList(jobs=[described(service, job, _ERRORS_IN_A_LIST) for job in jobs])
+
+
+@router.get("/{job_id}", openapi_extra=taking(WaitQuery))
+async def describe_job(request: Request, job_id: str) -> JobDescription:
+    service, job = service_of(request), _managed(request, job_id)
+    end = time.monotonic() + min(query_of(request, WaitQuery).wait, MAX_WAIT)
+    while not (job.over.is_set() or service.draining) and (left := end - time.monotonic()) > 0:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(job.over.wait(), min(left, 1))
+        if await request.is_disconnected():
+            break
+    return described(service, job)
+
+
+@router.get(
+    "/{job_id}/result",
+    response_class=Response,
+    responses=TENSORS_REPLY,
+    openapi_extra=taking(FetchQuery),
+)
+async def fetch_result(request: Request, job_id: str) -> Response:
+    """The tensors of the items that succeeded, by default in the format that the call asked for."""
+    jobs = service_of(request).jobs
+    wish = Wish(query_of(request, FetchQuery).format, accepted(request))
+
+    async def serve(transfer: Transfer) -> None:
+        job = jobs.find(user_of(request).name, job_id)
+        async with transfer.body():
+            reply = await jobs.result(job, wish, transfer.mover)
+        await transfer.send(reply)
+
+    return Transferring(request, serve)
+
+
+@router.post("/{job_id}/cancel")
+async def cancel_job(request: Request, job_id: str) -> JobDescription:
+    """Stop it, and keep the items that have finished. One that has ended stays as it is."""
+    query_of(request, Strict)
+    service, job = service_of(request), _managed(request, job_id)
+    await service.jobs.cancel(job)
+    return described(service, job)
+
+
+@router.delete("/{job_id}", status_code=204)
+async def delete_job(request: Request, job_id: str) -> None:
+    """Stop it and remove it."""
+    query_of(request, Strict)
+    await service_of(request).jobs.delete(_managed(request, job_id))

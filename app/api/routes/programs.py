@@ -1,0 +1,74 @@
+"""Storing programs. `calls.py` has the route that calls one."""
+
+from fastapi import APIRouter, Request, Response
+
+from app.api.openapi import json_body, taking
+from app.api.requests import query_of, service_of, user_of
+from app.api.transfers import Transfer, Transferring
+from app.errors import Code
+from app.schemas.names import check_name
+from app.schemas.programs import MAX_PROGRAM_BYTES, Program, ProgramSource
+from app.schemas.query import Strict
+from app.schemas.stored import ProgramList, ProgramSummary
+from app.service.programs import parsed
+from app.service.waiting import off_the_loop
+
+router = APIRouter(prefix="/v1/programs", tags=["programs"])
+
+_EXAMPLE = {
+    "inputs": ["x", "ids"],
+    "steps": [
+        {"name": "scaled", "op": "multiply", "inputs": {"a": "x", "b": "$scale"}},
+        {"name": "pooled", "op": "segment_reduce", "inputs": {"x": "scaled", "segment_ids": "ids"}},
+    ],
+    "outputs": {"out": "pooled"},
+}
+
+
+def _summary(program: Program) -> ProgramSummary:
+    source = program.source
+    return ProgramSummary(
+        name=program.name,
+        inputs=source.inputs,
+        outputs=list(source.outputs),
+        variables=list(program.variables),
+    )
+
+
+@router.get("")
+async def list_programs(request: Request) -> ProgramList:
+    query_of(request, Strict)
+    texts = sorted(service_of(request).programs.of(user_of(request).name).items())
+    return ProgramList(programs=await off_the_loop(lambda: [_summary(parsed(*t)) for t in texts]))
+
+
+@router.put(
+    "/{name}",
+    response_model=ProgramSummary,
+    openapi_extra=taking(Strict, json_body(ProgramSource, _EXAMPLE)),
+)
+async def store_program(request: Request, name: str) -> Response:
+    """Check a graph of ops, and store it on disk."""
+    query_of(request, Strict)
+    check_name(name, "a program")
+
+    async def serve(transfer: Transfer) -> None:
+        text = await transfer.small_body(MAX_PROGRAM_BYTES, Code.PROGRAM_TOO_LARGE)
+        program = await service_of(request).programs.put(user_of(request).name, name, text)
+        await transfer.send_json(_summary(program))
+
+    return Transferring(request, serve)
+
+
+@router.get("/{name}", response_model=ProgramSource)
+async def fetch_program(request: Request, name: str) -> Response:
+    query_of(request, Strict)
+    text = service_of(request).programs.text(user_of(request).name, name)
+    return Response(text, media_type="application/json")
+
+
+@router.delete("/{name}", status_code=204)
+async def delete_program(request: Request, name: str) -> None:
+    """Calls and jobs that are using it finish."""
+    query_of(request, Strict)
+    await service_of(request).programs.delete(user_of(request).name, name)

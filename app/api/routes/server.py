@@ -1,0 +1,84 @@
+"""What the server says of itself."""
+
+import dataclasses
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from app.api.protocol import LONGEST_HEAD
+from app.api.requests import service_of, user_of
+from app.api.routes.users import limits_of
+from app.formats.arrow.framing import MOST_BATCHES
+from app.formats.npz import LARGEST_DIRECTORY
+from app.ops import OPS, find_op
+from app.schemas.calls import MAX_BATCH_ITEMS
+from app.schemas.descriptions import LimitsDescription, OpDescription, OpList
+from app.schemas.programs import MAX_PROGRAM_BYTES, MAX_PROGRAM_STEPS
+from app.schemas.query import MAX_TIMEOUT
+from app.service.jobs.book import MAX_STORED_JOBS
+from app.service.programs import MAX_PROGRAMS
+from app.service.residents import MAX_TENSORS
+from app.tensors import MAX_RANK
+
+router = APIRouter(tags=["server"])
+
+_PUBLIC: dict[str, Any] = {"openapi_extra": {"security": []}}
+
+
+@router.get("/v1/ops")
+async def list_ops() -> OpList:
+    return OpList(ops=[OpDescription.of(op) for op in OPS.values()])
+
+
+@router.get("/v1/ops/{op}")
+async def describe_op(op: str) -> OpDescription:
+    return OpDescription.of(find_op(op))
+
+
+@router.get("/v1/limits")
+async def limits(request: Request) -> LimitsDescription:
+    service = service_of(request)
+    return LimitsDescription(
+        **dataclasses.asdict(service.limits),
+        max_unpacked_bytes=service.limits.max_body_bytes,
+        max_rank=MAX_RANK,
+        max_header_bytes=LONGEST_HEAD,
+        max_arrow_batches=MOST_BATCHES,
+        max_zip_directory_bytes=LARGEST_DIRECTORY,
+        max_timeout=MAX_TIMEOUT,
+        max_batch_items=MAX_BATCH_ITEMS,
+        max_program_steps=MAX_PROGRAM_STEPS,
+        max_program_bytes=MAX_PROGRAM_BYTES,
+        max_programs=MAX_PROGRAMS,
+        max_tensors=MAX_TENSORS,
+        max_stored_jobs=MAX_STORED_JOBS,
+        user=limits_of(service, user_of(request).name),
+    )
+
+
+@router.head("/healthz", include_in_schema=False)
+@router.get("/healthz", **_PUBLIC)
+async def health() -> dict[str, str]:
+    """200 while the server process answers, however busy its workers are."""
+    return {"status": "ok"}
+
+
+@router.head("/readyz", include_in_schema=False)
+@router.get("/readyz", **_PUBLIC)
+async def readiness(request: Request) -> dict[str, str]:
+    """200 once a worker can compute; 503 before that, and while the server drains."""
+    service_of(request).check_ready()
+    return {"status": "ready"}
+
+
+@router.get("/metrics", response_class=Response)
+async def prometheus_metrics(request: Request) -> Response:
+    registry = request.app.state.metrics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/", include_in_schema=False)
+async def home() -> Response:
+    return RedirectResponse("docs")

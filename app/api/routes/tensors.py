@@ -1,0 +1,174 @@
+"""Resident tensors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from app.api.openapi import TENSORS_BODY, TENSORS_REPLY, taking
+from app.api.requests import accepted, query_of, service_of, user_of
+from app.api.transfers import Transfer, Transferring
+from app.errors import Code, Problem, excerpt
+from app.formats.common import Selection
+from app.formats.reply import Format, Wish
+from app.pool.placement import Part
+from app.schemas.names import check_name
+from app.schemas.query import Strict
+from app.schemas.stored import (
+    FetchQuery,
+    ListQuery,
+    PersistQuery,
+    PostQuery,
+    PutQuery,
+    ResidentDescription,
+    ResidentList,
+)
+from app.service.moving import Reply
+from app.service.residents import Entry
+from app.tensors import name_of
+
+router = APIRouter(prefix="/v1/tensors", tags=["tensors"])
+
+
+def _described(reader: str, owner: str, name: str, entry: Entry) -> ResidentDescription:
+    assert entry.resident is not None
+    spec = entry.resident.spec
+    return ResidentDescription(
+        name=name if owner == reader else f"{owner}/{name}",
+        owner=owner,
+        dtype=name_of(spec.dtype),
+        shape=list(spec.shape),
+        bytes=spec.nbytes,
+        durable=entry.file is not None,
+        shared=entry.shared,
+        device=entry.resident.gpu or "cpu",
+        ttl=entry.ttl,
+    )
+
+
+@router.get("", openapi_extra=taking(ListQuery))
+async def list_tensors(request: Request) -> ResidentList:
+    """Of another user's, an admin sees all, and others those that are shared."""
+    user, residents = user_of(request), service_of(request).residents
+    whose = query_of(request, ListQuery).owner
+    owners = sorted(residents.owners) if whose == "*" else [user.name if whose is None else whose]
+    return ResidentList(
+        tensors=[
+            _described(user.name, owner, name, entry)
+            for owner in owners
+            for name, entry in residents.of(owner).items()
+            if owner == user.name or user.admin or entry.shared
+        ]
+    )
+
+
+def _storing(
+    request: Request,
+    query: PutQuery,
+    unnamed: str,
+    name_them: Callable[[Mapping[str, Part]], dict[str, Part]],
+    summarise: Callable[[list[ResidentDescription]], Any],
+) -> Response:
+    owner = user_of(request).name
+
+    async def serve(transfer: Transfer) -> None:
+        mover, selection = transfer.mover, Selection((unnamed,), None, columns=query.columns)
+        async with transfer.body() as body:
+            _, parts = await mover.unpacked(await mover.outlined(body, selection))
+        if not parts:
+            raise Problem(Code.MISSING_TENSOR, "the body holds no tensor")
+        residents = service_of(request).residents
+        stored = await residents.store(owner, name_them(parts), query.share, query.ttl)
+        await transfer.send_json(summarise([_described(owner, owner, *e) for e in stored.items()]))
+
+    return Transferring(request, serve)
+
+
+@router.post("", response_model=ResidentList, openapi_extra=taking(PostQuery, TENSORS_BODY))
+async def store_tensors(request: Request) -> Response:
+    """Store each tensor of the body under its name, on disk: all or none."""
+    query = query_of(request, PostQuery)
+
+    def prefixed(parts: Mapping[str, Part]) -> dict[str, Part]:
+        return {check_name(query.prefix + name, "a tensor"): part for name, part in parts.items()}
+
+    return _storing(request, query, "arr_0", prefixed, lambda all_: ResidentList(tensors=all_))
+
+
+@router.put(
+    "/{name:path}", response_model=ResidentDescription, openapi_extra=taking(PutQuery, TENSORS_BODY)
+)
+async def store_tensor(request: Request, name: str) -> Response:
+    """Store the body's one tensor, on disk."""
+    check_name(name, "a tensor")
+
+    def only(parts: Mapping[str, Part]) -> dict[str, Part]:
+        if len(parts) > 1:
+            detail = f"the body holds {excerpt(list(parts))}, but PUT stores one tensor: pick it "
+            raise Problem(Code.INVALID_VALUE, detail + "with columns=, or POST to /v1/tensors")
+        return dict.fromkeys([name], *parts.values())
+
+    return _storing(request, query_of(request, PutQuery), name, only, lambda all_: all_[0])
+
+
+@router.get(
+    "/{name:path}",
+    response_class=Response,
+    responses=TENSORS_REPLY,
+    openapi_extra=taking(FetchQuery),
+)
+async def fetch_tensor(request: Request, name: str) -> Response:
+    """As npy by default. One that another user shares is `owner/name`."""
+    wish = Wish(query_of(request, FetchQuery).format, accepted(request) or Format.NPY)
+
+    async def serve(transfer: Transfer) -> None:
+        mover, residents = transfer.mover, service_of(request).residents
+        resident = mover.admission.own(residents.pin(user_of(request).name, name))
+        tensors = {name.rpartition("/")[2]: resident}
+        specs = dict.fromkeys(tensors, resident.spec)
+        chosen = wish.settle(Format.NPY, specs, shares_rows=resident.spec.rank > 0)
+        async with transfer.body():
+            await mover.bring_to_host(tensors)
+            pieces = await mover.framed(chosen, tensors)
+        await transfer.send(Reply(chosen, pieces))
+
+    return Transferring(request, serve)
+
+
+@router.delete("/{name:path}", status_code=204)
+async def delete_tensor(request: Request, name: str) -> None:
+    """An admin may name anyone's, as `owner/name`. Calls that are using it finish."""
+    query_of(request, Strict)
+    user, residents = user_of(request), service_of(request).residents
+    owner, slash, own_name = name.rpartition("/")
+    if slash and owner != user.name and not user.admin:
+        residents.find(user.name, name)
+        raise Problem(Code.FORBIDDEN, f"{name} is shared for reading; only {owner} may delete it")
+    await residents.delete(owner if slash else user.name, own_name)
+
+
+@router.post(
+    "/{name:path}/persist", response_model=ResidentDescription, openapi_extra=taking(PersistQuery)
+)
+async def persist_tensor(request: Request, name: str) -> Response:
+    """Make a kept tensor durable, or with `as` make a durable copy of any that you can read."""
+    query, owner = query_of(request, PersistQuery), user_of(request).name
+    in_place = query.copy_name is None
+    target = name.removeprefix(f"{owner}/") if query.copy_name is None else query.copy_name
+
+    async def serve(transfer: Transfer) -> None:
+        mover, residents = transfer.mover, service_of(request).residents
+        entry = residents.find(owner, name)
+        if in_place and "/" in target:
+            raise Problem(Code.FORBIDDEN, f"{name} is not yours; make a copy with as=NAME")
+        check_name(target, "a tensor", "as")
+        shared = in_place and entry.shared if query.share is None else query.share
+        if not (in_place and entry.file and entry.shared == shared and entry.ttl is None):
+            tensors = {target: mover.admission.own(residents.pin(owner, name))}
+            async with transfer.body():
+                await mover.bring_to_host(tensors)
+            over = entry if in_place else None
+            entry = (await residents.store(owner, tensors, shared, None, over))[target]
+        await transfer.send_json(_described(owner, owner, target, entry))
+
+    return Transferring(request, serve)

@@ -1,0 +1,35 @@
+"""A counted limit, which may lie within a larger one."""
+
+from collections.abc import Callable
+
+from app.errors import Problem
+
+
+class Allowance:
+    def __init__(
+        self,
+        limit: int,
+        refusal: Callable[["Allowance", int], Problem],
+        within: "Allowance | None" = None,
+    ) -> None:
+        self.limit = limit
+        self.used = 0
+        self._refusal = refusal
+        self._within = within
+
+    def check(self, more: int) -> None:
+        if more > 0 and self.used + more > self.limit:
+            raise self._refusal(self, more)
+        if self._within is not None:
+            self._within.check(more)
+
+    def take(self, more: int) -> None:
+        """A negative amount gives back."""
+        self.check(more)
+        self.count(more)
+
+    def count(self, more: int) -> None:
+        """For what is there already, whatever the limit."""
+        self.used += more
+        if self._within is not None:
+            self._within.count(more)

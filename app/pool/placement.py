@@ -1,0 +1,103 @@
+"""Where a tensor lies, as the front process sees it."""
+
+import itertools
+import mmap
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from app.pool.buffers import Lease
+from app.pool.files import arrays_in_files
+from app.pool.messages import Ref
+from app.pool.process import WorkerProcess
+from app.tensors import Array, TensorSpec
+
+
+class Part(NamedTuple):
+    """A tensor in a shared buffer or in a file."""
+
+    spec: TensorSpec
+    offset: int
+    lease: Lease | None = None
+    file: Path | None = None
+
+    @property
+    def ref(self) -> Ref:
+        if self.lease is not None:
+            return Ref(self.spec, self.offset, self.lease.number)
+        return Ref(self.spec, self.offset, file=str(self.file))
+
+    def hold(self) -> None:
+        if self.lease is not None:
+            self.lease.hold()
+
+    def release(self) -> None:
+        if self.lease is not None:
+            self.lease.release()
+
+
+class Resident:
+    """A tensor that outlasts a call, and never changes. It ends when its last holder releases it.
+
+    It lies in `part`, which any worker can map, or on the GPU of `worker`, or in both.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(self, spec: TensorSpec, part: Part | None = None) -> None:
+        self.number = next(self._numbers)
+        self.spec = spec
+        self.part = part
+        self.worker: WorkerProcess | None = None
+        # Those that may have cached something of it.
+        self.seen_by: set[WorkerProcess] = set()
+        self.at_end: list[Callable[[], object]] = []
+        self._holders = 1
+
+    @property
+    def gpu(self) -> str | None:
+        """The GPU that computed it, for as long as it is there."""
+        return self.worker.device if self.worker and not self.worker.ended else None
+
+    @property
+    def lost(self) -> bool:
+        return self.part is None and self.gpu is None
+
+    @property
+    def lease(self) -> Lease | None:
+        return self.part.lease if self.part else None
+
+    @property
+    def ref(self) -> Ref:
+        return (self.part.ref if self.part else Ref(self.spec))._replace(resident=self.number)
+
+    def hold(self) -> None:
+        self._holders += 1
+
+    def release(self) -> None:
+        self._holders -= 1
+        if self._holders == 0:
+            for worker in self.seen_by:
+                worker.forget(self.number)
+            if self.part is not None:
+                self.part.release()
+            for action in self.at_end:
+                action()
+
+
+Placed = Part | Resident
+
+
+def arrays_of(tensors: Mapping[str, Placed]) -> dict[str, Array]:
+    """Views of tensors that are on the host. For a thread, as it waits for the disk."""
+    arrays = arrays_in_files({name: each.ref for name, each in tensors.items() if not each.lease})
+    for array in arrays.values():
+        # Or the event loop would wait for these pages as it sends them.
+        array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].any()
+    for name, each in tensors.items():
+        if each.lease is not None:
+            space = each.lease.view()[each.ref.offset :]
+            arrays[name] = np.ndarray(each.spec.shape, each.spec.dtype, space)
+    return {name: arrays[name] for name in tensors}

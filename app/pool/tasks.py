@@ -1,0 +1,100 @@
+"""What a pool is asked to do, and that task on its way."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from app.errors import Code, Problem
+from app.pool.buffers import Lease
+from app.pool.messages import Caller, Failure, Report, Work
+from app.pool.placement import Placed, Resident
+from app.pool.process import WorkerProcess
+
+
+class Task(NamedTuple):
+    caller: Caller
+    work: Work
+    reply: Lease
+    # All that `work` refers to.
+    reads: Collection[Placed] = ()
+    keeps: Collection[Resident] = ()
+    # The bytes of `reply` that earlier tasks have filled.
+    reply_start: int = 0
+    # The job that it belongs to, which has a share of its owner's time. All plain calls have one.
+    job: str = ""
+
+
+class Completed(NamedTuple):
+    # As the kind of work says.
+    outcome: Any
+    queue_seconds: float
+    compute_seconds: float
+    worker: WorkerProcess
+
+
+class WorkerDied(Problem):
+    """`item` is the place, among the task's items, of the one that was being computed."""
+
+    def __init__(self, detail: str, item: int) -> None:
+        super().__init__(Code.WORKER_DIED, detail)
+        self.item = item
+
+
+class Ticket:
+    """It holds the task's tensors for as long as a worker may touch them."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.future: asyncio.Future[Completed] = asyncio.get_running_loop().create_future()
+        self.worker: WorkerProcess | None = None
+        self.taken_up = self.closed = False
+        self.queued_at = self.handed_at = time.perf_counter()
+        self._written = [task.reply, *(each.lease for each in task.keeps if each.lease)]
+        self._held: list[Lease | Placed] = [task.reply, *task.reads, *task.keeps]
+        for each in self._held:
+            each.hold()
+
+    def hand_to(self, worker: WorkerProcess, threads: int) -> None:
+        task = self.task
+        leases = (*self._written, *(each.lease for each in task.reads if each.lease))
+        buffers = {lease: lease.buffer for lease in leases}
+        for each in self._held:
+            if isinstance(each, Resident):
+                each.seen_by.add(worker)
+        self.worker, self.handed_at = worker, time.perf_counter()
+        worker.assign(task.caller, task.work, threads, buffers, task.reply, task.reply_start)
+
+    def spoil(self) -> None:
+        """Its buffers may have grown past what was counted for them."""
+        for lease in self._written:
+            lease.buffer.spoiled = True
+
+    def deliver(self, report: Report) -> None:
+        assert self.worker is not None
+        for lease in self._written:
+            lease.buffer.committed = report.written[lease.number][1]
+        if isinstance(report.outcome, Failure):
+            self.close(report.outcome.problem)
+            return
+        try:
+            for lease in self._written:
+                lease.resize(report.written[lease.number][0])
+        except Problem as no_room:
+            # The data decided on larger results than the calls in flight leave room for.
+            self.spoil()
+            self.close(no_room)
+            return
+        queued = self.handed_at - self.queued_at
+        self.close(Completed(report.outcome, queued, report.seconds, self.worker))
+
+    def close(self, outcome: Completed | Problem | None) -> None:
+        self.worker, self.closed = None, True
+        for each in self._held:
+            each.release()
+        if self.future.done() or outcome is None:
+            return
+        if isinstance(outcome, Problem):
+            self.future.set_exception(outcome)
+        else:
+            self.future.set_result(outcome)

@@ -1,0 +1,108 @@
+"""What each user may take of the server, and has taken."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+
+from app.errors import Code, Problem, in_units
+from app.pool.allowance import Allowance
+from app.settings import GIB, Limits
+from app.store.keys import LOCAL_USER
+from app.store.users import LimitStore
+
+_UNBOUNDED = 1 << 53
+_JOBS = 1000
+
+
+@dataclass(frozen=True)
+class UserLimits:
+    max_calls: int
+    max_jobs: int
+    max_buffer_bytes: int
+    max_kept_bytes: int
+    max_storage_bytes: int
+
+
+def default_limits(owner: str, limits: Limits) -> UserLimits:
+    """Each leaves room for others, but for the one user of a server with no keys."""
+    if owner == LOCAL_USER.name:
+        shares = UserLimits(
+            limits.max_connections,
+            _JOBS,
+            limits.max_buffer_bytes,
+            limits.max_kept_bytes,
+            _UNBOUNDED,
+        )
+    else:
+        shares = UserLimits(
+            128, _JOBS, limits.max_buffer_bytes * 2 // 3, limits.max_kept_bytes // 2, 100 * GIB
+        )
+    given = {name: getattr(limits, f"user_{name}") for name in asdict(shares)}
+    return replace(shares, **{name: value for name, value in given.items() if value is not None})
+
+
+def _refusal(
+    code: Code, what: str, advice: str, spell: Callable[[int], str] = in_units
+) -> Callable[[Allowance, int], Problem]:
+    def refuse(allowance: Allowance, more: int) -> Problem:
+        detail = f"your {what} would come to {spell(allowance.used + more)}"
+        return Problem(code, f"{detail}, but your limit is {spell(allowance.limit)}; {advice}")
+
+    return refuse
+
+
+class Account:
+    def __init__(self, owner: str, limits: UserLimits, buffers: Allowance) -> None:
+        self.owner = owner
+        # Around each change of what the user has stored.
+        self.lock = asyncio.Lock()
+        retry, delete = "try again shortly", "delete some, or ask an admin for more"
+        self.calls = Allowance(0, _refusal(Code.QUEUE_FULL, "calls in flight", retry, str))
+        self.jobs = Allowance(0, _refusal(Code.QUEUE_FULL, "unfinished jobs", retry, str))
+        self.buffers = Allowance(
+            0, _refusal(Code.MEMORY_FULL, "bodies and replies in flight", retry), buffers
+        )
+        self.kept = Allowance(0, _refusal(Code.QUOTA_EXCEEDED, "kept tensors", delete))
+        self.storage = Allowance(
+            0, _refusal(Code.QUOTA_EXCEEDED, "stored tensors, programs and jobs", delete)
+        )
+        self.apply(limits)
+
+    def apply(self, limits: UserLimits) -> None:
+        self.limits = limits
+        self.calls.limit, self.jobs.limit = limits.max_calls, limits.max_jobs
+        self.buffers.limit, self.kept.limit = limits.max_buffer_bytes, limits.max_kept_bytes
+        self.storage.limit = limits.max_storage_bytes
+
+    def allowance_of_a_call(self) -> Allowance:
+        """A call that is too large alone must not be told to try again."""
+        advice = "split the call, or ask an admin for more"
+        refusal = _refusal(Code.RESULT_TOO_LARGE, "call's body and results", advice)
+        return Allowance(self.buffers.limit, refusal, self.buffers)
+
+
+class Accounts:
+    def __init__(self, limits: Limits, buffers: Allowance, store: LimitStore) -> None:
+        self._limits, self._buffers, self._store = limits, buffers, store
+        self._own_limits: dict[str, dict[str, int]] = {}
+        self._accounts: dict[str, Account] = {}
+
+    async def load(self) -> None:
+        self._own_limits = await self._store.load()
+
+    def __getitem__(self, owner: str) -> Account:
+        if owner not in self._accounts:
+            self._accounts[owner] = Account(owner, self._limits_of(owner), self._buffers)
+        return self._accounts[owner]
+
+    def _limits_of(self, owner: str) -> UserLimits:
+        return replace(default_limits(owner, self._limits), **self._own_limits.get(owner, {}))
+
+    async def set_limits(self, owner: str, changes: Mapping[str, int | None]) -> None:
+        """None brings back the default. What is stored already stays, even past a new limit."""
+        async with self[owner].lock:
+            merged = self._own_limits.get(owner, {}) | dict(changes)
+            own = {name: value for name, value in merged.items() if value is not None}
+            await self._store.set(owner, own)
+            self._own_limits[owner] = own
+            self[owner].apply(self._limits_of(owner))

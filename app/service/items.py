@@ -1,0 +1,52 @@
+"""Cutting the items of a batch or a job into chunks, each of which travels to a worker at once."""
+
+import asyncio
+from collections import deque
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from typing import Any
+
+from app.pool.messages import ComputeItems
+from app.pool.placement import Placed
+from app.schemas.calls import Order
+from app.tensors import pieces
+
+_FIRST_SIZE, _LARGEST_SIZE = 32, 256
+
+Items = Mapping[str, Mapping[str, Placed]]
+
+
+class Chunks:
+    """A worker does as many of a chunk as fit in its turn. The next size follows from that."""
+
+    def __init__(self, items: Items, pending: Iterable[str], lanes: int) -> None:
+        self._items, self._lanes = items, lanes
+        self._pending = deque(pending)
+        self._size = _FIRST_SIZE
+
+    def take(self) -> list[str]:
+        count = min(self._size, pieces(len(self._pending), self._lanes))
+        return [self._pending.popleft() for _ in range(count)]
+
+    def settle(self, chunk: Sequence[str], done: int) -> None:
+        """The first `done` are finished, and the rest wait again."""
+        self._size = min(2 * self._size, _LARGEST_SIZE) if done == len(chunk) else max(done, 1)
+        self.put_back(chunk[done:])
+
+    def put_back(self, items: Sequence[str]) -> None:
+        self._pending.extendleft(reversed(items))
+
+    def work(self, order: Order, chunk: Sequence[str]) -> tuple[ComputeItems, list[Placed]]:
+        """With all that it refers to."""
+        inputs = [self._items[item] for item in chunk]
+        refs = [{name: tensor.ref for name, tensor in each.items()} for each in inputs]
+        return ComputeItems(order, refs), [tensor for each in inputs for tensor in each.values()]
+
+
+async def side_by_side(lanes: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first failure stops the others, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for lane in lanes:
+                group.create_task(lane)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -1,0 +1,259 @@
+"""All jobs: making, resuming, ending and removing them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+
+from app.errors import Code, Problem, excerpt
+from app.formats.common import in_item
+from app.formats.reply import Format, Wish
+from app.pool.buffers import BufferStock, Lease
+from app.pool.placement import Part, Placed
+from app.schemas.calls import Callee, items_of, joined, reply_format
+from app.service.accounts import Accounts
+from app.service.calls import CallInFlight, largest_of
+from app.service.devices import Devices
+from app.service.jobs.job import Job, Request, State
+from app.service.jobs.run import PASSING, PAUSE_SECONDS, JobRun
+from app.service.moving import Mover, Reply
+from app.service.waiting import off_the_loop, on_disk, uninterrupted
+from app.store.jobs import JobRow, JobStore
+
+# Of each user. Beyond it, the oldest that have ended expire early.
+MAX_STORED_JOBS = 10_000
+
+_log = logging.getLogger(__name__)
+
+
+class Jobs:
+    def __init__(
+        self,
+        accounts: Accounts,
+        store: JobStore,
+        devices: Devices,
+        stock: BufferStock,
+        retention: float,
+    ) -> None:
+        self._accounts, self._store, self._devices, self._stock = accounts, store, devices, stock
+        self.retention = retention
+        # The oldest first, and by owner too.
+        self._jobs: dict[str, Job] = {}
+        self._by_owner: dict[str, dict[str, Job]] = {}
+        self._by_idempotency_key: dict[tuple[str, str], Job] = {}
+        self.unfinished: set[Job] = set()
+
+    async def load(self) -> None:
+        for row, progress, errors in await self._store.load():
+            self._enter(Job(row, *progress, errors))
+
+    def resume(self) -> None:
+        for job in self._jobs.values():
+            if job in self.unfinished:
+                self._start(job)
+
+    async def close(self) -> None:
+        """They stay as they are on disk, and go on at the next start."""
+        await asyncio.gather(*map(self._halt, list(self.unfinished)))
+
+    def of(self, owner: str | None) -> list[Job]:
+        """Everyone's for None."""
+        return list((self._jobs if owner is None else self._by_owner.get(owner, {})).values())
+
+    def find(self, owner: str | None, job_id: str) -> Job:
+        job = self._jobs.get(job_id)
+        if job is None or owner not in (None, job.row.owner):
+            detail = f"there is no job {excerpt(job_id)}; it may have expired"
+            raise Problem(Code.JOB_NOT_FOUND, detail)
+        return job
+
+    def made_before(self, owner: str, idempotency_key: str | None) -> Job | None:
+        return self._by_idempotency_key.get((owner, idempotency_key or ""))
+
+    def state_of(self, job: Job) -> State:
+        if job.row.ended is not None:
+            return job.row.state  # type: ignore[return-value]
+        pools = self._devices.pools.values()
+        return "running" if job.finished or any(p.runs(job.row.id) for p in pools) else "queued"
+
+    async def prepare(
+        self, call: CallInFlight, callee: Callee, query: Mapping[str, str], lease: Lease
+    ) -> tuple[Request, dict[str, Placed], int]:
+        """Checks what concerns the whole job. Gives its request, inputs and number of items."""
+        order, mover = call.order, call.mover
+        if (order.wish.named or order.wish.accepted) is Format.SCIPY:
+            detail = "a job's results cannot be a SciPy file; ask for npz, or make a plain call"
+            raise Problem(Code.INVALID_PARAMETER, detail, "format")
+        body_format, parts = await mover.unpacked(await mover.outlined(lease, order.selection))
+        inputs = joined(dict[str, Placed](parts), call.residents)
+        items = items_of(inputs)
+        largest, plan = largest_of(items), None
+        try:
+            specs = {name: tensor.spec for name, tensor in items[largest].items()}
+            plan = (await call.plans({largest: specs}))[largest]
+        except Problem:
+            # A bad item of a batch fails alone, when its turn comes.
+            if not largest:
+                raise
+        if plan is not None and not largest:
+            reply_format(order, body_format, plan)
+        device = call.device_for_items(plan)
+        await mover.bring_to_host(call.residents)
+        return Request.of(callee, query, order.wish, body_format, device), inputs, len(items)
+
+    async def add(
+        self, mover: Mover, prepared: tuple[Request, dict[str, Placed], int], key: str | None
+    ) -> Job:
+        """Returns once the job is on disk. `key` is its idempotency key."""
+        request, inputs, count = prepared
+        user, account = mover.admission.user, mover.admission.account
+        text = request.as_json()
+        size = len(text) + sum(tensor.spec.nbytes for tensor in inputs.values())
+        row = JobRow(
+            self._store.new_id(), user.name, user.key, key, text, count, size, time.time(), "queued"
+        )
+
+        def check_room() -> None:
+            account.jobs.check(1)
+            account.storage.check(size)
+
+        async def write_and_enter() -> Job:
+            check_room()
+            await on_disk(lambda: self._store.write_inputs(row.id, inputs))
+            try:
+                async with account.lock:
+                    if earlier := self.made_before(user.name, key):
+                        return earlier
+                    check_room()
+                    await self._store.add(row)
+                    self._start(job := self._enter(Job(row)))
+                    return job
+            finally:
+                if row.id not in self._jobs:
+                    await on_disk(lambda: self._store.remove_folder(row.id))
+
+        return await uninterrupted(write_and_enter())
+
+    def _enter(self, job: Job) -> Job:
+        row, account = job.row, self._accounts[job.row.owner]
+        self._jobs[row.id] = self._by_owner.setdefault(row.owner, {})[row.id] = job
+        if row.idempotency_key:
+            self._by_idempotency_key[row.owner, row.idempotency_key] = job
+        account.storage.count(job.bytes_held)
+        if row.ended is None:
+            account.jobs.count(1)
+            self.unfinished.add(job)
+        else:
+            job.over.set()
+        return job
+
+    def _leave(self, job: Job) -> None:
+        row, account = job.row, self._accounts[job.row.owner]
+        del self._jobs[row.id], self._by_owner[row.owner][row.id]
+        self._by_idempotency_key.pop((row.owner, row.idempotency_key or ""), None)
+        account.storage.count(-job.bytes_held)
+        account.jobs.count(-(job in self.unfinished))
+        self.unfinished.discard(job)
+
+    def _start(self, job: Job) -> None:
+        job.runner = asyncio.create_task(self._see_through(job))
+
+    async def _see_through(self, job: Job) -> None:
+        run = JobRun(job, self._store, self._accounts, self._devices, self._stock)
+        while True:
+            try:
+                try:
+                    await run.to_the_end()
+                except Problem as problem:
+                    if problem.code in PASSING:
+                        raise
+                    job.errors.setdefault("", problem)
+                succeeded = job.finished > len(job.errors)
+                await uninterrupted(self._end(job, "done" if succeeded else "failed"))
+                return
+            except Problem as problem:
+                job.obstacle = problem
+                await asyncio.sleep(PAUSE_SECONDS)
+            except Exception:
+                _log.exception("job %s met a fault; it is tried again", job.row.id)
+                job.obstacle = Problem(Code.INTERNAL_ERROR, "a fault; the server's log has it")
+                await asyncio.sleep(60 * PAUSE_SECONDS)
+
+    async def _end(self, job: Job, state: State) -> None:
+        async with job.lock:
+            if job not in self.unfinished:
+                return
+            row, now = job.row, time.time()
+            await self._store.end(row.id, state, now)
+            await on_disk(lambda: self._store.remove_inputs(row.id))
+            account = self._accounts[row.owner]
+            account.storage.count(-row.input_bytes)
+            account.jobs.count(-1)
+            row.state, row.ended, job.obstacle = state, now, None
+            self.unfinished.remove(job)
+            job.over.set()
+
+    @staticmethod
+    async def _halt(job: Job) -> None:
+        if job.runner is not None:
+            job.runner.cancel()
+            await asyncio.wait([job.runner])
+
+    async def cancel(self, job: Job) -> None:
+        async def halt_and_end() -> None:
+            await self._halt(job)
+            try:
+                await self._end(job, "cancelled")
+            finally:
+                if job in self.unfinished and job.runner is not None and job.runner.done():
+                    self._start(job)
+
+        await uninterrupted(halt_and_end())
+
+    async def delete(self, job: Job) -> None:
+        async def remove() -> None:
+            async with job.lock:
+                if job.row.id in self._jobs:
+                    await self._store.delete(job.row.id)
+                    self._leave(job)
+                    await on_disk(lambda: self._store.remove_folder(job.row.id))
+
+        await self.cancel(job)
+        await uninterrupted(remove())
+
+    async def sweep(self) -> None:
+        border = time.time() - self.retention
+        for jobs in list(self._by_owner.values()):
+            surplus = len(jobs) - MAX_STORED_JOBS
+            for place, job in enumerate([job for job in jobs.values() if job.row.ended]):
+                if place < surplus or (job.row.ended or 0) < border:
+                    await self.delete(job)
+
+    async def hand_over(self, owner: str, heir: str) -> None:
+        await self._store.hand_over(owner, heir)
+        for job in self.of(owner):
+            self._leave(job)
+            job.row.owner = heir
+            self._enter(job)
+
+    async def result(self, job: Job, wish: Wish, mover: Mover) -> Reply:
+        if job.row.ended is None:
+            detail = f"the job is {self.state_of(job)}, with {job.finished} of {job.row.items} "
+            detail += f"items finished; wait with GET /v1/jobs/{job.row.id}?wait=60"
+            raise Problem(Code.JOB_NOT_READY, detail)
+        stored = await self._store.stored_results(job.row.id)
+        if not stored and "" in job.errors:
+            raise Problem(*job.errors[""].args)
+
+        def locate() -> tuple[dict[str, Part], bool]:
+            tensors, shares_rows = dict[str, Part](), False
+            for item, text in stored:
+                parts, shares_rows = self._store.results_of(job.row.id, text)
+                tensors |= {in_item(item, name): part for name, part in parts.items()}
+            return tensors, shares_rows and stored[0][0] == ""
+
+        tensors, shares_rows = await off_the_loop(locate, 1024 * len(stored))
+        specs = {name: part.spec for name, part in tensors.items()}
+        wish = wish if any(wish) else job.request.wish
+        chosen = wish.settle(Format(job.request.body_format), specs, shares_rows)
+        return Reply(chosen, await mover.framed(chosen, tensors))

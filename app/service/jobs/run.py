@@ -1,0 +1,144 @@
+"""Computes the unfinished items of a job, and puts each chunk's outcome on disk."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from app.errors import Code, Problem
+from app.memory import ALIGNMENT
+from app.pool.buffers import BufferStock, Lease
+from app.pool.messages import Caller, Results
+from app.pool.placement import Placed, Resident
+from app.pool.tasks import Task, WorkerDied
+from app.schemas.calls import Order, items_of
+from app.service.accounts import Accounts
+from app.service.devices import Devices
+from app.service.items import Chunks, side_by_side
+from app.service.jobs.job import Job
+from app.service.waiting import off_the_loop, on_disk, uninterrupted
+from app.store.jobs import ItemResults, JobStore
+
+# These say nothing about the item, so it waits and is tried again.
+PASSING = (Code.STARTING, Code.DRAINING, Code.MEMORY_FULL, Code.DISK_FULL)
+PAUSE_SECONDS = 0.5
+_DEATHS_AN_ITEM_MAY_CAUSE = 2
+
+
+class JobRun:
+    def __init__(
+        self, job: Job, store: JobStore, accounts: Accounts, devices: Devices, stock: BufferStock
+    ) -> None:
+        self._job, self._store, self._accounts = job, store, accounts
+        self._devices, self._stock = devices, stock
+        self._deaths: Counter[str] = Counter()
+
+    async def to_the_end(self) -> None:
+        job = self._job
+        inputs = dict[str, Placed](await on_disk(lambda: self._store.read_inputs(job.row.id)))
+        with ExitStack() as held:
+            # As residents, the inputs that all items share are mapped, sent and sorted once.
+            for name in [name for name in inputs if "/" not in name]:
+                inputs[name] = Resident(inputs[name].spec, inputs[name])  # type: ignore[arg-type]
+                held.callback(inputs[name].release)
+            items = await off_the_loop(lambda: items_of(inputs), 1024 * len(inputs))
+            try:
+                order = job.request.order()
+                pending = await self._pending(items)
+                async with asyncio.timeout(
+                    order.timeout and job.row.created + order.timeout - time.time()
+                ):
+                    # One more than there are workers, so that writing to disk idles none.
+                    lanes = self._devices.lanes(order.device)
+                    lanes = [*lanes, lanes[0]][: len(pending)]
+                    chunks = Chunks(items, pending, max(len(lanes), 1))
+                    await side_by_side(self._lane(order._replace(device=d), chunks) for d in lanes)
+                return
+            except TimeoutError:
+                detail = f"the job was not done within its deadline of {order.timeout:g} s"
+                reason = Problem(Code.DEADLINE_EXCEEDED, detail, "timeout")
+            except Problem as problem:
+                reason = problem
+        await self._record(dict.fromkeys(await self._pending(items), reason), None)
+
+    async def _pending(self, items: Mapping[str, object]) -> list[str]:
+        finished = await self._store.finished_items(self._job.row.id)
+        return [item for item in items if item not in finished]
+
+    async def _lane(self, order: Order, chunks: Chunks) -> None:
+        while chunk := chunks.take():
+            try:
+                chunks.settle(chunk, await self._compute(order, chunks, chunk))
+                self._job.obstacle = None
+            except Problem as problem:
+                if problem.code not in PASSING:
+                    raise
+                self._job.obstacle = problem
+                chunks.put_back(chunk)
+                await asyncio.sleep(PAUSE_SECONDS)
+
+    async def _compute(self, order: Order, chunks: Chunks, chunk: list[str]) -> int:
+        """Gives the number of items, from the front, that are now finished. It may reorder them."""
+        row = self._job.row
+        work, reads = chunks.work(order, chunk)
+        allowance = self._accounts[row.owner].allowance_of_a_call()
+        with Lease(self._stock, allowance, None) as space:
+            task = Task(Caller(row.owner, f"job {row.id}"), work, space, reads, job=row.id)
+            try:
+                outcomes = (await self._devices.pool_of(order.device).run(task)).outcome
+                outcomes = _before_passing_faults(outcomes)
+                await self._record(dict(zip(chunk, outcomes, strict=False)), space)
+                return len(outcomes)
+            except WorkerDied as death:
+                chunk.insert(0, chunk.pop(death.item))
+                self._deaths[chunk[0]] += 1
+                if self._deaths[chunk[0]] < _DEATHS_AN_ITEM_MAY_CAUSE:
+                    return 0
+                reason = Problem(death.code, f"a worker died on this item twice: {death}")
+            except Problem as problem:
+                if problem.code in PASSING:
+                    raise
+                # It may be the fault of any, or of all together, so they are tried one by one.
+                if len(chunk) > 1:
+                    return 0
+                reason = problem
+        await self._record({chunk[0]: reason}, None)
+        return 1
+
+    async def _record(self, outcomes: Mapping[str, Results | Problem], space: Lease | None) -> None:
+        await uninterrupted(self._write(outcomes, space.view() if space else memoryview(b"")))
+
+    async def _write(self, outcomes: Mapping[str, Results | Problem], data: memoryview) -> None:
+        job = self._job
+        async with job.lock:
+            start = job.results_end + -job.results_end % ALIGNMENT
+            end = start + len(data) if data else job.results_end
+            self._accounts[job.row.owner].storage.check(end - job.results_end)
+            if data:
+                await on_disk(lambda: self._store.write_results(job.row.id, start, data))
+            stored = {
+                item: each if isinstance(each, Problem) else _moved(each, start)
+                for item, each in outcomes.items()
+            }
+            await self._store.finish_items(job.row.id, stored, end)
+            self._accounts[job.row.owner].storage.count(end - job.results_end)
+            job.results_end, job.finished = end, job.finished + len(outcomes)
+            for item, each in outcomes.items():
+                if isinstance(each, Problem):
+                    # A copy, whose traceback holds no buffers.
+                    job.errors[item] = Problem(each.code, each.detail, each.field)
+
+
+def _before_passing_faults(outcomes: Sequence[Results | Problem]) -> Sequence[Results | Problem]:
+    for place, outcome in enumerate(outcomes):
+        if isinstance(outcome, Problem) and outcome.code in PASSING:
+            if place == 0:
+                raise outcome
+            return outcomes[:place]
+    return outcomes
+
+
+def _moved(results: Results, start: int) -> ItemResults:
+    tensors = {name: (results.specs[name], start + at) for name, at in results.offsets.items()}
+    return ItemResults(tensors, results.shares_rows)

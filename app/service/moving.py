@@ -1,0 +1,136 @@
+"""Getting tensors out of a body, off a GPU, and into a reply."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from app.errors import Code, Problem
+from app.formats import reply as replies
+from app.formats import request
+from app.formats.common import Piece, Selection
+from app.formats.reply import Format
+from app.pool.buffers import Lease
+from app.pool.messages import Export, Packed, Render, Unpack, Unpacked, Work
+from app.pool.placement import Part, Placed, Resident, arrays_of
+from app.pool.tasks import Completed, Task
+from app.service.admission import Admission
+from app.service.devices import Devices
+from app.service.waiting import off_the_loop, on_disk
+from app.settings import Limits
+from app.tensors import INT64, TensorSpec
+
+# What framing one more tensor costs, in bytes that take as long.
+_BYTES_FOR_A_HEADER = 4096
+# Stands in for a spec that only a worker will find out.
+UNKNOWN = TensorSpec(INT64, (0,), open_axes=(0,))
+
+
+class Timing(NamedTuple):
+    """In seconds."""
+
+    decode: float = 0
+    queue: float = 0
+    compute: float = 0
+    encode: float = 0
+
+
+class Reply(NamedTuple):
+    """Its pieces are views, good until the request ends. With no format there is no body."""
+
+    format: Format | None
+    pieces: list[Piece]
+    device: str | None = None
+    timing: Timing | None = None
+
+
+class Body(NamedTuple):
+    lease: Lease
+    outline: request.Outline
+    selection: Selection
+
+    @property
+    def parts(self) -> dict[str, Part] | None:
+        """None if a worker has to unpack it."""
+        offsets, specs = request.offsets_in_place(self.outline), self.outline.specs
+        if offsets is None or specs is None:
+            return None
+        return {name: Part(specs[name], offset, self.lease) for name, offset in offsets.items()}
+
+    @property
+    def packed(self) -> Packed:
+        return Packed(self.lease.number, self.outline, self.selection)
+
+    @property
+    def whole(self) -> Part:
+        """For a task to hold the body by."""
+        return Part(UNKNOWN, 0, self.lease)
+
+
+def parts_of(unpacked: Unpacked, lease: Lease) -> dict[str, Part]:
+    return {name: Part(spec, offset, lease) for name, (spec, offset) in unpacked.tensors.items()}
+
+
+class Mover:
+    """For one request. It adds up the time that its tasks take."""
+
+    def __init__(self, admission: Admission, devices: Devices, limits: Limits) -> None:
+        self.admission, self.devices, self.limits = admission, devices, limits
+        self.queue_seconds = self.compute_seconds = 0.0
+
+    async def run(
+        self,
+        device: str,
+        work: Work,
+        reply: Lease,
+        reads: Iterable[Placed],
+        keeps: Iterable[Resident] = (),
+        reply_start: int = 0,
+    ) -> Completed:
+        task = Task(self.admission.caller, work, reply, list(reads), list(keeps), reply_start)
+        completed = await self.devices.pool_of(device).run(task)
+        self.queue_seconds = max(self.queue_seconds, completed.queue_seconds)
+        self.compute_seconds += completed.compute_seconds
+        return completed
+
+    async def outlined(self, lease: Lease, selection: Selection) -> Body:
+        view = lease.view() if lease.size else memoryview(b"")
+        outline = await off_the_loop(
+            lambda: request.outline(view, selection, self.limits), lease.size
+        )
+        return Body(lease, outline, selection)
+
+    async def unpacked(self, body: Body) -> tuple[Format, dict[str, Part]]:
+        if (parts := body.parts) is not None:
+            return body.outline.format, parts
+        space = self.admission.lease(None)
+        completed = await self.run("cpu", Unpack(body.packed), space, [body.whole])
+        return completed.outcome.format, parts_of(completed.outcome, space)
+
+    async def bring_to_host(
+        self, residents: Mapping[str, Resident], but: str | None = None
+    ) -> None:
+        """Copies those that are only on a GPU, unless it is `but`."""
+        for name, resident in residents.items():
+            if resident.lost:
+                raise Problem(Code.TENSOR_LOST, f"{name} was lost with its GPU's worker", name)
+            if resident.part is None and resident.gpu not in (None, but):
+                space = self.admission.lease(resident.spec.nbytes, snug=True)
+                await self.run(str(resident.gpu), Export(resident.ref), space, [resident])
+                # Another call may have done the same meanwhile.
+                if resident.part is None:
+                    resident.part = Part(resident.spec, 0, space.hold())
+                    space.detach()
+
+    async def framed(self, chosen: Format, tensors: Mapping[str, Placed]) -> list[Piece]:
+        """For tensors that are on the host."""
+        if replies.is_rendered(chosen):
+            space, refs = self.admission.lease(None), {n: t.ref for n, t in tensors.items()}
+            completed = await self.run("cpu", Render(chosen, refs), space, tensors.values())
+            return [space.view()[completed.outcome]]
+
+        def write() -> list[Piece]:
+            return replies.write(chosen, arrays_of(tensors))
+
+        if not all(tensor.lease for tensor in tensors.values()):
+            return await on_disk(write)
+        size = sum(tensor.spec.nbytes + _BYTES_FOR_A_HEADER for tensor in tensors.values())
+        return await off_the_loop(write, size)

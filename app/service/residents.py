@@ -1,0 +1,247 @@
+"""The names of resident tensors. A name's value is replaced whole, and a call keeps the old one."""
+
+import resource
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from app.errors import Code, Problem, excerpt, in_units
+from app.pool.allowance import Allowance
+from app.pool.placement import Part, Placed, Resident, arrays_of
+from app.service.accounts import Accounts
+from app.service.waiting import DISK_THREADS, on_disk, uninterrupted
+from app.store.tensors import TensorRow, TensorStore
+
+# Of each user.
+MAX_TENSORS = 10_000
+_SLOW_TO_REMOVE = 1 << 26
+
+Key = tuple[str, str]
+
+
+@dataclass(eq=False)
+class Entry:
+    # None once it is lost.
+    resident: Resident | None
+    shared: bool = False
+    ttl: float | None = None
+    used_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def file(self) -> Part | None:
+        part = self.resident.part if self.resident else None
+        return part if part and part.file else None
+
+    @property
+    def lost(self) -> bool:
+        return self.resident is None or self.resident.lost
+
+    @property
+    def expired(self) -> bool:
+        return self.ttl is not None and time.monotonic() > self.used_at + self.ttl
+
+    def bytes_held(self, durable: bool) -> int:
+        return self.resident.spec.nbytes if self.resident and bool(self.file) == durable else 0
+
+
+def _server_is_full(what: str, used: str, limit: str) -> Problem:
+    detail = f"the server's kept tensors would come to {used}, but it has {what} for {limit}"
+    return Problem(Code.QUOTA_EXCEEDED, f"{detail}; delete or persist some")
+
+
+class Residents:
+    def __init__(self, accounts: Accounts, store: TensorStore, max_kept_bytes: int) -> None:
+        self._accounts, self._store = accounts, store
+        self._entries: dict[str, dict[str, Entry]] = {}
+        # These count a kept value for as long as anything holds it, named or not.
+        self.kept_bytes = Allowance(
+            max_kept_bytes,
+            lambda a, more: _server_is_full("memory", in_units(a.used + more), in_units(a.limit)),
+        )
+        self._kept_count = Allowance(
+            resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4,
+            lambda a, more: _server_is_full("descriptors", str(a.used + more), str(a.limit)),
+        )
+
+    async def load(self) -> None:
+        for (owner, name), (file, shared, ttl) in (await self._store.load()).items():
+            entry = Entry(self._durable(file) if file else None, shared, ttl)
+            self._entries.setdefault(owner, {})[name] = entry
+            self._accounts[owner].storage.count(entry.bytes_held(durable=True))
+
+    def _durable(self, part: Part) -> Resident:
+        resident, remove = Resident(part.spec, part), partial(self._store.remove, part)
+        slow = part.spec.nbytes > _SLOW_TO_REMOVE
+        resident.at_end.append(partial(DISK_THREADS.submit, remove) if slow else remove)
+        return resident
+
+    @property
+    def owners(self) -> list[str]:
+        return [owner for owner, entries in self._entries.items() if entries]
+
+    def of(self, owner: str) -> dict[str, Entry]:
+        """Those that can be used."""
+        entries = sorted(self._entries.get(owner, {}).items(), key=lambda pair: pair[0])
+        return {name: entry for name, entry in entries if not (entry.lost or entry.expired)}
+
+    def find(self, reader: str, path: str, field: str | None = None) -> Entry:
+        """`path` is a name of the reader's own, or `owner/name`. This counts as a use."""
+        owner, slash, name = path.rpartition("/")
+        owner = owner if slash else reader
+        entry = self._entries.get(owner, {}).get(name)
+        if entry is None or entry.expired or not (owner == reader or entry.shared):
+            detail = f"there is no tensor {excerpt(path)}; GET /v1/tensors lists yours"
+            raise Problem(Code.TENSOR_NOT_FOUND, detail, field)
+        if entry.lost:
+            detail = f"{path} was kept, not stored, and was lost with its worker or the server"
+            raise Problem(Code.TENSOR_LOST, f"{detail}; compute or send it again", field)
+        entry.used_at = time.monotonic()
+        return entry
+
+    def pin(self, reader: str, path: str, field: str | None = None) -> Resident:
+        """The name's present value, which the caller must release."""
+        resident = self.find(reader, path, field).resident
+        assert resident is not None
+        resident.hold()
+        return resident
+
+    async def store(
+        self,
+        owner: str,
+        tensors: Mapping[str, Placed],
+        shared: bool,
+        ttl: float | None,
+        only_over: Entry | None = None,
+    ) -> dict[str, Entry]:
+        """Makes them durable, all or none. With `only_over`, unless that has been replaced."""
+        replaced = [self._entries.get(owner, {}).get(name) for name in tensors]
+        freed = sum(entry.bytes_held(durable=True) for entry in replaced if entry)
+        self._accounts[owner].storage.check(sum(t.spec.nbytes for t in tensors.values()) - freed)
+        self._check_count(owner, tensors)
+
+        async def write_and_name() -> dict[str, Entry]:
+            parts = await on_disk(lambda: self._store.write(arrays_of(tensors)))
+            residents = {name: self._durable(part) for name, part in parts.items()}
+            entries = {name: Entry(each, shared, ttl) for name, each in residents.items()}
+            try:
+                async with self._accounts[owner].lock:
+                    if only_over is None or only_over in self._entries[owner].values():
+                        await self._change({(owner, name): e for name, e in entries.items()})
+            finally:
+                for resident in residents.values():
+                    resident.release()
+            return entries
+
+        return await uninterrupted(write_and_name())
+
+    def check_room_to_keep(self, owner: str, sizes: Mapping[str, int]) -> None:
+        replaced = [self._entries.get(owner, {}).get(name) for name in sizes]
+        growth = sum(sizes.values()) - sum(e.bytes_held(durable=False) for e in replaced if e)
+        self._accounts[owner].kept.check(growth)
+        self.kept_bytes.check(growth)
+        self._kept_count.check(sum(entry is None or bool(entry.file) for entry in replaced))
+        self._check_count(owner, sizes)
+
+    def _check_count(self, owner: str, names: Mapping[str, object]) -> None:
+        entries = self._entries.get(owner, {})
+        if len(entries) + len(names) > MAX_TENSORS and (new := len(names.keys() - entries.keys())):
+            count = sum(not entry.lost for entry in entries.values()) + new
+            if count > MAX_TENSORS:
+                detail = f"you would have {count} tensors, but the limit is {MAX_TENSORS}"
+                raise Problem(Code.QUOTA_EXCEEDED, f"{detail}; delete some")
+
+    async def keep(self, owner: str, kept: Mapping[str, Resident], ttl: float | None) -> None:
+        """All or none. An update of a shared tensor is shared too."""
+
+        async def name_them() -> None:
+            async with self._accounts[owner].lock:
+                self.check_room_to_keep(owner, {n: each.spec.nbytes for n, each in kept.items()})
+                old = self._entries.get(owner, {})
+                await self._change(
+                    {
+                        (owner, name): Entry(each, name in old and old[name].shared, ttl)
+                        for name, each in kept.items()
+                    }
+                )
+            for each in kept.values():
+                self._count_kept(each, 1)
+                each.at_end.append(partial(self._count_kept, each, -1))
+
+        await uninterrupted(name_them())
+
+    def _count_kept(self, resident: Resident, sign: int) -> None:
+        self.kept_bytes.count(sign * resident.spec.nbytes)
+        self._kept_count.count(sign)
+
+    async def delete(self, owner: str, name: str) -> None:
+        async with self._accounts[owner].lock:
+            entry = self._entries.get(owner, {}).get(name)
+            if entry is None or entry.expired:
+                raise Problem(Code.TENSOR_NOT_FOUND, f"there is no tensor {excerpt(name)}")
+            await uninterrupted(self._change({(owner, name): None}))
+
+    async def sweep(self) -> None:
+        """Lets go of what has expired, or was lost with its worker."""
+        for owner, entries in list(self._entries.items()):
+            if not any(e.expired or (e.resident and e.lost) for e in entries.values()):
+                continue
+            async with self._accounts[owner].lock:
+                gone = {n: replace(e, resident=None) for n, e in entries.items() if e.lost}
+                changes = gone | {name: None for name, entry in entries.items() if entry.expired}
+                await uninterrupted(self._change({(owner, n): e for n, e in changes.items()}))
+
+    async def hand_over(self, owner: str, heir: str) -> None:
+        """The caller holds both locks. A name that the heir has already gets a suffix."""
+        taken, changes = set(self._entries.get(heir, ())), dict[Key, Entry | None]()
+        for name, entry in self._entries.get(owner, {}).items():
+            changes[owner, name] = None
+            changes[heir, unused(name, taken)] = entry
+        await self._change(changes, whatever_the_limits=True)
+
+    async def _change(
+        self, changes: Mapping[Key, Entry | None], whatever_the_limits: bool = False
+    ) -> None:
+        """On disk and then in memory. The caller holds the owners' locks."""
+        old = {key: self._entries.setdefault(key[0], {}).get(key[1]) for key in changes}
+        growth: dict[Allowance, int] = {}
+        for sign, entries in ((1, changes), (-1, old)):
+            for (owner, _), entry in entries.items():
+                account = self._accounts[owner]
+                for allowance, durable in ((account.storage, True), (account.kept, False)):
+                    size = entry.bytes_held(durable) if entry else 0
+                    growth[allowance] = growth.get(allowance, 0) + sign * size
+        for allowance, more in () if whatever_the_limits else growth.items():
+            allowance.check(more)
+
+        # So a training loop, which keeps under the same names again and again, writes nothing.
+        rows = {key: _row(new) for key, new in changes.items() if _row(new) != _row(old[key])}
+        if rows:
+            touches_files = any(e and e.file for e in (*changes.values(), *old.values()))
+            await self._store.change(rows, flush=touches_files)
+
+        for allowance, more in growth.items():
+            allowance.count(more)
+        for (owner, name), entry in changes.items():
+            self._entries[owner].pop(name, None)
+            if entry is not None:
+                self._entries[owner][name] = entry
+                if entry.resident is not None:
+                    entry.resident.hold()
+        for entry in old.values():
+            if entry is not None and entry.resident is not None:
+                entry.resident.release()
+
+
+def _row(entry: Entry | None) -> TensorRow | None:
+    return None if entry is None else TensorRow(entry.file, entry.shared, entry.ttl)
+
+
+def unused(name: str, taken: set[str]) -> str:
+    """Adds the name that it gives to `taken`."""
+    found, number = name, 0
+    while found in taken:
+        number += 1
+        found = f"{name[:100]}.inherited-{number}"
+    taken.add(found)
+    return found

@@ -1,0 +1,142 @@
+"""The parts of a running server, and what concerns them all: admitting, sweeping and stopping."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from app.errors import Code, Problem
+from app.kernels.cuda.driver import Gpus
+from app.pool.buffers import BufferStock
+from app.service.accounts import Accounts
+from app.service.admission import Admission
+from app.service.devices import Devices
+from app.service.jobs import Jobs
+from app.service.moving import Mover
+from app.service.programs import Programs
+from app.service.residents import Residents
+from app.service.waiting import uninterrupted
+from app.settings import Settings
+from app.store.jobs import JobStore
+from app.store.keys import LOCAL_USER, User
+from app.store.programs import ProgramStore
+from app.store.state import State
+from app.store.tensors import TensorStore
+from app.store.users import LimitStore
+
+_SWEEP_SECONDS = 1
+# Keys are revoked by another process, so the database has to be asked.
+_REVOCATION_SECONDS = 0.2
+
+_log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, settings: Settings, gpus: Gpus, state: State) -> None:
+        self.limits = limits = settings.limits
+        self.keys = state.keys
+        self.devices = Devices(settings, gpus)
+        self.buffers = BufferStock(limits.max_buffer_bytes)
+        self.accounts = Accounts(limits, self.buffers.allowance, LimitStore(state))
+        self.residents = Residents(self.accounts, TensorStore(state), limits.max_kept_bytes)
+        self.programs = Programs(self.accounts, ProgramStore(state))
+        self.jobs = Jobs(
+            self.accounts, JobStore(state), self.devices, self.buffers, limits.job_retention
+        )
+        self.draining = False
+        self.in_flight: set[Admission] = set()
+        self._chores: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        self.devices.start()
+        for part in (self.accounts, self.residents, self.programs, self.jobs):
+            await part.load()
+        self.jobs.resume()
+        self._chores = [
+            asyncio.create_task(_every(_SWEEP_SECONDS, self._sweep)),
+            asyncio.create_task(_every(_REVOCATION_SECONDS, self._stop_what_is_revoked)),
+        ]
+
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        for admission in self.in_flight:
+            reason = Problem(Code.DRAINING, "the server stopped before this call was done")
+            admission.interrupt(reason)
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        await self.jobs.close()
+        await self.devices.close()
+
+    def check_ready(self) -> None:
+        self._check_not_draining()
+        self.devices.check_ready()
+
+    def _check_not_draining(self) -> None:
+        if self.draining:
+            raise Problem(Code.DRAINING, "the server is shutting down and takes no new calls")
+
+    @contextmanager
+    def admit(self, user: User, request_id: str, counted: bool = True) -> Iterator[Mover]:
+        """For a request that moves tensors, before any of its body is read."""
+        self._check_not_draining()
+        account = self.accounts[user.name]
+        account.calls.take(counted)
+        with ExitStack() as held:
+            held.callback(account.calls.take, -counted)
+            admission = Admission(user, request_id, account, self.buffers, held)
+            self.in_flight.add(admission)
+            held.callback(self.in_flight.remove, admission)
+            yield Mover(admission, self.devices, self.limits)
+
+    async def stop_user(self, owner: str, jobs_too: bool) -> tuple[int, int]:
+        """Gives the numbers of calls and of jobs that were stopped."""
+        calls = sum(
+            admission.interrupt(Problem(Code.STOPPED, "an admin stopped this call"))
+            for admission in self.in_flight
+            if admission.user.name == owner
+        )
+        jobs = [job for job in self.jobs.unfinished if jobs_too and job.row.owner == owner]
+        await asyncio.gather(*map(self.jobs.cancel, jobs))
+        return calls, len(jobs)
+
+    async def settle_inheritance(self) -> None:
+        """The first admin gets what was stored before there were keys."""
+        local = LOCAL_USER.name
+        if not (local in self.residents.owners or self.programs.of(local) or self.jobs.of(local)):
+            return
+
+        async def hand_over(heir: str) -> None:
+            async with self.accounts[local].lock, self.accounts[heir].lock:
+                for part in (self.residents, self.programs, self.jobs):
+                    await part.hand_over(local, heir)
+
+        if heir := self.keys.first_admin():
+            try:
+                await uninterrupted(hand_over(heir))
+            except Problem as problem:
+                _log.warning("%s cannot inherit yet: %s", heir, problem)
+
+    async def _sweep(self) -> None:
+        self.buffers.discard_unneeded()
+        await self.residents.sweep()
+        await self.jobs.sweep()
+
+    async def _stop_what_is_revoked(self) -> None:
+        if not (self.in_flight or self.jobs.unfinished) or not (revoked := self.keys.revoked()):
+            return
+        for admission in self.in_flight:
+            if admission.user.key in revoked:
+                admission.interrupt(Problem(Code.UNAUTHORIZED, "the key has been revoked"))
+        jobs = [job for job in self.jobs.unfinished if job.row.key in revoked]
+        await asyncio.gather(*map(self.jobs.cancel, jobs))
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await chore()
+        except Problem as problem:
+            _log.warning("%s has to wait: %s", chore.__name__.strip("_"), problem)
+        except Exception:
+            _log.exception("%s failed", chore.__name__.strip("_"))

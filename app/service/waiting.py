@@ -1,0 +1,38 @@
+"""Waiting for work that cannot, or must not, be stopped midway."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Outcome = TypeVar("Outcome")
+
+# Work on fewer bytes than this takes less time than handing it to a thread.
+_INLINE_BYTES = 1 << 16
+# Apart from the default threads, so that a slow disk holds up no plain call.
+DISK_THREADS = ThreadPoolExecutor(32, thread_name_prefix="disk")
+
+
+async def uninterrupted(work: Awaitable[Outcome]) -> Outcome:
+    """A cancel takes effect only once the work has ended, so what it uses is not let go early."""
+    future = asyncio.ensure_future(work)
+    cancel = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancel = error
+    if cancel is not None:
+        future.exception()
+        raise cancel
+    return future.result()
+
+
+async def off_the_loop(work: Callable[[], Outcome], nbytes: int | None = None) -> Outcome:
+    if nbytes is not None and nbytes <= _INLINE_BYTES:
+        return work()
+    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work))
+
+
+async def on_disk(work: Callable[[], Outcome]) -> Outcome:
+    return await uninterrupted(asyncio.get_running_loop().run_in_executor(DISK_THREADS, work))
