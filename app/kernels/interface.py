@@ -131,11 +131,22 @@ class Scatter:
         return self.reduce == "sum" and self.out is None and self.grad_base is None
 
 
-class Edges(NamedTuple):
-    """Two int64 lists of one length, not empty. They have been checked; negative values wrap."""
+class Messages(NamedTuple):
+    """Rows of `x` (n, heads, depth) travel along edges to `size` targets. Nothing is empty.
 
+    `sources` and `targets` are int64 lists that have been checked; negative values wrap. `out`
+    (size, heads, depth) is each target's sum of `weight * x[source]`, for a `weight` (edges or 1,
+    heads). `products` (edges, heads) is the sum of `x[source] * partner[target]` along the depth.
+    """
+
+    x: Array
     sources: Array
     targets: Array
+    size: int
+    weight: Array | None = None
+    out: Array | None = None
+    partner: Array | None = None
+    products: Array | None = None
 
 
 class Classes(NamedTuple):
@@ -175,7 +186,10 @@ class Backend(Protocol):
         """
 
     def elementwise(self, formula: Formula, operands: Sequence[Array], out: Array) -> None:
-        """The operands have the dtype of `out` and broadcast to it. One may be `out` itself."""
+        """The operands have the dtype of `out` and broadcast to it.
+
+        One may be `out` itself, if the others have its shape or one element.
+        """
 
     def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
         """Sum floats (outer, n, inner), not empty, into (outer, inner). `factors` multiply them."""
@@ -201,14 +215,7 @@ class Backend(Protocol):
     def scatter(self, job: Scatter) -> None:
         """Raises `OutOfRange`."""
 
-    def pool_messages(self, x: Array, edges: Edges, weight: Array, out: Array) -> None:
-        """Each row of `out` is the sum of `weight * x[source]` over the edges that target it.
-
-        `x` and `out` are (rows, heads, depth), not empty, and `weight` is (edges or 1, heads).
-        """
-
-    def edge_products(self, x: Array, edges: Edges, y: Array, out: Array) -> None:
-        """`out` (edges, heads) is the sum of `x[source] * y[target]` along the depth."""
+    def pass_messages(self, job: Messages) -> None: ...
 
     def softmax(self, job: Softmax) -> None:
         """Normalise (outer, n, inner) arrays along the middle axis."""

@@ -5,8 +5,9 @@ edges by features.
 """
 
 import math
+from typing import NamedTuple
 
-from app.kernels.interface import Edges
+from app.kernels.interface import Messages
 from app.ops.checks import (
     as_int64,
     check_index,
@@ -22,8 +23,18 @@ from app.tensors import FLOATS, INTEGERS, Array, Shape, TensorSpec, at_least_flo
 _IDS = "segment_ids"
 
 
-def _form(x: Shape, edges: int, weight: Shape) -> tuple[int, int, int] | None:
-    """The weight's rows, and the features as heads that share a weight, with their depth."""
+class _Form(NamedTuple):
+    """The weight's rows, and the features as heads that each share a weight over their depth."""
+
+    rows: int
+    heads: int
+    depth: int
+
+    def by_heads(self, array: Array) -> Array:
+        return array.reshape(len(array), self.heads, self.depth)
+
+
+def _form(x: Shape, edges: int, weight: Shape) -> _Form | None:
     if not 0 < len(x) >= len(weight):
         return None
     rows, *sizes = (1,) * (len(x) - len(weight)) + weight
@@ -33,7 +44,7 @@ def _form(x: Shape, edges: int, weight: Shape) -> tuple[int, int, int] | None:
         return None
     heads, depth = math.prod(sizes), math.prod(x[1 + len(sizes) :])
     # The gradient of a weight that all edges share is summed from one for each edge and head.
-    return None if rows != edges and heads > 1 and depth == 1 else (rows, heads, depth)
+    return None if rows != edges and heads > 1 and depth == 1 else _Form(rows, heads, depth)
 
 
 def fits(specs: Specs) -> bool:
@@ -68,38 +79,46 @@ def _compute(step: Step) -> None:
     x, index, weight, ids = (step.inputs[each.name] for each in POOLED_MESSAGES.inputs)
     check_index(backend, index, len(x), 0, None)
     count = segment_count(backend, ids, step.params["num_segments"])
-    out, grad_x = step.result("out", open_size=count), step.result("grad_x")
+    out = step.result("out", open_size=count)
     grad_out = step.grad_out((count, *x.shape[1:]), x.dtype)
     if index.size == 0 or x.size == 0:
-        fill_with_zeros(backend, out, grad_x, step.result("grad_weight"))
+        fill_with_zeros(backend, out, step.result("grad_x"), step.result("grad_weight"))
         return
     form = _form(x.shape, len(index), weight.shape)
     assert form is not None
-    rows, heads, depth = form
-    edges = Edges(as_int64(backend, index), as_int64(backend, ids))
-
-    def by_heads(array: Array) -> Array:
-        return array.reshape(len(array), heads, depth)
-
+    sources, targets = as_int64(backend, index), as_int64(backend, ids)
     if out is not None:
-        backend.pool_messages(by_heads(x), edges, weight.reshape(rows, heads), by_heads(out))
-    if grad_out is None:
-        return
-    if grad_x is not None:
-        back = Edges(edges.targets, edges.sources)
-        weights = weight.reshape(rows, heads)
-        backend.pool_messages(by_heads(grad_out), back, weights, by_heads(grad_x))
+        rows, weights = form.by_heads(x), weight.reshape(form.rows, form.heads)
+        backend.pass_messages(Messages(rows, sources, targets, count, weights, form.by_heads(out)))
+    if grad_out is not None:
+        _gradients(step, form, sources, targets, grad_out)
 
-    shared = rows < len(index)
+
+def _gradients(step: Step, form: _Form, sources: Array, targets: Array, grad_out: Array) -> None:
+    """`grad_out` travels back along the edges, and meets `x` there for the weights' gradient."""
+    backend, x = step.backend, step.inputs["x"]
+    shared = form.rows < len(sources)
     # A half type would round away the terms of a shared weight's sum.
     dtype = at_least_float32(x.dtype) if shared else x.dtype
-    if (grad_weight := step.result("grad_weight", dtype)) is not None:
-        shape = (len(index), heads)
-        products = backend.empty(shape, dtype) if shared else grad_weight.reshape(shape)
-        sent, received = (by_heads(converted(backend, array, dtype)) for array in (x, grad_out))
-        backend.edge_products(sent, edges, received, products)
-        if shared:
-            sum_axes(backend, products, (0,), grad_weight)
+    grad_x, grad_weight = step.result("grad_x", dtype), step.result("grad_weight", dtype)
+    grad = form.by_heads(converted(backend, grad_out, dtype))
+    job = Messages(grad, targets, sources, len(x))
+    if grad_x is not None:
+        weights = converted(backend, step.inputs["weight"], dtype).reshape(form.rows, form.heads)
+        job = job._replace(weight=weights, out=form.by_heads(grad_x))
+    if grad_weight is None:
+        backend.pass_messages(job)
+        return
+    rows, shape = form.by_heads(converted(backend, x, dtype)), (len(sources), form.heads)
+    products = backend.empty(shape, dtype) if shared else grad_weight.reshape(shape)
+    if grad_x is None:
+        # The products are the same either way, and this way the edges are more often sorted.
+        job = Messages(rows, sources, targets, len(grad), partner=grad, products=products)
+    else:
+        job = job._replace(partner=rows, products=products)
+    backend.pass_messages(job)
+    if shared:
+        sum_axes(backend, products, (0,), grad_weight)
 
 
 POOLED_MESSAGES: Op = Op(

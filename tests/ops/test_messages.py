@@ -79,3 +79,12 @@ def test_which_weights_fit(x, taken, refused):
     specs = {"x": TensorSpec(FLOAT32, x), "index": edges, "segment_ids": edges}
     for weight in (*taken, *refused):
         assert fits(specs | {"weight": TensorSpec(FLOAT32, weight)}) == (weight in taken), weight
+
+
+def test_gradients_are_the_same_together_as_alone():
+    for seed in range(60):
+        tensors = draw_graph(Draw(seed, "float32"), edges=5000 if seed < 3 else None)
+        count = len(tensors["grad_out"])
+        together = fused(tensors, num_segments=count, together=True)
+        for name, alone in fused(tensors, num_segments=count).items():
+            assert together[name].tobytes() == alone.tobytes(), f"{name}, seed {seed}"

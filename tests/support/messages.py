@@ -45,7 +45,7 @@ def _unfused(tensors):
 
 
 def compare_with_unfused(tensors, device):
-    found = fused(tensors, device, num_segments=len(tensors["grad_out"]))
+    found = fused(tensors, device, num_segments=len(tensors["grad_out"]), together=True)
     sizes = _unfused({n: np.abs(t) if is_float(t.dtype) else t for n, t in tensors.items()})
     dtype, shared = tensors["x"].dtype, tensors["weight"].shape[:1] != tensors["index"].shape
     for name, expected in _unfused(tensors).items():

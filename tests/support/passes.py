@@ -4,7 +4,7 @@ import numpy as np
 
 from app.kernels import Resources, open_backend
 from app.ops.checks import converted
-from app.tensors import TensorSpec
+from app.tensors import TensorSpec, is_float
 from tests.support.compute import FencedMemory
 
 
@@ -42,30 +42,32 @@ class _Step:
         return None if self._grad is None else converted(self.backend, self._grad, dtype, shape)
 
 
-def run_in_passes(op, tensors, device="cpu", name=None, threads=2, **params):
-    """For an `Op` record, listed or not, and values that share a dtype."""
+def run_in_passes(op, tensors, device="cpu", name=None, threads=2, together=False, **params):
+    """For an `Op` record, listed or not, and values that share a dtype.
+
+    With `together`, all gradients come from one pass.
+    """
     backend = open_backend(device, Resources(FencedMemory(4 << 30), threads))
     inputs = {key: backend.upload(np.array(array, order="C")) for key, array in tensors.items()}
-    return run_on(backend, op, inputs, params, name)
+    return run_on(backend, op, inputs, params, name, together)
 
 
-def run_on(backend, op, inputs, params, name=None):
+def run_on(backend, op, inputs, params, name=None, together=False):
     inputs, params = dict(inputs), op.defaults | params
     with np.errstate(all="ignore"), backend.session():
         grad = inputs.pop("grad_out", None)
         specs = {key: TensorSpec.of(array) for key, array in inputs.items()}
 
-        def one_pass(result, spec, given, saved=None, grad=None):
-            step = _Step(name or op.name, backend, params, given, {result: spec}, saved, grad)
+        def one_pass(wanted, given, saved=None, grad=None):
+            step = _Step(name or op.name, backend, params, given, wanted, saved, grad)
             op.compute(step)
-            return converted(backend, step.results[result], spec.dtype)
+            return {k: converted(backend, step.results[k], s.dtype) for k, s in wanted.items()}
 
-        results = {"out": one_pass("out", op.infer(specs, params).results["out"], inputs)}
-        for key, spec in specs.items():
-            if grad is None or spec.dtype.kind in "iub":
-                continue
-            reads = op.reads(key, params) if op.reads else inputs
+        results = one_pass({"out": op.infer(specs, params).results["out"]}, inputs)
+        floats = [key for key, spec in specs.items() if grad is not None and is_float(spec.dtype)]
+        for keys in [floats] if together else [[key] for key in floats]:
+            reads = {read for key in keys for read in op.reads(key, params)} if op.reads else inputs
             given = {k: array if k in reads else _Freed(array) for k, array in inputs.items()}
             saved = results["out"] if "out" in reads else None
-            results[f"grad_{key}"] = one_pass(f"grad_{key}", spec, given, saved, grad)
+            results |= one_pass({f"grad_{key}": specs[key] for key in keys}, given, saved, grad)
         return {key: backend.fetch(array) for key, array in results.items()}

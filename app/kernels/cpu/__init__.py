@@ -21,7 +21,7 @@ from app.kernels.cpu.lang import compile_ahead
 from app.kernels.cpu.team import Team
 from app.kernels.formulas import Formula
 from app.kernels.host import OnHost
-from app.kernels.interface import Classes, Edges, Resources, Scatter, Softmax
+from app.kernels.interface import Classes, Messages, Resources, Scatter, Softmax
 from app.kernels.numpy import grouping as plain_grouping
 from app.kernels.numpy import indexing as plain_indexing
 from app.tensors import INT64, Array, DType, Shape
@@ -68,11 +68,8 @@ class CpuBackend(OnHost):
     def scatter(self, job: Scatter) -> None:
         scatter.scatter(self._team, job)
 
-    def pool_messages(self, x: Array, edges: Edges, weight: Array, out: Array) -> None:
-        messages.pool(self._team, x, edges, weight, out)
-
-    def edge_products(self, x: Array, edges: Edges, y: Array, out: Array) -> None:
-        messages.products(self._team, x, edges, y, out)
+    def pass_messages(self, job: Messages) -> None:
+        messages.pass_messages(self._team, job)
 
     def softmax(self, job: Softmax) -> None:
         softmax.dense(self._team, job)

@@ -105,9 +105,7 @@ def _exponential(function: int, a: Vec, b: Vec) -> Vec:
 @inline
 def _formula(function: int, factor: float, a: Vec, b: Vec, c: Vec) -> Vec:
     if function == Function.ADD:
-        return a + b if factor == 1 else like(a, widen(a) + widen(b) * factor)
-    if function == Function.MULTIPLY:
-        return a * b
+        return like(a, widen(a) + widen(b) * factor)
     if function == Function.RELU:
         return select(a <= 0, 0, a)
     if function == Function.RELU_GRADIENT:
@@ -139,6 +137,8 @@ def _evaluate(
 ) -> None:  # fmt: skip
     """A thread owns runs of the flat result, and goes along the fastest axis in each."""
     length, a_moves, b_moves, c_moves = axes[0], axes[1] != 0, axes[2] != 0, axes[3] != 0
+    # The commonest formulas are so short that the switch would cost more than they do.
+    plain = function == Function.MULTIPLY or (function == Function.ADD and factor == 1)
     for chunk in claims(work):
         at, stop = chunk * CHUNK, min((chunk + 1) * CHUNK, total)
         first, rest = at % length, at // length
@@ -157,23 +157,27 @@ def _evaluate(
                 y = like(x, b[at_b])
             if c:
                 z = like(x, c[at_c])
-            for j in range(first, end, LANES):
-                if a_moves:
-                    x = load(a + (at_a + j), end - j, 0)
-                if b_moves:
-                    y = load(b + (at_b + j), end - j, 0)
-                if condition:
-                    if c_moves:
+            # A row's last vector runs on into the next row: a masked store is far slower.
+            if plain:
+                for j in range(first, end, LANES):
+                    x = load(a + (at_a + j), end - j, 0) if a_moves else x
+                    y = load(b + (at_b + j), end - j, 0) if b_moves else y
+                    result = select(function == Function.ADD, x + y, x * y)
+                    stream(out + (row + j), stop - row - j, result, streaming)
+            else:
+                for j in range(first, end, LANES):
+                    x = load(a + (at_a + j), end - j, 0) if a_moves else x
+                    y = load(b + (at_b + j), end - j, 0) if b_moves else y
+                    if condition and c_moves:
                         result = select(load(condition + (at_c + j), end - j, 0) != 0, x, y)
-                    else:
+                    elif condition:
                         result = x if condition[at_c] else y
-                elif function == Function.DROPOUT:
-                    result = select(_draws(key, row + j) < threshold, 0, x * factor)
-                else:
-                    if c_moves:
-                        z = load(c + (at_c + j), end - j, 0)
-                    result = _formula(function, factor, x, y, z)
-                stream(out + (row + j), end - j, result, streaming)
+                    elif function == Function.DROPOUT:
+                        result = select(_draws(key, row + j) < threshold, 0, x * factor)
+                    else:
+                        z = load(c + (at_c + j), end - j, 0) if c_moves else z
+                        result = _formula(function, factor, x, y, z)
+                    stream(out + (row + j), stop - row - j, result, streaming)
 
             at, first = row + end, 0
             for number in range(1, rank):

@@ -1,6 +1,6 @@
-"""Message passing: weighted sums of gathered rows, and the dot products of each edge's two rows.
+"""Message passing: weighted sums of gathered rows, and their dot products with the target's row.
 
-Products and sums are in float64. Both kernels mostly wait for rows, so they ask for them early.
+Each gathered row is read once for both, and asked for early. Products and sums are in float64.
 """
 
 import numpy as np
@@ -8,15 +8,16 @@ import numpy as np
 from app.kernels.cpu import grouping, schedule
 from app.kernels.cpu.grouping import row_at
 from app.kernels.cpu.lang import (
-    LANES,
+    LINE_LANES,
     Indices,
     Local,
     Values,
+    Vec,
     Wides,
     Work,
     claims,
     inline,
-    kernel,
+    kernel_on_lines,
     load,
     multiply_add,
     prefetch,
@@ -29,135 +30,130 @@ from app.kernels.cpu.schedule import (
     END_PLACE,
     FIELDS,
     FIRST_GROUP,
+    FIRST_PLACE,
     PART,
     WHOLE,
     places_of,
 )
 from app.kernels.cpu.team import Team, rows_in_chunk
-from app.kernels.interface import Edges
-from app.tensors import FLOAT64, Array, pieces
+from app.kernels.interface import Messages
+from app.tensors import FLOAT64, pieces
 
 # Short enough that a float64 sum does not drift.
 _PART_EDGES = 2048
-_EDGES_AHEAD = 16
-# The processor follows a longer row by itself.
-_PREFETCHED_COLUMNS = 128
+# The edges whose rows are summed in registers, one vector of columns after another.
+_BAND = 8
+_AHEAD = 16
+# A power of two that holds a band and the edges ahead of it.
+_RING = 32
+# The processor follows more weights than this by itself.
+_PREFETCHED_HEADS = 64
 
 
-def pool(team: Team, x: Array, edges: Edges, weight: Array, out: Array) -> None:
-    size, heads, depth = out.shape
+def pass_messages(team: Team, job: Messages) -> None:
+    rows, heads, depth = job.x.shape
     width = heads * depth
-    offsets, order = grouping.by_index(team, edges.targets, size, padded=False)
-    plan = schedule.of_groups(team, offsets, rows_in_chunk(max(width, LANES)), _PART_EDGES)
+    offsets, order = grouping.by_index(team, job.targets, job.size, padded=False)
+    plan = schedule.of_groups(team, offsets, rows_in_chunk(width // 4 + 4), _PART_EDGES)
     partials = team.empty((len(plan.parts), width), FLOAT64)
-    team.launch(
-        _pool, len(plan.chunks), plan.chunks, offsets, order, edges.sources, x, len(x), weight,
-        heads if len(weight) > 1 else 0, heads, depth, out, partials,
-        Local(heads * _pitch_of(depth) + 2 * LANES),
-    )  # fmt: skip
-    if len(plan.parts):
-        split = plan.parts[plan.first_parts, FIRST_GROUP]
-        out.reshape(size, width)[split] = np.add.reduceat(partials, plan.first_parts)
-
-
-def products(team: Team, x: Array, edges: Edges, y: Array, out: Array) -> None:
-    _, heads, depth = x.shape
-    per_chunk = rows_in_chunk(max(heads * depth, LANES))
-    team.launch(
-        _products, pieces(len(out), per_chunk), x, len(x), edges.sources, y, len(y), edges.targets,
-        out, len(out), per_chunk, heads, depth,
-    )  # fmt: skip
-
-
-def _pitch_of(depth: int) -> int:
-    """The room for one head's sums: whole vectors, unless each head is a lane."""
-    return (depth + LANES - 1) // LANES * LANES if depth > 1 else 1
-
-
-_pitch = inline(_pitch_of)
-
-
-@inline
-def _row(rows: Values, count: int, width: int, index: int) -> Values:
-    return rows + (index + (index >> 63 & count)) * width
-
-
-@inline
-def _add_message(sums: Wides, row: Values, weights: Values, heads: int, depth: int) -> None:
-    if depth > 1:
-        for head in range(heads):
-            factor, into, part = weights[head], sums + head * _pitch(depth), row + head * depth
-            for j in range(0, depth, LANES):
-                value = widen(load(part + j, depth - j, 0))
-                store(into + j, LANES, multiply_add(value, factor, load(into + j, LANES, 0)))
-    else:
-        for j in range(0, heads, LANES):
-            value, factors = widen(load(row + j, heads - j, 0)), load(weights + j, heads - j, 0)
-            store(sums + j, LANES, multiply_add(value, factors, load(sums + j, LANES, 0)))
-
-
-@kernel
-def _pool(
-    work: Work, chunks: Indices, offsets: Indices, order: Indices, sources: Indices,
-    x: Values, rows: int, weight: Values, weight_step: int, heads: int, depth: int,
-    out: Values, partials: Wides, sums: Wides,
-) -> None:  # fmt: skip
-    """A thread owns whole targets, or a part of a busy one's edges, whose sums go to `partials`."""
-    width = heads * depth
-    lead = min(width, _PREFETCHED_COLUMNS)
+    weight_step = heads if job.weight is not None and len(job.weight) > 1 else 0
+    # Heads of one element lie side by side in a vector, as one run.
     runs, length = (heads, depth) if depth > 1 else (1, heads)
+    team.launch(
+        _pass_messages, len(plan.chunks), plan.chunks, offsets, order, job.sources, job.x, rows,
+        job.weight, weight_step, job.out, partials, job.partner, job.products, heads, runs, length,
+        Local(_RING), Local(_RING), Local(runs * pieces(length, LINE_LANES) * LINE_LANES),
+        Local(LINE_LANES),
+    )  # fmt: skip
+    if job.out is not None and len(plan.parts):
+        split = plan.parts[plan.first_parts, FIRST_GROUP]
+        job.out.reshape(-1, width)[split] = np.add.reduceat(partials, plan.first_parts)
+
+
+@inline
+def _gathered(columns: Values, starts: Indices, place: int, left: int) -> Vec:
+    """A vector of the row at `place`. The same columns of a later row are fetched meanwhile."""
+    coming = columns + starts[place + _AHEAD & _RING - 1]
+    prefetch(coming, 1)
+    if left < LINE_LANES:
+        prefetch(coming + (left - 1), 1)
+    return widen(load(columns + starts[place & _RING - 1], left, 0))
+
+
+@kernel_on_lines
+def _pass_messages(
+    work: Work, chunks: Indices, offsets: Indices, order: Indices, sources: Indices,
+    x: Values, rows: int, weight: Values, weight_step: int, out: Values, partials: Wides,
+    partner: Values, products: Values, heads: int, runs: int, length: int,
+    edges: Indices, starts: Indices, sums: Wides, dots: Wides,
+) -> None:  # fmt: skip
+    """A thread owns whole targets, or a part of a busy one's edges, whose sums go to `partials`.
+
+    `edges` and `starts` are rings with the coming places' edges, and where their rows start.
+    Near a chunk's end `starts` holds junk ahead, which is only ever prefetched.
+    """
+    width, zero = runs * length, load(sums, 0, 0)
     for number in claims(work):
         chunk = chunks + number * FIELDS
-        last = chunk[END_PLACE] - 1
+        staged, limit = chunk[FIRST_PLACE], chunk[END_PLACE]
         for group in range(chunk[FIRST_GROUP], chunk[END_GROUP]):
-            for j in range(0, heads * _pitch(depth), LANES):
-                store(sums + j, LANES, 0)
             start, end = places_of(chunk, offsets, 0, group)
-            for place in range(start, end):
-                if order:
-                    distant = order[min(place + 2 * _EDGES_AHEAD, last)]
-                    prefetch(sources + distant, 1)
-                    prefetch(weight + distant * weight_step, min(heads, _PREFETCHED_COLUMNS))
-                coming = sources[row_at(order, min(place + _EDGES_AHEAD, last))]
-                prefetch(_row(x, rows, width, coming), lead)
-                edge = row_at(order, place)
-                row = _row(x, rows, width, sources[edge])
-                _add_message(sums, row, weight + edge * weight_step, heads, depth)
+            for first in range(start, max(end, start + 1), _BAND):
+                last = min(first + _BAND, end)
+                while staged < min(last + _AHEAD, limit):
+                    edge = row_at(order, staged)
+                    if order:
+                        prefetch(sources + order[min(staged + _AHEAD, limit - 1)], 1)
+                        prefetch(weight + edge * weight_step, min(weight_step, _PREFETCHED_HEADS))
+                        if products:
+                            prefetch(products + edge * heads, min(heads, _PREFETCHED_HEADS))
+                    slot, source = staged & _RING - 1, sources[edge]
+                    edges[slot], starts[slot] = edge, (source + (source >> 63 & rows)) * width
+                    staged += 1
 
-            for run in range(runs):
-                for j in range(0, length, LANES):
-                    total, at = load(sums + (run * _pitch(depth) + j), LANES, 0), run * length + j
-                    if chunk[PART] == WHOLE:
-                        store(out + (group * width + at), length - j, total)
-                    else:
-                        store(partials + (chunk[PART] * width + at), length - j, total)
+                held = sums
+                for run in range(runs):
+                    for j in range(0, length, LINE_LANES):
+                        column, left = run * length + j, min(length - j, LINE_LANES)
+                        total = load(held, LINE_LANES, 0) if first > start else zero
+                        own = zero
+                        if products:
+                            own = widen(load(partner + (group * width + column), left, 0))
 
+                        # One loop for each kind of work, as a branch inside would slow them all.
+                        if runs < heads:
+                            for place in range(first, last):
+                                value = _gathered(x + column, starts, place, left)
+                                edge = edges[place & _RING - 1]
+                                if out:
+                                    factors = load(weight + (edge * weight_step + j), left, 0)
+                                    total = multiply_add(value, factors, total)
+                                if products:
+                                    store(products + (edge * heads + j), left, value * own)
+                        elif products:
+                            for place in range(first, last):
+                                value = _gathered(x + column, starts, place, left)
+                                edge = edges[place & _RING - 1]
+                                if out:
+                                    factor = weight[edge * weight_step + run]
+                                    total = multiply_add(value, factor, total)
+                                dot = sum_across(value * own)
+                                if j > 0:
+                                    dot += dots[place - first]
+                                if j + left < length:
+                                    dots[place - first] = dot
+                                else:
+                                    products[edge * heads + run] = dot
+                        else:
+                            for place in range(first, last):
+                                value = _gathered(x + column, starts, place, left)
+                                factor = weight[edges[place & _RING - 1] * weight_step + run]
+                                total = multiply_add(value, factor, total)
 
-@kernel
-def _products(
-    work: Work, x: Values, x_rows: int, sources: Indices, y: Values, y_rows: int, targets: Indices,
-    out: Values, count: int, per_chunk: int, heads: int, depth: int,
-) -> None:  # fmt: skip
-    """A thread owns edges."""
-    width = heads * depth
-    lead = min(width, _PREFETCHED_COLUMNS)
-    for chunk in claims(work):
-        for edge in range(chunk * per_chunk, min((chunk + 1) * per_chunk, count)):
-            coming = min(edge + _EDGES_AHEAD, count - 1)
-            prefetch(_row(x, x_rows, width, sources[coming]), lead)
-            if targets[coming] != targets[max(coming - 1, 0)]:
-                prefetch(_row(y, y_rows, width, targets[coming]), lead)
-            a, b = _row(x, x_rows, width, sources[edge]), _row(y, y_rows, width, targets[edge])
-            into = out + edge * heads
-            if depth == 1:
-                for j in range(0, heads, LANES):
-                    store(
-                        into + j, heads - j, load(a + j, heads - j, 0) * load(b + j, heads - j, 0)
-                    )
-                continue
-            for head in range(heads):
-                total, end = widen(load(x, 0, 0)), (head + 1) * depth
-                for j in range(head * depth, end, LANES):
-                    value = widen(load(a + j, end - j, 0))
-                    total = multiply_add(value, load(b + j, end - j, 0), total)
-                into[head] = sum_across(total)
+                        if last < end:
+                            store(held, LINE_LANES, total)
+                        elif chunk[PART] != WHOLE:
+                            store(partials + (chunk[PART] * width + column), left, total)
+                        elif out:
+                            store(out + (group * width + column), left, total)
+                        held = held + LINE_LANES

@@ -20,7 +20,7 @@ from app.kernels.cuda import (
 from app.kernels.cuda.arrays import DeviceArray
 from app.kernels.cuda.gpu import Gpu, OnGpu, context_of
 from app.kernels.formulas import Formula
-from app.kernels.interface import Classes, Edges, Resources, Scatter, Softmax
+from app.kernels.interface import Classes, Messages, Resources, Scatter, Softmax
 from app.kernels.numpy import grouping as plain_grouping
 from app.memory import Memory
 from app.tensors import FLOAT32, INT64, Array, DType, Shape
@@ -95,11 +95,8 @@ class CudaBackend:
     def scatter(self, job: Scatter) -> None:
         scatter.scatter(self._gpu, job)
 
-    def pool_messages(self, x: Array, edges: Edges, weight: Array, out: Array) -> None:
-        messages.pool(self._gpu, x, edges, weight, out)
-
-    def edge_products(self, x: Array, edges: Edges, y: Array, out: Array) -> None:
-        messages.products(self._gpu, x, edges, y, out)
+    def pass_messages(self, job: Messages) -> None:
+        messages.pass_messages(self._gpu, job)
 
     def softmax(self, job: Softmax) -> None:
         softmax.dense(self._gpu, job)

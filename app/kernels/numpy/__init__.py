@@ -7,7 +7,7 @@ import numpy as np
 
 from app.kernels.formulas import Formula
 from app.kernels.host import OnHost
-from app.kernels.interface import Classes, Edges, Resources, Scatter, Softmax
+from app.kernels.interface import Classes, Messages, Resources, Scatter, Softmax
 from app.kernels.numpy import elementwise, grouping, indexing, messages, reductions, softmax
 from app.tensors import Array, DType, Shape
 
@@ -64,13 +64,9 @@ class NumpyBackend(OnHost):
         self._admit(job.src.size + math.prod((outer, job.size, inner)))
         reductions.scatter(job)
 
-    def pool_messages(self, x: Array, edges: Edges, weight: Array, out: Array) -> None:
-        self._admit((len(edges.sources) + len(x) + len(out)) * x[0].size)
-        messages.pool(x, edges, weight, out)
-
-    def edge_products(self, x: Array, edges: Edges, y: Array, out: Array) -> None:
-        self._admit((len(edges.sources) + len(x) + len(y)) * x[0].size)
-        messages.products(x, edges, y, out)
+    def pass_messages(self, job: Messages) -> None:
+        self._admit((len(job.sources) + len(job.x) + job.size) * job.x[0].size)
+        messages.pass_messages(job)
 
     def softmax(self, job: Softmax) -> None:
         self._admit(job.x.size)

@@ -2,19 +2,15 @@
 
 import numpy as np
 
-from app.kernels.interface import Edges
-from app.tensors import Array
+from app.kernels.interface import Messages
 
 
-def pool(x: Array, edges: Edges, weight: Array, out: Array) -> None:
-    totals = np.zeros(out.shape, np.longdouble)
-    np.add.at(totals, edges.targets, _wide(x)[edges.sources] * _wide(weight)[:, :, None])
-    out[...] = totals.astype(np.float64)
-
-
-def products(x: Array, edges: Edges, y: Array, out: Array) -> None:
-    out[...] = (_wide(x)[edges.sources] * _wide(y)[edges.targets]).sum(axis=2).astype(np.float64)
-
-
-def _wide(array: Array) -> Array:
-    return array.astype(np.longdouble)
+def pass_messages(job: Messages) -> None:
+    sent = job.x.astype(np.longdouble)[job.sources]
+    if job.out is not None and job.weight is not None:
+        totals = np.zeros(job.out.shape, sent.dtype)
+        np.add.at(totals, job.targets, sent * job.weight.astype(sent.dtype)[:, :, None])
+        job.out[...] = totals.astype(np.float64)
+    if job.products is not None and job.partner is not None:
+        products = sent * job.partner.astype(sent.dtype)[job.targets]
+        job.products[...] = products.sum(axis=2).astype(np.float64)
