@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from app.tensors import Array
+from app.tensors import Array, DType
 
 Derived = TypeVar("Derived")
 
@@ -25,7 +25,19 @@ class _Watch:
     nbytes: int
     # Once the memory's owner is gone, its address may be another array's.
     owner: "weakref.ref[Any]"
-    questions: set[Hashable] = field(default_factory=set)
+    questions: set["_Question"] = field(default_factory=set)
+
+
+class _View(NamedTuple):
+    watch: _Watch
+    offset: int
+    nbytes: int
+    dtype: DType
+
+
+class _Question(NamedTuple):
+    tag: Hashable
+    views: tuple[_View, ...]
 
 
 class _Memo(NamedTuple):
@@ -43,7 +55,7 @@ class Memos:
         self.used_bytes = 0
         self._watches: dict[Hashable, _Watch] = {}
         # The least recently used come first.
-        self._memos: OrderedDict[tuple[_Watch, Hashable], _Memo] = OrderedDict()
+        self._memos: OrderedDict[_Question, _Memo] = OrderedDict()
 
     def watch(self, key: Hashable, array: Array) -> None:
         """Promise that this host or device array does not change until `forget(key)`.
@@ -62,8 +74,8 @@ class Memos:
 
     def forget(self, key: Hashable) -> None:
         if (watch := self._watches.pop(key, None)) is not None:
-            for question in list(watch.questions):
-                self._drop(watch, question)
+            while watch.questions:
+                self._drop(next(iter(watch.questions)))
 
     def clear(self) -> None:
         """Forget every key."""
@@ -74,48 +86,52 @@ class Memos:
     def shrink(self, nbytes: int) -> None:
         """Drop memos until at most this much is kept. The arrays stay watched."""
         while self.used_bytes > nbytes:
-            self._drop(*next(iter(self._memos)))
+            self._drop(next(iter(self._memos)))
 
     def recall(
-        self, array: Array, tag: Hashable, derive: Callable[[], Derived], is_index: bool = False
-    ) -> Derived:
-        """`derive()`, or what it gave before for the same elements and `tag`.
+        self, array: Array, tag: Hashable, derive: Callable[[], Derived],
+        is_index: bool = False, also: tuple[Array, ...] = (),
+    ) -> Derived:  # fmt: skip
+        """`derive()`, or what it gave before for the same elements of `array` and of `also`.
 
-        The tag names all else that the value depends on, the array's shape included. The value is
-        made of tuples, numbers and new arrays, which nobody may change afterwards. With `is_index`
-        those arrays are watched in turn.
+        The tag names all else that the value depends on, shapes included. The value is made of
+        tuples, numbers and new arrays, which nobody may change afterwards. With `is_index` those
+        arrays are watched in turn.
         """
-        found = self._find(array)
-        if found is None:
+        question = self._question(tag, array, *also)
+        if question is None:
             return derive()
-        watch, offset = found
-        question = (tag, offset, array.nbytes, array.dtype)
-        if (memo := self._memos.get((watch, question))) is not None:
-            self._memos.move_to_end((watch, question))
+        if (memo := self._memos.get(question)) is not None:
+            self._memos.move_to_end(question)
             return cast(Derived, memo.value)
         value = derive()
         # Deriving may have evicted the memo that `array` itself came from.
-        if self._find(array) == found:
-            self._keep(watch, question, value, is_index)
+        if self._question(tag, array, *also) == question:
+            self._keep(question, value, is_index)
         return value
 
-    def _find(self, array: Array) -> tuple[_Watch, int] | None:
-        """The oldest watch over the array, which likely lasts longest, and the offset in it."""
+    def _question(self, tag: Hashable, *arrays: Array) -> _Question | None:
+        views = tuple(filter(None, map(self._view_of, arrays)))
+        return _Question(tag, views) if len(views) == len(arrays) else None
+
+    def _view_of(self, array: Array) -> _View | None:
+        """In the oldest watch over the array, which likely lasts longest."""
         if not (self._watches and array.size and array.flags.c_contiguous):
             return None
         start, nbytes = _address(array), array.nbytes
         for watch in self._watches.values():
             if 0 <= start - watch.start <= watch.nbytes - nbytes and watch.owner() is not None:
-                return watch, start - watch.start
+                return _View(watch, start - watch.start, nbytes, array.dtype)
         return None
 
-    def _keep(self, watch: _Watch, question: Hashable, value: object, is_index: bool) -> None:
+    def _keep(self, question: _Question, value: object, is_index: bool) -> None:
         arrays = list({id(array): array for array in _arrays_in(value)}.values())
         nbytes = _BOOKKEEPING_BYTES + sum(map(_bytes_held, arrays))
         if nbytes > self.limit_bytes:
             return
-        memo = self._memos[watch, question] = _Memo(value, nbytes, [])
-        watch.questions.add(question)
+        memo = self._memos[question] = _Memo(value, nbytes, [])
+        for view in question.views:
+            view.watch.questions.add(question)
         self.used_bytes += nbytes
         for array in arrays:
             if isinstance(array, np.ndarray):
@@ -125,9 +141,10 @@ class Memos:
                 self.watch(memo.keys[-1], array)
         self.shrink(self.limit_bytes)
 
-    def _drop(self, watch: _Watch, question: Hashable) -> None:
-        memo = self._memos.pop((watch, question))
-        watch.questions.remove(question)
+    def _drop(self, question: _Question) -> None:
+        memo = self._memos.pop(question)
+        for view in question.views:
+            view.watch.questions.discard(question)
         self.used_bytes -= memo.nbytes
         for key in memo.keys:
             self.forget(key)

@@ -97,3 +97,20 @@ def test_a_derived_index_is_read_only_and_takes_its_own_memos_with_it():
     assert not is_known(memos, derived) and is_known(memos, derived)
     memos.forget("index")
     assert not is_known(memos, derived) and memos.used_bytes == 0
+
+
+@pytest.mark.parametrize("forgotten", [0, 1])
+def test_a_memo_of_two_arrays_goes_with_either(forgotten):
+    memos, pair = Memos(99 * KIB), (np.arange(4), np.arange(4))
+
+    def total():
+        return memos.recall(pair[0], "sum", lambda: pair[0] + pair[1], also=pair[1:])
+
+    for key, array in enumerate(pair):
+        memos.watch(key, array)
+    assert total() is total()
+    memos.forget(forgotten)
+    assert memos.used_bytes == 0
+    pair[forgotten][:] = 0
+    memos.watch(forgotten, pair[forgotten])
+    assert total().tolist() == [0, 1, 2, 3]

@@ -3,6 +3,8 @@
 Each gathered row is read once for both, and asked for early. Products and sums are in float64.
 """
 
+from functools import partial
+
 import numpy as np
 
 from app.kernels.cpu import grouping, schedule
@@ -55,12 +57,17 @@ def pass_messages(team: Team, job: Messages) -> None:
     width = heads * depth
     offsets, order = grouping.by_index(team, job.targets, job.size, padded=False)
     plan = schedule.of_groups(team, offsets, rows_in_chunk(width // 4 + 4), _PART_EDGES)
+    sources = job.sources
+    if order is not None:
+        # Read through the order, each would cost the kernel one more cache miss.
+        in_order = partial(grouping.taken, team, sources, order)
+        sources = team.memos.recall(sources, "in order", in_order, also=(order,))
     partials = team.empty((len(plan.parts), width), FLOAT64)
     weight_step = heads if job.weight is not None and len(job.weight) > 1 else 0
     # Heads of one element lie side by side in a vector, as one run.
     runs, length = (heads, depth) if depth > 1 else (1, heads)
     team.launch(
-        _pass_messages, len(plan.chunks), plan.chunks, offsets, order, job.sources, job.x, rows,
+        _pass_messages, len(plan.chunks), plan.chunks, offsets, order, sources, job.x, rows,
         job.weight, weight_step, job.out, partials, job.partner, job.products, heads, runs, length,
         Local(_RING), Local(_RING), Local(runs * pieces(length, LINE_LANES) * LINE_LANES),
         Local(LINE_LANES),
@@ -89,8 +96,8 @@ def _pass_messages(
 ) -> None:  # fmt: skip
     """A thread owns whole targets, or a part of a busy one's edges, whose sums go to `partials`.
 
-    `edges` and `starts` are rings with the coming places' edges, and where their rows start.
-    Near a chunk's end `starts` holds junk ahead, which is only ever prefetched.
+    `sources` goes by place. `edges` and `starts` are rings with the coming places' edges, and where
+    their rows start. Near a chunk's end `starts` holds junk ahead, which is only ever prefetched.
     """
     width, zero = runs * length, load(sums, 0, 0)
     for number in claims(work):
@@ -103,11 +110,10 @@ def _pass_messages(
                 while staged < min(last + _AHEAD, limit):
                     edge = row_at(order, staged)
                     if order:
-                        prefetch(sources + order[min(staged + _AHEAD, limit - 1)], 1)
                         prefetch(weight + edge * weight_step, min(weight_step, _PREFETCHED_HEADS))
                         if products:
                             prefetch(products + edge * heads, min(heads, _PREFETCHED_HEADS))
-                    slot, source = staged & _RING - 1, sources[edge]
+                    slot, source = staged & _RING - 1, sources[staged]
                     edges[slot], starts[slot] = edge, (source + (source >> 63 & rows)) * width
                     staged += 1
 
