@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
@@ -6,6 +8,12 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/cuda on a GPU, not emulated")
     parser.addoption("--all-ops", action="store_true", help="the whole op suite, when emulated too")
+
+
+@pytest.fixture
+def clients():
+    with ThreadPoolExecutor(8) as executor:
+        yield executor
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ A worker is held with SIGSTOP wherever a test needs it busy, so that no test rac
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -18,12 +17,6 @@ SMALL = {"x": np.zeros(2)}
 # Many seconds of work from a small request.
 ENDLESS = npz(np.savez_compressed, a=np.zeros((9000, 9000), "f2"))
 ENDLESS_PARAMS = {"columns": "a:a,b:a", "axes": 1, "outputs": "out"}
-
-
-@pytest.fixture
-def clients():
-    with ThreadPoolExecutor(8) as executor:
-        yield executor
 
 
 @pytest.fixture

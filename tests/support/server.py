@@ -1,5 +1,6 @@
 """A real server process on a free port, and bodies to send to it."""
 
+import copy
 import io
 import os
 import re
@@ -8,16 +9,20 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
 import numpy as np
 import psutil
 
+from app.store import database
+from app.store.keys import Keys
 from app.tensors import dtype_named
 from tests.support import ROOT
 
 COMMAND = (sys.executable, str(ROOT / "gradwire_server.py"))
+ASYNC = {"prefer": "respond-async"}
 
 
 def clean_environment(**variables):
@@ -77,11 +82,59 @@ class Server:
             re.search(rf"^gradwire_{name} (\S+)", self.client.get("/metrics").text, re.M)[1]
         )
 
-    def call(self, op, body, headers=None, **params):
+    def as_user(self, name, admin=False):
+        """Makes a key, which locks the server."""
+        with closing(database.connect(self.state_dir)) as connection:
+            return self.with_key(Keys(connection).create(name, admin))
+
+    def with_key(self, key):
+        user = copy.copy(self)
+        user.key, headers = key, {"authorization": f"Bearer {key}"}
+        user.client = httpx.Client(base_url=self.url, timeout=120, trust_env=False, headers=headers)
+        return user
+
+    def send(self, method, path, body=b"", headers=None, **params):
         """`body` is bytes, or tensors to send as npz."""
         content = npz(**body) if isinstance(body, dict) else body
         query = {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in params.items()}
-        return self.client.post(f"/v1/ops/{op}", content=content, params=query, headers=headers)
+        return self.client.request(method, path, content=content, params=query, headers=headers)
+
+    def call(self, op, body, headers=None, **params):
+        return self.send("POST", f"/v1/ops/{op}", body, headers, **params)
+
+    def run(self, program, body, headers=None, **params):
+        return self.send("POST", f"/v1/programs/{program}", body, headers, **params)
+
+    def put(self, name, array, **params):
+        return self.send("PUT", f"/v1/tensors/{name}", npy(array), **params)
+
+    def fetch(self, name):
+        response = self.client.get(f"/v1/tensors/{name}")
+        assert response.status_code == 200, response.text
+        return np.load(io.BytesIO(response.content))
+
+    def listed(self, **params):
+        return {t["name"]: t for t in self.send("GET", "/v1/tensors", **params).json()["tensors"]}
+
+    def submit(self, op, body, headers=None, **params):
+        """Gives the job's path."""
+        response = self.call(op, body, ASYNC | (headers or {}), **params)
+        assert response.status_code == 202, response.text
+        return response.headers["location"]
+
+    def ended(self, job):
+        described = self.send("GET", job, wait=100).json()
+        assert described["state"] not in ("queued", "running"), described
+        return described
+
+    def crash(self):
+        workers = self.workers
+        self.process.kill()
+        self.process.wait()
+        # One that a test has suspended would never notice.
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
