@@ -63,13 +63,15 @@ class Team:
         self._run([claim_and_run] * min(self.threads, chunks))
 
     def _run(self, calls: list[Callable[[], None]]) -> None:
-        helpers = [_HELPERS.submit(call) for call in calls[1:]]
+        helpers = [_HELPERS.submit(lambda n: calls[n](), n) for n in range(1, len(calls))]
         try:
             if calls:
                 calls[0]()
         finally:
             # All chunks are claimed by now. No helper may outlive the arrays that it writes.
             faults = [helper.exception() for helper in helpers if not helper.cancel()]
+            # A helper that wakes late must not keep the arrays alive meanwhile.
+            calls.clear()
         for fault in faults:
             if fault is not None:
                 raise fault
