@@ -10,6 +10,7 @@ from app.store.keys import LOCAL_USER, Keys, User
 
 DOCS_ASSETS = "/docs-assets"
 _PUBLIC_PATHS = ("/healthz", "/readyz", "/docs", "/openapi.json")
+_PUBLIC_PREFIXES = (f"{DOCS_ASSETS}/", "/v2/health/")
 
 
 def is_loopback(host: str | None) -> bool:
@@ -56,7 +57,7 @@ class Gate:
         if not self._locked:
             _refuse_other_sites(headers)
             return LOCAL_USER
-        if path in _PUBLIC_PATHS or path.startswith(f"{DOCS_ASSETS}/"):
+        if path in _PUBLIC_PATHS or path.startswith(_PUBLIC_PREFIXES):
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":

@@ -84,12 +84,12 @@ class Front:
         except Problem as refusal:
             if "op" in scope:
                 scope["app"].state.metrics.count_refusal(scope["op"], refusal.code)
-            response = response_for(refusal)
+            response = response_for(refusal, scope["path"])
         except Exception:
             _log.exception("request %s failed", exchange.id)
             detail = (
                 f"the request met a fault in gradwire; the server's log has it as {exchange.id}"
             )
-            response = response_for(Problem(Code.INTERNAL_ERROR, detail))
+            response = response_for(Problem(Code.INTERNAL_ERROR, detail), scope["path"])
         if not exchange.responded:
             await response(scope, exchange.receive, exchange.send)

@@ -66,8 +66,12 @@ def described(problem: Problem) -> ProblemDescription:
     )
 
 
-def response_for(problem: Problem) -> Response:
+def response_for(problem: Problem, path: str = "") -> Response:
     body = described(problem)
+    if f"{path}/".startswith("/v2/"):
+        # The Open Inference Protocol has a shape of its own.
+        text = json.dumps({"error": body.detail})
+        return Response(text, body.status, _HEADERS.get(body.status), "application/json")
     # Escaped to ASCII: a quoted name may hold what UTF-8 cannot encode.
     text = json.dumps(body.model_dump()) + "\n"
     return Response(text, body.status, _HEADERS.get(body.status), MEDIA_TYPE)

@@ -18,7 +18,7 @@ from app.service.moving import Mover, Reply
 
 _SEND_BYTES = 1 << 19
 # A compressed body is told by its first bytes, like any other.
-_ENCODINGS = ("identity", "gzip", "x-gzip", "zstd")
+ENCODINGS = ("identity", "gzip", "x-gzip", "zstd")
 
 
 class Transfer:
@@ -28,10 +28,12 @@ class Transfer:
         self._admission, self._limits = mover.admission, mover.limits
 
     @asynccontextmanager
-    async def body(self, timeout: float | None = None) -> AsyncIterator[Lease]:
+    async def body(
+        self, timeout: float | None = None, encodings: tuple[str, ...] = ENCODINGS
+    ) -> AsyncIterator[Lease]:
         """What runs in here is stopped by the deadline, by an admin, or if the client hangs up."""
         headers = self._request.headers
-        if (encoding := headers.get("content-encoding", "identity")).lower() not in _ENCODINGS:
+        if (encoding := headers.get("content-encoding", "identity")).lower() not in encodings:
             detail = f"Content-Encoding {excerpt(encoding)} is not read; use gzip or zstd"
             raise Problem(Code.UNSUPPORTED_FORMAT, detail)
         size = int(headers["content-length"]) if "content-length" in headers else None
@@ -82,7 +84,8 @@ class Transfer:
         if reply.format is None:
             status = 204
         else:
-            headers |= {"content-type": MEDIA_TYPES[reply.format], "content-length": str(remaining)}
+            headers.setdefault("content-type", MEDIA_TYPES[reply.format])
+            headers["content-length"] = str(remaining)
         if reply.device is not None:
             headers["gradwire-device"] = reply.device
         if reply.timing is not None:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -36,20 +36,24 @@ _BYTES_A_VALUE = 100
 _STEP = 1 << 22
 
 
-def read(body: memoryview, selection: Selection, memory: Memory) -> dict[str, Array]:
+def document_of(body: memoryview, memory: Memory) -> Any:
     needed = 2 * len(body)
     for start in range(0, len(body), _STEP):
         needed += _BYTES_A_VALUE * sum(map(bytes(body[start : start + _STEP]).count, b",[{"))
         memory.require(needed, what="the JSON body")
     try:
         # Objects come as tuples of pairs, so that a repeated name shows.
-        document = json.loads(bytes(body), object_pairs_hook=tuple)
+        return json.loads(bytes(body), object_pairs_hook=tuple)
     except RecursionError:
         raise damaged(
             f"the JSON is nested too deeply; a tensor has at most {MAX_RANK} axes"
         ) from None
     except ValueError as error:
         raise damaged(f"the body is not valid JSON: {error}") from None
+
+
+def read(body: memoryview, selection: Selection, memory: Memory) -> dict[str, Array]:
+    document = document_of(body, memory)
     if type(document) is not tuple:
         example = next(iter(selection.positional), "x")
         detail = f'the JSON must be an object of named tensors, as in {{"{example}": [1, 2]}}'
@@ -65,12 +69,28 @@ def _tensor(name: str, value: Any, integral: bool, memory: Memory) -> Array:
     dtype, claimed = None, None
     if type(value) is tuple:
         dtype, claimed, value = _typed_fields(name, value)
+    return tensor_of(name, value, dtype, claimed, memory, integral)
+
+
+def items_of(name: str, value: Any, claimed: Shape | None) -> tuple[Shape, list[Any]]:
     shape, items = _flattened(name, value)
     if claimed is not None:
         if math.prod(claimed) != len(items):
             detail = f"{name} has the shape {claimed}, but its data holds {len(items)} values"
             raise Problem(Code.INVALID_SHAPE, detail, name)
         shape = claimed
+    return shape, items
+
+
+def tensor_of(
+    name: str,
+    value: Any,
+    dtype: DType | None,
+    claimed: Shape | None,
+    memory: Memory,
+    integral: bool = False,
+) -> Array:
+    shape, items = items_of(name, value, claimed)
     kinds = set(map(type, items))
     if dtype is None:
         dtype = _natural_dtype(items, kinds, integral, bare=not shape)
@@ -165,14 +185,18 @@ def _converted(name: str, items: list[Any], kinds: set[type], shape: Shape, dtyp
     raise Problem(Code.INVALID_VALUE, detail, name)
 
 
-def write(tensors: Mapping[str, Array], memory: Memory) -> bytes:
-    cells = sum(span_of(array.shape) * max(array.itemsize // 16, 1) for array in tensors.values())
+def require_room(arrays: Iterable[Array], memory: Memory) -> None:
+    cells = sum(span_of(array.shape) * max(array.itemsize // 16, 1) for array in arrays)
     memory.require(cells * _BYTES_A_VALUE, what="the JSON reply")
-    members = (orjson.dumps(name) + b":" + _text(array) for name, array in tensors.items())
+
+
+def write(tensors: Mapping[str, Array], memory: Memory) -> bytes:
+    require_room(tensors.values(), memory)
+    members = (orjson.dumps(name) + b":" + text_of(array) for name, array in tensors.items())
     return b"{" + b",".join(members) + b"}\n"
 
 
-def _text(array: Array) -> bytes:
+def text_of(array: Array) -> bytes:
     if array.dtype.kind == "S":
         array = np.strings.decode(array, errors="replace")
     if array.size == 0 or array.dtype.kind == "U":

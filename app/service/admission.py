@@ -33,6 +33,7 @@ class Admission:
         self._held = held
         self._deadline: asyncio.Timeout | None = None
         self._interruption: Exception | None = None
+        self._began, self._seconds = 0.0, 0.0
 
     def own(self, held: Held) -> Held:
         """Takes over a hold, until the request ends."""
@@ -48,16 +49,23 @@ class Admission:
     @asynccontextmanager
     async def within(self, seconds: float | None) -> AsyncIterator[None]:
         """What runs in here is stopped by the deadline, or by `interrupt`."""
+        self._began, self._seconds = asyncio.get_running_loop().time(), seconds or 0
         try:
             async with asyncio.timeout(seconds) as self._deadline:
                 yield
         except TimeoutError:
             if self._interruption is not None:
                 raise self._interruption from None
-            detail = f"the call was not done within its deadline of {seconds:g} s"
+            detail = f"the call was not done within its deadline of {self._seconds:g} s"
             raise Problem(Code.DEADLINE_EXCEEDED, detail, "timeout") from None
         finally:
             self._deadline = self._interruption = None
+
+    def move_deadline(self, seconds: float) -> None:
+        """For a timeout that only the body tells. It counts from the start of `within`."""
+        if self._deadline and not self._deadline.expired() and self._interruption is None:
+            self._seconds = seconds
+            self._deadline.reschedule(self._began + seconds)
 
     def interrupt(self, reason: Exception) -> bool:
         """Brings the deadline forward to now, with another error. False if it is too late."""

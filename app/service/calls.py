@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from app.engine import Graph, Plan
 from app.errors import Code, Problem
@@ -31,11 +31,16 @@ from app.service.waiting import off_the_loop
 # What planning a step costs, in bytes that take as long to go through.
 _BYTES_FOR_A_STEP = 1024
 
+# Makes a reply's body of the results.
+Frame = Callable[[Format, Mapping[str, Part]], Awaitable[list[Piece]]]
+
 
 class CallInFlight:
-    def __init__(self, order: Order, mover: Mover, residents: Residents) -> None:
+    def __init__(
+        self, order: Order, mover: Mover, residents: Residents, frame: Frame | None = None
+    ) -> None:
         """From here on the call keeps the values that its `use` names have now."""
-        self.order, self.mover = order, mover
+        self.order, self.mover, self._frame = order, mover, frame or mover.framed
         self._admission, self._devices, self._names = mover.admission, mover.devices, residents
         self._owner = mover.admission.user.name
         self.residents = {
@@ -49,6 +54,9 @@ class CallInFlight:
         started = time.perf_counter()
         body = await self.mover.outlined(lease, self.order.selection)
         self._decode = time.perf_counter() - started
+        return await self.answer_outlined(body)
+
+    async def answer_outlined(self, body: Body) -> Reply:
         if not any(item_of(name)[0] for name in (*(body.outline.specs or ()), *self.residents)):
             return await self._plain(body)
         return await self._batch(*await self.mover.unpacked(body))
@@ -175,7 +183,7 @@ class CallInFlight:
 
     async def _framed(self, chosen: Format, tensors: Mapping[str, Part], device: str) -> Reply:
         started = time.perf_counter()
-        pieces = await self.mover.framed(chosen, tensors)
+        pieces = await self._frame(chosen, tensors)
         self._encode = time.perf_counter() - started
         return self._reply(chosen, pieces, device)
 
