@@ -13,7 +13,7 @@ test: .venv/dev.stamp
 SEED ?= $(shell date +%s)
 ROUNDS ?= 20000
 fuzz: .venv/dev.stamp
-	MUTATION_SEED=$(SEED) MUTATION_ROUNDS=$(ROUNDS) $(BIN)/pytest tests/formats/test_mutations.py
+	MUTATION_SEED=$(SEED) MUTATION_ROUNDS=$(ROUNDS) $(BIN)/pytest tests/formats -k mutated
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

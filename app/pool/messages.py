@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from app.errors import Problem
 from app.formats.common import Selection
+from app.formats.inference.writing import Form
 from app.formats.reply import Format
 from app.formats.request import Outline
 from app.kernels.interface import Signal
@@ -106,7 +107,22 @@ class Export(NamedTuple):
     tensor: Ref
 
 
-Work = Compute | ComputeItems | Unpack | Render | Export
+class ReadInference(NamedTuple):
+    """Unpacks a request of the Open Inference Protocol. Gives its `Envelope`, and `Unpacked`."""
+
+    lease: int
+    header_length: int | None
+    selection: Selection
+
+
+class WriteInference(NamedTuple):
+    """Gives the length of the JSON, and the `slice` of the reply that holds the whole body."""
+
+    form: Form
+    tensors: dict[str, Ref]
+
+
+Work = Compute | ComputeItems | Unpack | Render | Export | ReadInference | WriteInference
 
 
 class Unpacked(NamedTuple):

@@ -9,7 +9,8 @@ from app.engine import Plan, execute
 from app.errors import Code, Problem
 from app.formats import reply as replies
 from app.formats import request
-from app.formats.common import item_of
+from app.formats.common import Piece, item_of
+from app.formats.inference import reading, writing
 from app.kernels import Backend, Resources, gpu_number, open_backend, rest
 from app.memory import ALIGNMENT
 from app.pool.holdings import Holdings
@@ -20,12 +21,14 @@ from app.pool.messages import (
     Export,
     Keep,
     Packed,
+    ReadInference,
     Ref,
     Render,
     Results,
     Unpack,
     Unpacked,
     Work,
+    WriteInference,
 )
 from app.pool.shared import SharedBuffer
 from app.schemas.calls import Order, checked_plan, joined, reply_format
@@ -81,6 +84,15 @@ class Performance:
             case Export():
                 self._export(work.tensor)
                 return None
+            case ReadInference(lease, length, selection):
+                envelope, tensors = reading.unpack(
+                    self._inputs[lease], length, selection, self._limits, self._memory
+                )
+                return envelope, self._copied_out(request.Unpacked(replies.Format.NPZ, tensors))
+            case WriteInference():
+                tensors = self._holdings.on_host(work.tensors, self._inputs)
+                json_length, pieces = writing.write(work.form, tensors, self._memory)
+                return json_length, self._append(*pieces)
 
     def _unpack(self, packed: Packed) -> request.Unpacked:
         body = self._inputs[packed.lease]
@@ -95,9 +107,10 @@ class Performance:
             placed[name] = (TensorSpec.of(array), offset)
         return Unpacked(body.format, placed)
 
-    def _append(self, data: bytes) -> slice:
-        start, part = self._reply.take(len(data))
-        part[:] = data
+    def _append(self, *pieces: Piece) -> slice:
+        start, part = self._reply.take(sum(map(len, pieces)))
+        for piece in pieces:
+            part[: len(piece)], part = piece, part[len(piece) :]
         return slice(start, self._reply.size)
 
     def _export(self, ref: Ref) -> None:

@@ -12,6 +12,7 @@ from app.service.accounts import Accounts
 from app.service.admission import Admission
 from app.service.devices import Devices
 from app.service.jobs import Jobs
+from app.service.models import Models
 from app.service.moving import Mover
 from app.service.programs import Programs
 from app.service.residents import Residents
@@ -40,6 +41,7 @@ class Service:
         self.accounts = Accounts(limits, self.buffers.allowance, LimitStore(state))
         self.residents = Residents(self.accounts, TensorStore(state), limits.max_kept_bytes)
         self.programs = Programs(self.accounts, ProgramStore(state))
+        self.models = Models(self.programs)
         self.jobs = Jobs(
             self.accounts, JobStore(state), self.devices, self.buffers, limits.job_retention
         )

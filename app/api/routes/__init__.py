@@ -10,7 +10,7 @@ from app.api.access import DOCS_ASSETS, Gate
 from app.api.front import Front
 from app.api.metrics import Metrics
 from app.api.problems import response_for
-from app.api.routes import calls, jobs, programs, server, tensors, users
+from app.api.routes import calls, inference, jobs, programs, server, tensors, users
 from app.errors import Code, Problem, excerpt
 from app.ops import OPS
 from app.schemas.calls import inputs_model
@@ -37,7 +37,7 @@ def create_app(service: Service | None) -> FastAPI:
         inputs_model(name)
     # Calls first, as routes are tried in order.
     calls.add_routes(api)
-    for family in (tensors, programs, jobs, users, server):
+    for family in (tensors, programs, jobs, inference, users, server):
         api.include_router(family.router)
     api.exception_handler(HTTPException)(_no_route)
     openapi.add_calls(api)
@@ -45,11 +45,12 @@ def create_app(service: Service | None) -> FastAPI:
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
-    path = excerpt(request.scope["path"])
+    path = request.scope["path"]
     if error.status_code != 405:
-        return response_for(Problem(Code.NOT_FOUND, f"there is no route {path}; see /docs"))
+        detail = f"there is no route {excerpt(path)}; see /docs"
+        return response_for(Problem(Code.NOT_FOUND, detail), path)
     response = response_for(
-        Problem(Code.METHOD_NOT_ALLOWED, f"{path} does not take {request.method}")
+        Problem(Code.METHOD_NOT_ALLOWED, f"{excerpt(path)} does not take {request.method}"), path
     )
     response.headers.update(error.headers or {})
     return response

@@ -1,0 +1,69 @@
+"""A reply: JSON that describes each output, and then the bytes of those that are binary."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from app.errors import Code, Problem
+from app.formats import compression, json
+from app.formats.common import Piece, bytes_of
+from app.formats.inference.datatypes import BYTES, DATATYPES, joined_strings
+from app.memory import Memory
+from app.tensors import STRING, Array, TensorSpec, name_of
+
+VERSION = "1"
+# Up to this many bytes of tensors are turned into text sooner than a worker could be asked to.
+_LITTLE_TO_CONVERT = 1 << 10
+
+
+class Form(NamedTuple):
+    """All of a reply but its tensors."""
+
+    model_name: str
+    id: str
+    binary: frozenset[str]
+    encoding: compression.Encoding | None
+
+    def needs_a_worker(self, specs: Mapping[str, TensorSpec]) -> bool:
+        converted = sum(
+            spec.nbytes
+            for name, spec in specs.items()
+            if name not in self.binary or name_of(spec.dtype) == STRING
+        )
+        return self.encoding is not None or converted > _LITTLE_TO_CONVERT
+
+
+def write(form: Form, tensors: Mapping[str, Array], memory: Memory) -> tuple[int, list[Piece]]:
+    """The length of the JSON before any compression, and the body."""
+    json.require_room(
+        [array for name, array in tensors.items() if name not in form.binary and array.size], memory
+    )
+    outputs, blocks = [], list[Piece]()
+    for name, array in tensors.items():
+        datatype = DATATYPES[name_of(array.dtype)]
+        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
+        if name in form.binary:
+            block = joined_strings(name, array, memory) if datatype == BYTES else bytes_of(array)
+            blocks.append(block)
+            output["parameters"] = {"binary_data_size": len(block)}
+        else:
+            output["data"] = orjson.Fragment(json.text_of(_flat(name, array)))
+        outputs.append(output)
+    header = orjson.dumps(
+        {"model_name": form.model_name, "model_version": VERSION, "id": form.id, "outputs": outputs}
+    )
+    pieces = [header, *blocks]
+    if form.encoding is not None:
+        pieces = compression.compressed(pieces, form.encoding, memory)
+    return len(header), pieces
+
+
+def _flat(name: str, array: Array) -> Array:
+    flat = array.reshape(-1)
+    try:
+        return np.strings.decode(flat) if flat.dtype.kind == "S" else flat
+    except UnicodeDecodeError:
+        detail = f"{name} holds bytes that are not UTF-8 text; ask for it with binary_data"
+        raise Problem(Code.INVALID_VALUE, detail, name) from None

@@ -1,0 +1,183 @@
+"""How ops and programs are described as models of the Open Inference Protocol."""
+
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, Field
+
+from app.formats.inference.datatypes import DATATYPES
+from app.formats.inference.writing import VERSION
+from app.ops import find_op
+from app.ops.record import Input, Op, Role, gradient_of
+from app.schemas.calls import Callee
+from app.schemas.programs import Program
+from app.tensors import BOOL
+
+PLATFORM = "gradwire"
+# The protocol gives a tensor one datatype and rank, where ours take many. These are the usual.
+_VALUES, _INDICES = DATATYPES["float32"], DATATYPES["int64"]
+_ANY_SHAPE = [-1]
+
+
+class _Signature(NamedTuple):
+    # Each one's datatype, by its name.
+    required: dict[str, str]
+    optional: dict[str, str]
+    outputs: dict[str, str]
+    # Each one's default, as a request would spell it.
+    parameters: dict[str, str]
+
+
+def _usual_datatype(tensor: Input) -> str:
+    if tensor.role is not Role.INDEX:
+        return _VALUES
+    return DATATYPES[BOOL] if BOOL in tensor.dtypes else _INDICES
+
+
+def _result_datatype(result: str) -> str:
+    """The results named `out_…` are indices, ids and counts."""
+    return _INDICES if result.startswith("out_") else _VALUES
+
+
+def _spelled(default: object) -> str:
+    if isinstance(default, tuple):
+        return ",".join(map(str, default))
+    return "" if default is None else str(default).lower()
+
+
+def _of_op(op: Op) -> _Signature:
+    tensors = op.tensors.values()
+    values = [each.name for each in op.inputs if op.differentiable and each.role is Role.VALUE]
+    return _Signature(
+        {each.name: _usual_datatype(each) for each in tensors if each.required},
+        {each.name: _usual_datatype(each) for each in tensors if not each.required},
+        {name: _result_datatype(name) for name in (*op.results, *map(gradient_of, values))},
+        {name: _spelled(default) for name, default in op.defaults.items()},
+    )
+
+
+def _of_program(program: Program) -> _Signature:
+    source = program.source
+    inputs = dict.fromkeys(source.inputs, _VALUES)
+    for step in source.steps:
+        for name, given in step.inputs.items():
+            if inputs.get(given) == _VALUES:
+                inputs[given] = _usual_datatype(find_op(step.op).tensors[name])
+    outputs = {
+        name: inputs.get(target) or _result_datatype(target.partition(".")[2])
+        for name, target in source.outputs.items()
+    }
+
+    def gradients(tensors: dict[str, str]) -> dict[str, str]:
+        return {gradient_of(name): _VALUES for name in tensors if tensors[name] == _VALUES}
+
+    variables = dict.fromkeys(program.variables, "")
+    return _Signature(inputs, gradients(outputs), outputs | gradients(inputs), variables)
+
+
+def _signature(callee: Callee) -> _Signature:
+    return _of_op(callee) if isinstance(callee, Op) else _of_program(callee)
+
+
+class ServerMetadata(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class IndexEntry(BaseModel):
+    name: str
+    version: str = VERSION
+    state: Literal["READY", "UNAVAILABLE"]
+    reason: str
+
+
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str = Field(description="The usual one. `/v1/ops` lists all that an op takes.")
+    shape: list[int] = Field(default=_ANY_SHAPE, description="`[-1]` stands for any rank.")
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str] = [VERSION]
+    platform: str = PLATFORM
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+    @classmethod
+    def of(cls, name: str, callee: Callee) -> "ModelMetadata":
+        required, optional, outputs, _ = _signature(callee)
+        return cls(
+            name=name,
+            inputs=[TensorMetadata(name=n, datatype=t) for n, t in (required | optional).items()],
+            outputs=[TensorMetadata(name=n, datatype=t) for n, t in outputs.items()],
+        )
+
+
+class OutputConfig(BaseModel):
+    name: str
+    data_type: str
+    dims: list[int] = _ANY_SHAPE
+
+
+class InputConfig(OutputConfig):
+    optional: bool
+
+
+class ParameterConfig(BaseModel):
+    string_value: str = Field(description="The default. Empty if there is none.")
+
+
+class ModelConfiguration(BaseModel):
+    name: str
+    platform: str = PLATFORM
+    backend: str = PLATFORM
+    max_batch_size: int = Field(default=0, description="No axis is taken for a batch's.")
+    input: list[InputConfig]
+    output: list[OutputConfig]
+    parameters: dict[str, ParameterConfig]
+
+    @classmethod
+    def of(cls, name: str, callee: Callee) -> "ModelConfiguration":
+        required, optional, outputs, parameters = _signature(callee)
+        return cls(
+            name=name,
+            input=[
+                InputConfig(name=n, data_type=f"TYPE_{t}", optional=n in optional)
+                for n, t in (required | optional).items()
+            ],
+            output=[OutputConfig(name=n, data_type=f"TYPE_{t}") for n, t in outputs.items()],
+            parameters={n: ParameterConfig(string_value=text) for n, text in parameters.items()},
+        )
+
+
+class Duration(BaseModel):
+    count: int = 0
+    ns: int = 0
+
+    def add(self, seconds: float) -> None:
+        self.count += 1
+        self.ns += round(seconds * 1e9)
+
+
+class Durations(BaseModel):
+    success: Duration = Duration()
+    fail: Duration = Duration()
+    queue: Duration = Duration()
+    compute_input: Duration = Duration()
+    compute_infer: Duration = Duration()
+    compute_output: Duration = Duration()
+
+
+class ModelStatistics(BaseModel):
+    name: str
+    version: str = VERSION
+    last_inference: int = Field(default=0, description="In milliseconds since 1970.")
+    inference_count: int = 0
+    execution_count: int = 0
+    inference_stats: Durations = Durations()
+    batch_stats: list[None] = Field(default=[], description="Empty, as requests are never merged.")
+
+
+class StatisticsList(BaseModel):
+    model_stats: list[ModelStatistics]

@@ -1,0 +1,135 @@
+"""A call in the Open Inference Protocol. Only reading its body and writing its reply differ."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from app.errors import Code, Problem
+from app.formats.common import Piece, item_of, listed
+from app.formats.compression import Encoding
+from app.formats.inference import reading, writing
+from app.formats.inference.header import Envelope
+from app.formats.reply import Format
+from app.memory import Memory
+from app.pool.buffers import Lease
+from app.pool.messages import ReadInference, Work, WriteInference
+from app.pool.placement import Part, arrays_of
+from app.schemas.calls import Callee, selection_of
+from app.schemas.inference import order_of
+from app.service.calls import CallInFlight
+from app.service.moving import UNKNOWN, Body, Mover, Reply, Timing
+from app.service.residents import Residents
+from app.service.waiting import off_the_loop
+
+# What describing one more output costs, in bytes that take as long to go through.
+_BYTES_FOR_AN_OUTPUT = 4096
+
+
+class Framing(NamedTuple):
+    """What the request's address and headers say."""
+
+    model_name: str
+    # Of the JSON. None: it is the whole body.
+    header_length: int | None
+    reply_encoding: Encoding | None
+
+
+class InferenceInFlight:
+    def __init__(
+        self, callee: Callee, framing: Framing, mover: Mover, residents: Residents
+    ) -> None:
+        self._callee, self._framing = callee, framing
+        self._mover, self._residents = mover, residents
+        self._selection = selection_of(callee)
+        self._envelope: Envelope
+        self._call: CallInFlight
+        self._decode = self._encode = self._converting_in_workers = 0.0
+        # Of the reply's JSON, if binary tensors follow it.
+        self.header_length: int | None = None
+
+    async def answer(self, lease: Lease) -> Reply:
+        body = await self._read(lease)
+        reply = await self._call.answer_outlined(body)
+        # Even where all is kept, the client needs a reply.
+        pieces = reply.pieces or await self._framed(Format.JSON, {})
+        timing = Timing(
+            self._decode + (reply.timing or Timing()).decode,
+            self._mover.queue_seconds,
+            self._mover.compute_seconds - self._converting_in_workers,
+            self._encode,
+        )
+        return Reply(Format.JSON, pieces, reply.device, timing)
+
+    async def commit(self) -> None:
+        await self._call.commit()
+
+    async def _read(self, lease: Lease) -> Body:
+        length, selection = self._framing.header_length, self._selection
+        view, started = lease.view() if lease.size else memoryview(b""), time.perf_counter()
+        envelope, layout = await off_the_loop(
+            lambda: reading.glance(view, length, selection), lease.size
+        )
+        self._decode = time.perf_counter() - started
+        # As early as can be, so that the deadline covers the wait for a worker to unpack.
+        if envelope is not None:
+            self._begin(envelope)
+        if layout is None:
+            self._mover.devices.pool_of("cpu").check_room(self._mover.admission.user.name)
+            work, whole = ReadInference(lease.number, length, selection), Part(UNKNOWN, 0, lease)
+            lease, (found, unpacked), seconds = await self._in_a_worker(work, [whole])
+            self._decode, layout = self._decode + seconds, unpacked.tensors
+            if envelope is None:
+                self._begin(found)
+        return Body(lease, reading.outline_of(layout), selection)
+
+    def _begin(self, envelope: Envelope) -> None:
+        order = order_of(self._callee, envelope)
+        if order.timeout is not None:
+            self._mover.admission.move_deadline(order.timeout)
+        self._envelope = envelope
+        self._call = CallInFlight(order, self._mover, self._residents, self._framed)
+
+    async def _in_a_worker(self, work: Work, reads: list[Part]) -> tuple[Lease, Any, float]:
+        """The buffer that it filled, its outcome, and how long it took."""
+        space = self._mover.admission.lease(None)
+        completed = await self._mover.run("cpu", work, space, reads)
+        self._converting_in_workers += completed.compute_seconds
+        return space, completed.outcome, completed.compute_seconds
+
+    def _requested(self, results: Mapping[str, Part]) -> dict[str, bool]:
+        """Whether each is to be binary. In a batch, `out` asks for that of every item."""
+        asked = self._envelope.outputs
+        if not asked:
+            return dict.fromkeys(results, self._envelope.binary_by_default)
+        for name in asked:
+            if item_of(name)[0] and name not in results:
+                detail = f"there is no output {name}; this call gives {listed(results)}"
+                raise Problem(Code.UNKNOWN_TENSOR, detail, name)
+        of_all_items = {name: asked[own] for name in results if (own := item_of(name)[1]) in asked}
+        return of_all_items | {name: binary for name, binary in asked.items() if name in results}
+
+    async def _framed(self, _: Format, results: Mapping[str, Part]) -> list[Piece]:
+        requested, started = self._requested(results), time.perf_counter()
+        tensors = {name: results[name] for name in requested}
+        form = writing.Form(
+            self._framing.model_name,
+            self._envelope.id or self._mover.admission.caller.request_id,
+            frozenset(name for name, binary in requested.items() if binary),
+            self._framing.reply_encoding,
+        )
+        pieces: list[Piece]
+        if form.needs_a_worker({name: part.spec for name, part in tensors.items()}):
+            work = WriteInference(form, {name: part.ref for name, part in tensors.items()})
+            space, (length, place), self._encode = await self._in_a_worker(
+                work, list(tensors.values())
+            )
+            pieces = [space.view()[place]]
+        else:
+            memory = Memory(self._mover.limits.max_call_bytes)
+            length, pieces = await off_the_loop(
+                lambda: writing.write(form, arrays_of(tensors), memory),
+                len(tensors) * _BYTES_FOR_AN_OUTPUT,
+            )
+            self._encode = time.perf_counter() - started
+        self.header_length = length if form.binary else None
+        return pieces
