@@ -124,25 +124,78 @@ def changed(step, **fields):
 
 
 WRONG = {
-    "a cycle": (changed(1, inputs={"x": "pooled", "index": "source"}), "invalid_program", "cycle", "sent"),
-    "a step that reads itself": (changed(2, inputs={"a": "messages", "b": 1}), "invalid_program", "cycle", "messages"),
-    "an unknown name": (changed(2, inputs={"a": "wait", "b": 1}), "invalid_program", "step messages", "wait"),
-    "an unknown result": (changed(2, inputs={"a": "sent.out_ids", "b": 1}), "invalid_program", "step messages", "gives out"),
+    "a cycle": (
+        changed(1, inputs={"x": "pooled", "index": "source"}),
+        "invalid_program",
+        "cycle",
+        "sent",
+    ),
+    "a step that reads itself": (
+        changed(2, inputs={"a": "messages", "b": 1}),
+        "invalid_program",
+        "cycle",
+        "messages",
+    ),
+    "an unknown name": (
+        changed(2, inputs={"a": "wait", "b": 1}),
+        "invalid_program",
+        "step messages",
+        "wait",
+    ),
+    "an unknown result": (
+        changed(2, inputs={"a": "sent.out_ids", "b": 1}),
+        "invalid_program",
+        "step messages",
+        "gives out",
+    ),
     "an unknown op": (changed(2, op="times"), "invalid_program", "step messages", "times"),
-    "an unknown input": (changed(2, inputs={"a": 1, "b": 1, "c": 1}), "unknown_tensor", "step messages", "'c'"),
-    "a missing input": (changed(2, inputs={"a": "sent"}), "missing_tensor", "step messages", "b is missing"),
-    "a list as an input": (changed(2, inputs={"a": [1], "b": 1}), "invalid_program", "step messages"),
-    "an unknown parameter": (changed(1, params={"dim": 0}), "unknown_parameter", "step sent", "axis"),
-    "a wrong parameter": (changed(3, params={"reduce": "all"}), "invalid_parameter", "step pooled", "'sum'"),
-    "a missing parameter": (changed(1, op="reshape", inputs={"x": "h"}), "invalid_parameter", "step sent", "shape"),
-    "a reserved variable": (changed(3, params={"num_segments": "$timeout"}), "invalid_name", "step pooled"),
+    "an unknown input": (
+        changed(2, inputs={"a": 1, "b": 1, "c": 1}),
+        "unknown_tensor",
+        "step messages",
+        "'c'",
+    ),
+    "a missing input": (
+        changed(2, inputs={"a": "sent"}),
+        "missing_tensor",
+        "step messages",
+        "b is missing",
+    ),
+    "a list as an input": (
+        changed(2, inputs={"a": [1], "b": 1}),
+        "invalid_program",
+        "step messages",
+    ),
+    "an unknown parameter": (
+        changed(1, params={"dim": 0}),
+        "unknown_parameter",
+        "step sent",
+        "axis",
+    ),
+    "a wrong parameter": (
+        changed(3, params={"reduce": "all"}),
+        "invalid_parameter",
+        "step pooled",
+        "'sum'",
+    ),
+    "a missing parameter": (
+        changed(1, op="reshape", inputs={"x": "h"}),
+        "invalid_parameter",
+        "step sent",
+        "shape",
+    ),
+    "a reserved variable": (
+        changed(3, params={"num_segments": "$timeout"}),
+        "invalid_name",
+        "step pooled",
+    ),
     "a gradient's name": (changed(1, name="grad_sent"), "invalid_name", "grad_sent"),
     "a name used twice": (changed(1, name="h"), "invalid_program", "h names more"),
     "an unknown field": (changed(1, parameters={}), "invalid_program", "sent", "parameters"),
     "an unknown output": (LAYER | {"outputs": {"out": "end"}}, "invalid_program", "end"),
     "no output": (LAYER | {"outputs": {}}, "invalid_program", "outputs"),
     "no object": ([], "invalid_program"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", WRONG)

@@ -138,12 +138,16 @@ def test_headers_are_bounded(server):
         assert b"headers pass 65536 bytes" in connection.makefile("rb").read()
 
 
-def test_a_stalled_upload_is_dropped(tmp_path):
+def test_a_stalled_upload_or_head_is_dropped(tmp_path):
     with Server(tmp_path, "--workers", 1, "--stall-timeout", 1) as server:
         with server.connect() as connection:
             connection.sendall(b"POST /v1/ops/softmax HTTP/1.1\r\nContent-Length: 99\r\n\r\nPK")
             assert connection.makefile("rb").read().startswith(b"HTTP/1.1 400")
         assert server.metric("buffer_bytes_in_use") == 0
+        for start_of_a_head in (b"", b"POST /v1/ops/softmax HTTP/1.1\r\nHost", b"GET /"):
+            with server.connect() as connection:
+                connection.sendall(start_of_a_head)
+                assert connection.recv(1) == b""
 
 
 class TestSmallLimits:

@@ -85,18 +85,33 @@ def test_fused_is_as_unfused(nodes, dtype, device):
 SENT = {"sent": ("gather", "h", "source")}
 PATTERNS = {
     "the weight second": (True, SENT | {"m": ("multiply", "sent", "scores")}),
-    "by take": (True, {"sent": ("take", "h", "source", {"axis": -3}), "m": ("multiply", "scores", "sent")}),
+    "by take": (
+        True,
+        {"sent": ("take", "h", "source", {"axis": -3}), "m": ("multiply", "scores", "sent")},
+    ),
     "a number": (True, SENT | {"m": ("multiply", 0.5, "sent")}),
     "no weight": (True, {"m": ("gather", "h", "source")}),
-    "the gathered rows give the weight too": (True, SENT | {"t": ("tanh", "sent"), "m": ("multiply", "t", "sent")}),
+    "the gathered rows give the weight too": (
+        True,
+        SENT | {"t": ("tanh", "sent"), "m": ("multiply", "t", "sent")},
+    ),
     "after a layer whose size the data decides": (
         True,
-        {"first": ("segment_reduce", "scores", "target"), "sent": ("gather", "first", "source"),
-         "m": ("multiply", "scores", "sent")},
+        {
+            "first": ("segment_reduce", "scores", "target"),
+            "sent": ("gather", "first", "source"),
+            "m": ("multiply", "scores", "sent"),
+        },
     ),
-    "padding": (False, {"sent": ("gather", "h", "source", {"ignore_index": 3}), "m": ("multiply", "scores", "sent")}),
+    "padding": (
+        False,
+        {
+            "sent": ("gather", "h", "source", {"ignore_index": 3}),
+            "m": ("multiply", "scores", "sent"),
+        },
+    ),
     "a sum in place of the product": (False, SENT | {"m": ("add", "scores", "sent")}),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", PATTERNS)

@@ -39,7 +39,7 @@ def fault_file(tmp_path_factory):
 def box(tmp_path_factory, driver, fault_file):
     env = driver | {
         "PYTHONPATH": str(EMULATOR),
-        "EMULATED_GPU_BYTES": str(400_000_000),
+        "EMULATED_GPU_BYTES": str(40_000_000),
         "EMULATED_GPU_FAULT_FILE": str(fault_file),
     }
     with Server(tmp_path_factory.mktemp("box"), "--workers", 1, env=env) as running:
@@ -95,14 +95,59 @@ def test_too_little_device_memory_fails_that_call_alone(box):
     assert box.workers == workers
 
 
+def test_what_is_kept_stays_on_its_gpu_draws_calls_there_and_moves_when_needed(box):
+    def device_of(response):
+        assert response.is_success, response.text
+        return response.headers["gradwire-device"]
+
+    box.put("one", np.float32([1, 1]))
+    box.call("add", {"b": np.float32([0, 1])}, use="a:one", keep="out:w", device="cuda:1")
+    assert box.listed()["w"]["device"] == "cuda:1"
+    for wish in ("auto", "cuda"):
+        assert (
+            device_of(box.call("add", b"", use="a:w,b:one", keep="out:w", device=wish)) == "cuda:1"
+        )
+    for device in ("cuda:0", "cpu"):
+        response = box.call("relu", b"", use="x:w", device=device)
+        assert (device_of(response), tensors_of(response)["out"].tolist()) == (device, [3, 4])
+    box.call("add", {"b": 1}, use="a:w", keep="out:w")
+    batch = {"0/b": 0, "1/b": 1}
+    assert tensors_of(box.call("add", batch, use="a:w"))["1/out"].tolist() == [5, 6]
+    box.ended(job := box.submit("add", batch, use="a:w"))
+    assert tensors_of(box.client.get(f"{job}/result"))["1/out"].tolist() == [5, 6]
+    assert box.fetch("w").tolist() == [4, 5]
+
+
+def test_copies_of_durable_tensors_make_way_on_a_full_gpu(box):
+    for number in range(3):
+        box.put(f"large{number}", np.full((4_000_000, 1), number, np.float32))
+    for number in (0, 1, 2, 0):
+        response = box.call("gather", {"index": [-1]}, use=f"x:large{number}", device="cuda:0")
+        assert tensors_of(response)["out"].tolist() == [[number]]
+    for number in range(3):
+        box.client.delete(f"/v1/tensors/large{number}")
+
+
+def test_auto_takes_a_gpu_for_a_large_call_whose_tensors_need_not_travel(box):
+    box.put("scores", np.zeros((2000, 2000), np.float32))
+    for keep, device in (({"keep": "out:p"}, "cuda"), ({}, "cpu")):
+        response = box.call("softmax", b"", use="x:scores", dry_run=True, **keep)
+        assert response.headers["gradwire-device"].startswith(device)
+
+
 def test_a_spoiled_context_restarts_its_worker_and_readyz_says_so(box, fault_file):
     spoiled = worker_of(box, "cuda:1")
+    box.put("doomed", [1.0])
+    box.call("softmax", SMALL, keep="out:doomed,grad_x:fetched", device="cuda:1")
+    box.fetch("fetched")
     fault_file.touch()
     assert_problem(box.call("softmax", SMALL, device="cuda:1"), 500, "worker_died", "on the GPU")
     assert_problem(box.client.get("/readyz"), 503, "starting", "cuda:1")
     assert box.call("softmax", SMALL, device="cuda").headers["gradwire-device"] == "cuda:0"
     assert box.call("softmax", SMALL, device="cuda:1").status_code == 200
     assert box.client.get("/readyz").status_code == 200
+    assert_problem(box.call("relu", b"", use="x:doomed"), 410, "tensor_lost", "doomed")
+    assert box.fetch("fetched").tolist() == [0.25, -0.25]
     assert worker_of(box, "cuda:1") != spoiled and "illegal memory access" in box.log
 
 

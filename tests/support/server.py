@@ -63,7 +63,7 @@ class Server:
 
     def _announced_port(self):
         assert self.process.poll() is None, self.log
-        found = re.search(r"listening on http://\S+:(\d+)", self.log)
+        found = re.search(r"listening on https?://\S+:(\d+)", self.log)
         return found and found[1]
 
     def wait_until_ready(self):
