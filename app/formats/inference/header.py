@@ -83,10 +83,12 @@ class _Object:
 
 
 def read_header(body: memoryview, length: int, selection: Selection, memory: Memory) -> Header:
+    if not body:
+        raise damaged('the body is empty, but a request is JSON, as in {"inputs": [...]}')
     if not 0 < length <= len(body):
         raise damaged(
-            f"a request begins with JSON, but the body has {len(body)} bytes, "
-            f"and {LENGTH_HEADER} or its absence makes {length} of them JSON"
+            f"{LENGTH_HEADER} is {length}, but must be the length of the JSON "
+            f"at the start of the body, which has {len(body)} bytes"
         )
     try:
         document = json.document_of(body[:length], memory)
