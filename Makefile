@@ -55,6 +55,7 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/dev.stamp: .venv/server.stamp
-	extra=$$($(GPU_EXTRA)) && $(BIN)/pip install --quiet --editable ".[dev,$${extra:-nvrtc}]"
+.venv/dev.stamp: .venv/server.stamp client/pyproject.toml
+	extra=$$($(GPU_EXTRA)) && $(BIN)/pip install --quiet --editable ".[dev,$${extra:-nvrtc}]" \
+	  --editable client
 	@touch $@

@@ -1,0 +1,45 @@
+"""The client of gradwire: tensor ops and their gradients over HTTP."""
+
+from gradwire import ops
+from gradwire._calls import Spec
+from gradwire._client import Client
+from gradwire._errors import (
+    AccessDenied,
+    Busy,
+    ConnectionFailed,
+    DeadlineExceeded,
+    Error,
+    InvalidRequest,
+    LimitExceeded,
+    NotFound,
+    ServerError,
+    TraceError,
+)
+from gradwire._jobs import Job, JobStatus
+from gradwire._programs import Program
+from gradwire._tensors import Tensor, TensorInfo
+from gradwire._traced import Traced
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccessDenied",
+    "Busy",
+    "Client",
+    "ConnectionFailed",
+    "DeadlineExceeded",
+    "Error",
+    "InvalidRequest",
+    "Job",
+    "JobStatus",
+    "LimitExceeded",
+    "NotFound",
+    "Program",
+    "ServerError",
+    "Spec",
+    "Tensor",
+    "TensorInfo",
+    "TraceError",
+    "Traced",
+    "ops",
+]

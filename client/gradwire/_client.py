@@ -1,0 +1,229 @@
+"""The client."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+from numpy.typing import ArrayLike
+
+from gradwire._admin import Admin
+from gradwire._arrays import Array, as_array
+from gradwire._calls import Callee, Params, Tensors, neither
+from gradwire._errors import Busy, NotFound, TraceError
+from gradwire._jobs import Job, JobStatus, status_from
+from gradwire._op_methods import OP_NAMES, Ops, results_of
+from gradwire._programs import Program
+from gradwire._query import query_of
+from gradwire._recording import ACTIVE
+from gradwire._signature import Signature
+from gradwire._tensors import Tensor, TensorInfo, list_tensors, tensor_path
+from gradwire._traced import record
+from gradwire._tracing import trace
+from gradwire._transport import Request, Transport, read_json
+from gradwire._wire import encoded
+
+Answer = TypeVar("Answer")
+
+
+# The `Any` is the handle that `keep` gives, or the traced value inside a traced function.
+class Client(Ops[Array | Any]):
+    """A connection to a gradwire server, which threads may share.
+
+    `url`, `key` and `ca_file` default to GRADWIRE_URL (then localhost:8000), GRADWIRE_KEY and
+    GRADWIRE_CA_FILE. A busy server is asked again for up to `retry_for` seconds.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        key: str | None = None,
+        *,
+        ca_file: str | os.PathLike[str] | None = None,
+        retry_for: float = 60,
+    ) -> None:
+        self._transport = Transport(url, key, ca_file, retry_for)
+        self.admin = Admin(self._transport)
+
+    @property
+    def url(self) -> str:
+        return self._transport.url
+
+    def call(
+        self, name: str | Program, /, tensors: Tensors | None = None, **params: Any
+    ) -> dict[str, Any]:
+        """Call an op or a program, and give all results by name.
+
+        `grad_out` among the tensors asks for gradients. Beside its own parameters, a call takes
+        `outputs`, `keep` (result -> name), `ttl`, `device`, `timeout` and `dry_run`.
+        """
+        given = {} if tensors is None else tensors
+        if ACTIVE.get() is not None:
+            return record(name if isinstance(name, str) else name.name, given, params)
+        return self._route(name, given, params, Callee.call)
+
+    def batch(
+        self,
+        name: str | Program,
+        /,
+        items: Iterable[Tensors],
+        shared: Tensors | None = None,
+        **params: Any,
+    ) -> list[dict[str, Any]]:
+        """Many calls in one request. Each item also gets the `shared` tensors, sent once."""
+        listed = list(items)
+        return self._route(name, shared or {}, params, lambda to, s, p: to.batch(listed, s, p))
+
+    def submit(
+        self,
+        name: str | Program,
+        /,
+        tensors: Tensors | Iterable[Tensors],
+        shared: Tensors | None = None,
+        *,
+        idempotency_key: str | None = None,
+        **params: Any,
+    ) -> Job:
+        """Make a job of a call, or with a list of a batch. A repeated key gives the same job."""
+        work = tensors if isinstance(tensors, Mapping) else list(tensors)
+        job_id = self._route(
+            name, shared or {}, params, lambda to, s, p: to.submit(work, s, p, idempotency_key)
+        )
+        return self.job(job_id)
+
+    def job(self, id: str) -> Job:
+        return Job(self._transport, id)
+
+    def jobs(self, owner: str | None = None) -> list[JobStatus]:
+        """The oldest first. An admin may name another `owner`, or "*" for all."""
+        listed = self._transport.json("GET", "/v1/jobs", **query_of(owner=owner))
+        return [status_from(job) for job in listed["jobs"]]
+
+    def put(
+        self, name: str, array: ArrayLike, *, share: bool = False, ttl: float | None = None
+    ) -> Tensor:
+        """Store a tensor durably, or with `ttl` until it has been unused for so many seconds."""
+        body, query = encoded({"x": as_array(name, array)}), query_of(share=share, ttl=ttl)
+        self._transport.send(Request("PUT", tensor_path(name), query, body), read_json)
+        return self.tensor(name)
+
+    def put_all(
+        self,
+        arrays: Mapping[str, ArrayLike],
+        prefix: str = "",
+        *,
+        share: bool = False,
+        ttl: float | None = None,
+    ) -> dict[str, Tensor]:
+        """Store each as `prefix + key`, all or none. Gives the handles by key."""
+        if arrays:
+            body = encoded({key: as_array(key, array) for key, array in arrays.items()})
+            query = query_of(prefix=prefix, share=share, ttl=ttl)
+            self._transport.send(Request("POST", "/v1/tensors", query, body), read_json)
+        return {key: self.tensor(prefix + key) for key in arrays}
+
+    def tensor(self, name: str) -> Tensor:
+        """The handle of a name. One that another user shares is `owner/name`."""
+        return Tensor(self._transport, name)
+
+    def tensors(self, owner: str | None = None) -> list[TensorInfo]:
+        """Yours, or those of `owner` ("*" for all) that you may see."""
+        return list_tensors(self._transport, owner)
+
+    def trace(
+        self,
+        function: Callable[..., Any],
+        name: str | None = None,
+        *,
+        groups: Mapping[str, Iterable[str]] | None = None,
+    ) -> Program:
+        """Run a function once on stand-ins, and store what it does as a program.
+
+        Its parameters are the inputs, and its keyword-only parameters the variables. `groups`
+        names the parameters that are dicts of tensors, with the keys of each.
+        """
+        source, signature = trace(function, name, groups or {})
+        callee = Callee(self._transport, "programs", signature.name)
+        self._transport.json("PUT", callee.path, source)
+        return Program(callee, source, signature, function)
+
+    def put_program(self, name: str, source: Mapping[str, Any]) -> Program:
+        """Store a program that is given in the form of the server's JSON."""
+        self._transport.json("PUT", Callee(self._transport, "programs", name).path, source)
+        return self._program(name, source)
+
+    def program(self, name: str) -> Program:
+        path = Callee(self._transport, "programs", name).path
+        return self._program(name, self._transport.json("GET", path))
+
+    def programs(self) -> list[dict[str, Any]]:
+        """The name, inputs, outputs and variables of each."""
+        return list(self._transport.json("GET", "/v1/programs")["programs"])
+
+    def ops(self) -> list[dict[str, Any]]:
+        """The server's description of each op."""
+        return list(self._transport.json("GET", "/v1/ops")["ops"])
+
+    def limits(self) -> dict[str, Any]:
+        """The server's limits, with your own under "user"."""
+        return dict(self._transport.json("GET", "/v1/limits"))
+
+    def ready(self) -> bool:
+        """Whether the server can compute now: it is neither starting nor draining."""
+        try:
+            self._transport.send(Request("GET", "/readyz", repeatable=True), read_json, retry=False)
+        except Busy:
+            return False
+        return True
+
+    def close(self) -> None:
+        """Close the idle connections. A later call opens a new one."""
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<gradwire.Client {self.url}>"
+
+    def _apply(self, op: str, inputs: Mapping[str, Any], /, **params: Any) -> Any:
+        if ACTIVE.get() is not None:
+            return next(iter(record(op, inputs, params).values()))
+        if isinstance(params.get("keep"), Mapping) or {"grad_out", "outputs"} & params.keys():
+            raise TypeError(f"{op} gives one result; for others use client.call({op!r}, {{...}})")
+        result = results_of(op, params)[0]
+        keep = {} if params.get("keep") is None else {result: params["keep"]}
+        callee = Callee(self._transport, "ops", op)
+        return callee.call(inputs, params | {"outputs": result, "keep": keep})[result]
+
+    def _route(
+        self,
+        name: str | Program,
+        tensors: Tensors,
+        params: Params,
+        send: Callable[[Callee, Tensors, Params], Answer],
+    ) -> Answer:
+        if ACTIVE.get() is not None:
+            raise TraceError("a traced function cannot make a batch or a job")
+        if isinstance(name, Program):
+            callee = Callee(self._transport, "programs", name.name)
+            return send(callee, *name._signature.completed(tensors, params))
+        program = Callee(self._transport, "programs", name)
+        try:
+            if name in OP_NAMES:
+                # Seldom is there such a program, so ask before sending it the tensors.
+                self._transport.json("GET", program.path)
+            return send(program, tensors, params)
+        except NotFound as missing:
+            if missing.code != "program_not_found":
+                raise
+        try:
+            return send(Callee(self._transport, "ops", name), tensors, params)
+        except NotFound as missing:
+            raise neither(missing) from None
+
+    def _program(self, name: str, source: Mapping[str, Any]) -> Program:
+        callee = Callee(self._transport, "programs", name)
+        return Program(callee, source, Signature.of_program(name, source))

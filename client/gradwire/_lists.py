@@ -1,0 +1,45 @@
+"""Dtypes for an op's inputs that have none: lists and Python numbers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradwire._arrays import as_array, is_float
+from gradwire._tensors import Tensor
+
+_POSITIONS = frozenset(("index", "indices", "segment_ids", "shape", "grad_out_indices"))
+_NOT_VALUES = _POSITIONS | {"condition", "grad_out"}
+# For these, integers give what they would in NumPy. For the others they are floats.
+_EXACT_OPS = frozenset(
+    ("gather", "take", "scatter", "segment_reduce", "add", "multiply", "where", "relu", "sum",
+     "reshape", "transpose", "concat", "cast")
+)  # fmt: skip
+
+
+def with_dtypes(op: str, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    """A list of values takes the dtype of the arrays beside it, as the server's numbers do."""
+    loose = {
+        name: as_array(name, value)
+        for name, value in tensors.items()
+        if isinstance(value, list | tuple | range) or type(value) in (int, float)
+    }
+    typed = {**tensors, **loose}
+    typed |= {n: a.astype(np.int64) for n, a in loose.items() if n in _POSITIONS and not a.size}
+    values = {n: a for n, a in loose.items() if n not in _NOT_VALUES and a.dtype.kind in "biuf"}
+    lists = {name: array for name, array in values.items() if array.ndim}
+    beside = [name for name in tensors if name not in loose and name not in _NOT_VALUES]
+    if not values or (beside and not lists):
+        return typed
+    if beside:
+        leader = tensors[beside[0]]
+        if not isinstance(leader, Tensor):
+            leader = as_array(beside[0], leader)
+        dtype = leader.dtype
+        for name, array in lists.items():
+            if is_float(dtype) or np.array_equal(array.astype(dtype), array):
+                typed[name] = array.astype(dtype)
+        return typed
+    exact = op in _EXACT_OPS and params.get("reduce") != "mean" and "grad_out" not in tensors
+    dtype = np.result_type(*values.values()) if exact else np.dtype(np.float64)
+    return typed | {name: array.astype(dtype) for name, array in values.items()}

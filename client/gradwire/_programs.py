@@ -1,0 +1,80 @@
+"""Handles of stored programs."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from gradwire._calls import Callee
+from gradwire._errors import TraceError
+from gradwire._nesting import Layout, flattened, names_in, nested
+from gradwire._recording import ACTIVE
+from gradwire._signature import Signature
+
+
+class Program:
+    """A stored program, called as an op is: inputs in order or by name, then its variables."""
+
+    def __init__(
+        self,
+        callee: Callee,
+        source: Mapping[str, Any],
+        signature: Signature,
+        function: Callable[..., Any] | None = None,
+    ) -> None:
+        self._callee, self._signature, self._function = callee, signature, function
+        self.name, self.source = callee.name, source
+
+    def __call__(self, /, *args: Any, keep: Any = None, **kwargs: Any) -> Any:
+        """Gives the results in the form that the function returned them.
+
+        `keep` has that form too, with a name or a handle for each result that is to stay on the
+        server. One name for a dict or a tuple of results is their prefix.
+        """
+        if ACTIVE.get() is not None:
+            if self._function is None or keep is not None:
+                raise TraceError(f"{self.name} can be a part of a trace only as a plain function")
+            return self._function(*args, **kwargs)
+        tensors, params = self._signature.bound(args, kwargs)
+        results = self._callee.call(tensors, params | {"keep": self._kept(keep)})
+        return nested(self._signature.results, results)
+
+    def value_and_grad(
+        self,
+        /,
+        *args: Any,
+        wrt: str | Iterable[str],
+        grad_out: Any = 1,
+        keep: Any = None,
+        keep_grad: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Any, Any]:
+        """The results, and in the same pass the gradient for the argument that `wrt` names.
+
+        For a list of names it is a tuple of gradients. `grad_out` has the form of the results,
+        less those that add nothing. `keep_grad` is to the gradient what `keep` is to the results.
+        """
+        signature = self._signature
+        tensors, params = signature.bound(args, kwargs)
+        seeds = flattened(signature.results, grad_out, "grad_out")
+        gradient = self._gradient(wrt) if isinstance(wrt, str) else tuple(map(self._gradient, wrt))
+        params["keep"] = self._kept(keep) | flattened(gradient, keep_grad, "keep_grad", spread=True)
+        outputs = params.get("outputs") or names_in(signature.results)
+        params["outputs"] = [*([outputs] if isinstance(outputs, str) else outputs)]
+        params["outputs"] += names_in(gradient)
+        results = self._callee.call(tensors | {f"grad_{n}": v for n, v in seeds.items()}, params)
+        return nested(signature.results, results), nested(gradient, results)
+
+    def delete(self) -> None:
+        self._callee.transport.json("DELETE", self._callee.path)
+
+    def __repr__(self) -> str:
+        return f"<gradwire.Program {self.name}({', '.join(self._signature.inputs)})>"
+
+    def _kept(self, keep: Any) -> dict[str, Any]:
+        return flattened(self._signature.results, keep, "keep", spread=True)
+
+    def _gradient(self, argument: str) -> Layout:
+        inputs = self._signature.inputs
+        if argument not in inputs:
+            raise TypeError(f"wrt names {argument}, but the inputs are {', '.join(inputs)}")
+        layout = inputs[argument]
+        return nested(layout, {name: f"grad_{name}" for name in names_in(layout)})

@@ -1,0 +1,37 @@
+"""Python values as query parameters."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def dtype_name(dtype: Any) -> str:
+    """Of a name, or of a dtype of NumPy's, JAX's or PyTorch's."""
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return str(np.dtype(dtype).name)
+
+
+def plain(value: Any) -> Any:
+    """A parameter in the types of JSON."""
+    if isinstance(value, type | np.dtype) or type(value).__name__ == "dtype":
+        return dtype_name(value)
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}:{other}" for name, other in value.items())
+    return str(value)
+
+
+def query_of(**params: Any) -> dict[str, str]:
+    """None stands for a parameter that is not given."""
+    return {name: _text(plain(value)) for name, value in params.items() if value is not None}

@@ -1,0 +1,50 @@
+"""The program that is being written down while a function is traced."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import Any
+
+from gradwire._arrays import as_array
+from gradwire._tensors import Tensor
+
+
+class Recording:
+    def __init__(self, inputs: Iterable[str]) -> None:
+        self.inputs = list(inputs)
+        self.steps: list[dict[str, Any]] = []
+        # Arrays and handles that the function closed over. They are inputs that each call adds.
+        self.captured: dict[str, Any] = {}
+        self._counts = Counter[str]()
+
+    def add_step(self, op: str, inputs: dict[str, Any], params: dict[str, Any]) -> str:
+        name = self._new_name(op)
+        self.steps.append({"name": name, "op": op, "inputs": inputs, "params": params})
+        return name
+
+    def constant(self, field: str, value: Any) -> str | float:
+        """As a step's input: a number, or the name of a captured tensor."""
+        if not isinstance(value, Tensor):
+            array = as_array(field, value)
+            if not array.ndim and array.dtype.kind not in "SU":
+                number: float = array.item()
+                return number if math.isfinite(number) else json.dumps(number)
+        for name, known in self.captured.items():
+            if known is value:
+                return name
+        name = self._new_name("captured")
+        self.inputs.append(name)
+        self.captured[name] = value
+        return name
+
+    def _new_name(self, kind: str) -> str:
+        """Each op has its own count, so that a dropout keeps its mask as other steps change."""
+        while True:
+            self._counts[kind] += 1
+            if (name := f"{kind}_{self._counts[kind]}") not in self.inputs:
+                return name
+
+
+ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)

@@ -1,0 +1,99 @@
+"""Handles of resident tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from gradwire._arrays import Array, dtype_named
+from gradwire._errors import NotFound
+from gradwire._query import query_of
+from gradwire._transport import Request, Transport, segment
+from gradwire._wire import fetch_tensors
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A resident tensor as it was when the server was asked."""
+
+    name: str
+    owner: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+    durable: bool
+    shared: bool
+    device: str
+    ttl: float | None
+
+
+def list_tensors(transport: Transport, owner: str | None) -> list[TensorInfo]:
+    def info(entry: Mapping[str, Any]) -> TensorInfo:
+        known = {each.name: entry[each.name] for each in fields(TensorInfo)}
+        known["shape"] = tuple(entry["shape"])
+        return TensorInfo(**known)
+
+    return [*map(info, transport.json("GET", "/v1/tensors", **query_of(owner=owner))["tensors"])]
+
+
+def tensor_path(name: str) -> str:
+    return "/v1/tensors/" + "/".join(map(segment, name.split("/")))
+
+
+class Tensor:
+    """The name of a tensor on the server, good wherever an array is.
+
+    It stands for whatever the name holds now, and dropping it deletes nothing.
+    """
+
+    def __init__(self, transport: Transport, name: str) -> None:
+        self._transport, self.name = transport, name
+
+    def numpy(self) -> Array:
+        request = Request("GET", tensor_path(self.name), repeatable=True)
+        (array,) = fetch_tensors(self._transport, request).values()
+        return array
+
+    def info(self) -> TensorInfo:
+        owner, _, name = self.name.rpartition("/")
+        for each in list_tensors(self._transport, owner or None):
+            if each.name in (name, self.name):
+                return each
+        raise NotFound(f"there is no tensor {self.name!r}", "tensor_not_found", 404)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.info().shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtype_named(self.info().dtype)
+
+    def persist(self, name: str | None = None, *, share: bool | None = None) -> "Tensor":
+        """Make it durable, or with `name` make a durable copy: a checkpoint."""
+        query = query_of(share=share, **{"as": name})
+        stored = self._transport.json("POST", f"{tensor_path(self.name)}/persist", **query)
+        return Tensor(self._transport, stored["name"])
+
+    def delete(self) -> None:
+        self._transport.json("DELETE", tensor_path(self.name))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        return f"<gradwire.Tensor {self.name}>"
+
+
+def name_for(transport: Transport, tensor: Tensor | str) -> str:
+    """Its name in a request of this client's."""
+    if isinstance(tensor, str):
+        return tensor
+    if (tensor._transport.url, tensor._transport.key) != (transport.url, transport.key):
+        # There the same name would be another tensor.
+        raise ValueError(
+            f"{tensor.name} is a handle of another server or user; "
+            "name a shared tensor with client.tensor('owner/name')"
+        )
+    return tensor.name

@@ -1,0 +1,197 @@
+"""The values that a function sees while it is traced, and the ops over them."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from types import EllipsisType
+from typing import Any, NoReturn
+
+from numpy.typing import DTypeLike
+
+from gradwire._errors import TraceError
+from gradwire._op_methods import OP_NAMES, Axes, Input, Ops, Options, results_of
+from gradwire._query import plain
+from gradwire._recording import ACTIVE, Recording
+
+
+class Traced:
+    """Stands for a tensor, or for a keyword-only parameter, whose value only a call will have."""
+
+    # Makes `array * traced` ours to answer.
+    __array_ufunc__ = None
+
+    def __init__(self, recording: Recording, name: str) -> None:
+        self._recording, self._name = recording, name
+
+    def __add__(self, other: Input) -> "Traced":
+        return TRACED_OPS.add(self, other)
+
+    def __radd__(self, other: Input) -> "Traced":
+        return TRACED_OPS.add(other, self)
+
+    def __sub__(self, other: Input) -> "Traced":
+        return TRACED_OPS.add(self, other, alpha=-1)
+
+    def __rsub__(self, other: Input) -> "Traced":
+        return TRACED_OPS.add(other, self, alpha=-1)
+
+    def __mul__(self, other: Input) -> "Traced":
+        return TRACED_OPS.multiply(self, other)
+
+    def __rmul__(self, other: Input) -> "Traced":
+        return TRACED_OPS.multiply(other, self)
+
+    def __truediv__(self, other: Input) -> "Traced":
+        return TRACED_OPS.divide(self._as_real(), _real(other))
+
+    def __rtruediv__(self, other: Input) -> "Traced":
+        return TRACED_OPS.divide(_real(other), self._as_real())
+
+    def __matmul__(self, other: Input) -> "Traced":
+        return TRACED_OPS.tensordot(self, other, 1)
+
+    def __rmatmul__(self, other: Input) -> "Traced":
+        return TRACED_OPS.tensordot(other, self, 1)
+
+    def __neg__(self) -> "Traced":
+        return self * -1
+
+    def __pos__(self) -> "Traced":
+        return self
+
+    def __pow__(self, exponent: "float | Traced") -> "Traced":
+        if isinstance(exponent, Traced):
+            if self._is_variable:
+                return TRACED_OPS.exp(exponent * TRACED_OPS.log(self._as_real()))
+        elif exponent < 0:
+            return 1 / self**-exponent
+        elif exponent == 0.5:
+            return TRACED_OPS.sqrt(self._as_real())
+        elif exponent == 1:
+            return self
+        elif exponent > 1 and exponent % 1 == 0:
+            half = self ** (exponent // 2)
+            return half * half * self if exponent % 2 else half * half
+        raise TraceError("** takes a whole exponent other than 0, or 0.5; else use exp and log")
+
+    def __rpow__(self, base: float) -> "Traced":
+        if not isinstance(base, Real) or base <= 0:
+            raise TraceError("** with a traced exponent takes a positive number as its base")
+        return TRACED_OPS.exp(self * math.log(base))
+
+    def __getitem__(self, index: Input) -> "Traced":
+        if isinstance(index, tuple | slice | str | EllipsisType | None):
+            raise TraceError(
+                f"{self._name}[...] takes only integers, which pick rows: use reshape, gather or "
+                "take, and for a dict of tensors use trace(fn, groups=...)"
+            )
+        return TRACED_OPS.take(self, index)
+
+    @property
+    def T(self) -> "Traced":
+        return TRACED_OPS.transpose(self)
+
+    def transpose(self, *axes: Any) -> "Traced":
+        return TRACED_OPS.transpose(self, _sizes(axes) if axes else None)
+
+    def reshape(self, *shape: Any) -> "Traced":
+        return TRACED_OPS.reshape(self, _sizes(shape))
+
+    def sum(self, axis: Axes | None = None, *, keepdims: bool = False) -> "Traced":
+        return TRACED_OPS.sum(self, axis, keepdims=keepdims)
+
+    def mean(self, axis: Axes | None = None, *, keepdims: bool = False) -> "Traced":
+        return TRACED_OPS.mean(self, axis, keepdims=keepdims)
+
+    def astype(self, dtype: DTypeLike) -> "Traced":
+        return TRACED_OPS.cast(self, dtype)
+
+    @property
+    def shape(self) -> NoReturn:
+        raise TraceError(
+            f"{self._name} has no shape while it is traced, as one program serves all shapes: "
+            "use -1 in reshape, or pass the size as a keyword-only parameter"
+        )
+
+    def _no_value(self, *_: Any, **__: Any) -> NoReturn:
+        raise TraceError(
+            f"{self._name} is traced and has no value yet, so Python cannot branch on it, compare "
+            "it, loop over it or convert it: use ops.where with a mask, or decide outside the "
+            "function (for a dict of tensors, use trace(fn, groups=...))"
+        )
+
+    __bool__ = __int__ = __float__ = __index__ = __len__ = __iter__ = __array__ = _no_value
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _no_value
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<gradwire.Traced {self._name}>"
+
+    @property
+    def _is_variable(self) -> bool:
+        return self._name.startswith("$")
+
+    def _as_real(self) -> "Traced":
+        """A variable may be given as an integer."""
+        return self * 1.0 if self._is_variable else self
+
+
+def _real(value: Input) -> Input:
+    if isinstance(value, Traced):
+        return value._as_real()
+    return float(value) if isinstance(value, int) else value
+
+
+def _sizes(given: tuple[Any, ...]) -> Any:
+    """`reshape(2, 3)` is `reshape((2, 3))`, and one variable may hold the whole list."""
+    return given[0] if len(given) == 1 else given
+
+
+def source_of(recording: Recording, field: str, value: Any) -> str | float:
+    if not isinstance(value, Traced):
+        return recording.constant(field, value)
+    if value._recording is not recording:
+        raise TraceError(f"{value._name} is left over from another trace")
+    return value._name
+
+
+def _parameter(recording: Recording, name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_parameter(recording, name, item) for item in value]
+    if not isinstance(value, Traced):
+        return plain(value)
+    if not value._is_variable:
+        raise TraceError(
+            f"{name} is an op's parameter, so it takes a constant or a keyword-only parameter of "
+            f"the function as it is, and not the tensor {value._name}"
+            + ("; each dropout has a mask of its own from one seed" if name == "seed" else "")
+        )
+    return source_of(recording, name, value)
+
+
+def record(op: str, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Traced]:
+    """Adds a step to the active recording, and gives its results."""
+    recording = ACTIVE.get()
+    if recording is None:
+        raise TraceError(
+            f"there is no trace for this {op}: gradwire.ops and traced values work only inside "
+            f"a function given to client.trace; elsewhere use client.{op}"
+        )
+    if op not in OP_NAMES:
+        raise TraceError(f"{op} is no op, and a traced function can call only ops and functions")
+    for option in (*Options.__optional_keys__, "outputs", "dry_run"):
+        if params.get(option) is not None:
+            raise TraceError(f"{option} is for the call of the whole program, and not for a step")
+    sources = {n: source_of(recording, n, v) for n, v in inputs.items() if v is not None}
+    given = {n: _parameter(recording, n, v) for n, v in params.items() if v is not None}
+    step = recording.add_step(op, sources, given)
+    first, *others = results_of(op, given)
+    return {first: Traced(recording, step)} | {n: Traced(recording, f"{step}.{n}") for n in others}
+
+
+class _TracedOps(Ops[Traced]):
+    def _apply(self, op: str, inputs: Mapping[str, Any], /, **params: Any) -> Traced:
+        return next(iter(record(op, inputs, params).values()))
+
+
+TRACED_OPS = _TracedOps()

@@ -1,0 +1,80 @@
+"""Turning a Python function into a program's source."""
+
+import hashlib
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from gradwire._errors import TraceError
+from gradwire._nesting import Layout, flattened, layout_of, names_in, nested
+from gradwire._recording import ACTIVE, Recording
+from gradwire._signature import Signature
+from gradwire._traced import TRACED_OPS, Traced, source_of
+
+
+def trace(
+    function: Callable[..., Any], name: str | None, groups: Mapping[str, Iterable[str]]
+) -> tuple[dict[str, Any], Signature]:
+    parameters = inspect.signature(function).parameters.values()
+    inputs = _inputs(parameters, groups)
+    variables = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    recording = Recording(names_in(inputs))
+    stand_ins = {each: Traced(recording, each) for each in recording.inputs}
+    token = ACTIVE.set(recording)
+    try:
+        returned = function(
+            *(nested(layout, stand_ins) for layout in inputs.values()),
+            **{each: Traced(recording, f"${each}") for each in variables},
+        )
+        results = layout_of(returned)
+        values = flattened(results, returned, "the result")
+        if not values or len(values) < len([*names_in(results)]):
+            raise TraceError("a traced function must return a tensor, or a tuple or dict of them")
+        outputs = {output: _output(recording, output, value) for output, value in values.items()}
+    finally:
+        ACTIVE.reset(token)
+
+    source = {"inputs": recording.inputs, "steps": recording.steps, "outputs": outputs}
+    text = json.dumps(source)
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    tensors = flattened(inputs, {n: d for n, d in defaults.items() if n in inputs}, "a default")
+    return source, Signature(
+        name or _name_for(function, text),
+        inputs,
+        results,
+        default_tensors=tensors | recording.captured,
+        default_variables={n: default for n, default in defaults.items() if n in variables},
+        unused_variables=frozenset(each for each in variables if f'"${each}"' not in text),
+    )
+
+
+def _inputs(
+    parameters: Iterable[inspect.Parameter], groups: Mapping[str, Iterable[str]]
+) -> dict[str, Layout]:
+    inputs: dict[str, Layout] = {}
+    for each in parameters:
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            raise TraceError(f"a program cannot take {each}; for many tensors, use groups=")
+        if each.kind is not each.KEYWORD_ONLY:
+            inputs[each.name] = each.name
+    for group, keys in groups.items():
+        if group not in inputs:
+            raise TraceError(f"groups names {group}, but the inputs are {', '.join(inputs)}")
+        inputs[group] = {key: f"{group}.{key}" for key in keys}
+    return inputs
+
+
+def _output(recording: Recording, name: str, value: Any) -> str:
+    source = source_of(recording, name, value)
+    if source in recording.inputs or (isinstance(value, Traced) and str(source)[0] != "$"):
+        return str(source)
+    # Only a step can make a tensor of a number.
+    return str(source_of(recording, name, TRACED_OPS.multiply(value, 1)))
+
+
+def _name_for(function: Callable[..., Any], text: str) -> str:
+    """With a digest, so that it replaces no other function's program and hides no op."""
+    stem = re.sub(r"[^A-Za-z0-9_]", "", getattr(function, "__name__", "")) or "traced"
+    return f"{stem[:100]}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"

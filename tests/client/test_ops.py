@@ -1,0 +1,151 @@
+import inspect
+import pickle
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gradwire
+from gradwire._op_methods import OP_NAMES
+
+X = np.arange(24.0).reshape(2, 3, 4)
+
+
+def test_the_methods_are_the_servers_ops(client):
+    ops = client.ops()
+    assert {name for op in ops for name in (op["name"], *op["aliases"])} == OP_NAMES
+    assert {name for name in vars(gradwire.ops) if not name.startswith("_")} == OP_NAMES
+    for op in ops:
+        found = dict(inspect.signature(getattr(client, op["name"])).parameters)
+        inputs = [i["name"] for i in op["inputs"] if i["required"] or not op["differentiable"]]
+        assert list(found)[: len(inputs)] == inputs
+        defaults = {name: p.default for name, p in found.items() if name not in inputs}
+        assert defaults == {"options": inspect.Parameter.empty} | {
+            p["name"]: inspect.Parameter.empty if p["required"] else p["default"]
+            for p in op["parameters"]
+        }
+
+
+def test_each_method_passes_on_all_that_it_is_given():
+    class Echo(gradwire.Client):
+        def _apply(self, op, inputs, /, **params):
+            return op, inputs | params
+
+    for name in OP_NAMES:
+        method = getattr(Echo(), name)
+        given = {each: object() for each in inspect.signature(method).parameters}
+        assert method(**given) == (method.__name__, given)
+
+
+def test_each_ops_example(client):
+    for op in client.ops():
+        name, (params, body, reply) = op["name"], op["example"].values()
+        params = {
+            key: [int(n) for n in value.split(",")] if kind["type"] == "list" else value
+            for kind in op["parameters"]
+            for key, value in params.items()
+            if key == kind["name"]
+        }
+        if "condition" in body:
+            body["condition"] = np.array(body["condition"], bool)
+        body = {key: np.array(v, float) if "Infinity" in str(v) else v for key, v in body.items()}
+        results = client.call(name, body, **params)
+        assert list(results) == list(reply)
+        for key, expected in reply.items():
+            assert_allclose(results[key], np.array(expected, float), atol=1e-7, err_msg=name)
+        inputs = [body[each["name"]] for each in op["inputs"] if each["required"]]
+        assert_allclose(getattr(client, name)(*inputs, **params), next(iter(results.values())))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        X,
+        X[::-1, ::2, 1:],
+        np.asfortranarray(X),
+        X.astype(">f4"),
+        X.astype(">i2").T,
+        X.astype(ml_dtypes.bfloat16).T,
+        X > 7,
+        np.broadcast_to(np.float16(2), (3, 2)),
+        np.frombuffer(b"\0" + X.tobytes(), offset=1),
+        np.zeros((0, 3), np.uint8),
+        np.array(2.5, np.float32),
+    ],
+    ids=lambda x: f"{x.dtype}{x.strides}",
+)
+def test_any_layout_travels_and_results_are_writable(client, x):
+    out = client.transpose(x)
+    assert out.dtype.name == x.dtype.name and out.dtype.isnative
+    assert out.flags.writeable and out.flags.aligned
+    assert_array_equal(out, x.T)
+
+
+def test_lists_and_numbers_take_a_dtype_that_works(client):
+    assert_allclose(client.softmax([1, 1]), [0.5, 0.5])
+    assert client.mean([1, 2]) == 1.5 and client.exp(0) == 1
+    assert client.gather([10, 20], [1]).dtype == np.int64
+    assert client.gather(X, []).shape == (0, 3, 4)
+    assert client.add([1, 2], [0.5, 0.5]).tolist() == [1.5, 2.5]
+    for single in (np.ones(2, np.float32), client.put("single", np.ones(2, np.float32))):
+        assert client.add(single, [1, 2]).dtype == client.add(2, single).dtype == np.float32
+    with pytest.raises(gradwire.InvalidRequest, match="one dtype"):
+        client.add(np.ones(2, np.int8), [0.5, 300])
+
+
+def test_parameters_in_numpys_forms(client):
+    assert_array_equal(client.tensordot(X, X, ([0, 2], [0, 2])), np.tensordot(X, X, ([0, 2],) * 2))
+    assert client.tensormmul(X, X, axes_a=[], axes_b=[]).shape == X.shape * 2
+    assert client.cast(X, ml_dtypes.bfloat16).dtype == ml_dtypes.bfloat16
+    assert client.sum(x=X, axes=np.array([0, 1]), keepdims=np.True_).shape == (1, 1, 4)
+
+
+def test_strings_go_by_npz(client):
+    ids, x = np.array(["b", "añ", "b"], object), np.ones(3, ml_dtypes.bfloat16)
+    for given in (ids, client.put("ids", ids)):
+        results = client.call("segment_reduce", {"x": x, "segment_ids": given}, compact=True)
+        assert results["out_ids"].tolist() == ["añ", "b"]
+        assert results["out"].dtype == x.dtype and results["out"].tolist() == [1, 2]
+        assert results["out"].flags.writeable
+    assert client.tensor("ids").numpy().tolist() == ids.tolist()
+
+
+@pytest.mark.parametrize("layout", [np.asarray, np.transpose, lambda x: x.view(">i4")])
+def test_a_large_call_holds_little_but_its_result(client, layout):
+    x = layout(np.arange(1 << 23, dtype=np.int32).reshape(2, -1))
+    tracemalloc.start()
+    out = client.reshape(x, x.shape)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.1 * x.nbytes
+    assert np.array_equal(out, x)
+
+
+def test_a_dry_run_gives_specs(client):
+    tensors = {"x": np.ones((1 << 16, 4), np.float32), "segment_ids": np.zeros(1 << 16, int)}
+    specs = client.call("segment_reduce", tensors, dry_run=True)
+    assert specs == {"out": gradwire.Spec(np.dtype("float32"), (None, 4))}
+
+
+def test_errors_carry_the_servers_words(client):
+    with pytest.raises(gradwire.InvalidRequest) as caught:
+        client.gather(X, [0, 7])
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert (error.status, error.code, error.field) == (422, "index_out_of_range", "index")
+        assert "is 7" in error.detail and str(error) == error.detail
+    with pytest.raises(gradwire.NotFound, match="no program or op 'sofmax'"):
+        client.call("sofmax", {"x": X})
+    for bad in ([[1], [1, 2]], X.astype(complex), {"a": 1}):
+        with pytest.raises(gradwire.InvalidRequest, match=r"^x is"):
+            client.softmax(bad)
+    with pytest.raises(TypeError, match=r"client\.call"):
+        client.softmax(X, grad_out=1)
+
+
+def test_threads_share_a_client(client):
+    with ThreadPoolExecutor(6) as threads:
+        outs = threads.map(lambda n: client.multiply(X, n), range(60))
+    assert all(np.array_equal(out, X * n) for n, out in enumerate(outs))
