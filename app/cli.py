@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import logging
 import os
 import sqlite3
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import app
+from app import logs
 from app.errors import SetupError
 from app.settings import Limits, Settings
 from app.store import database
@@ -29,6 +29,15 @@ def _integer(least: int, most: int = 1 << 62) -> Callable[[str], int]:
     return parse
 
 
+def _one_of(*words: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in words:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(words)}")
+        return text
+
+    return parse
+
+
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
@@ -39,6 +48,8 @@ _FLAGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "state_dir": (_path, "DIR", "where keys, tensors, programs and jobs are kept"),
     "tls_cert": (_path, "FILE", "serve HTTPS, with this PEM certificate chain"),
     "tls_key": (_path, "FILE", "its private key, unless that is in the same file"),
+    "log_format": (_one_of(*logs.FORMATS), "auto|json|text", "auto is text on a terminal"),
+    "log_requests": (_one_of("on", "off"), "on|off", "a line in the log for each request"),
     "workers": (_integer(1, 1024), "N", "CPU worker processes, each with one call at a time"),
     "threads": (_integer(1, 1024), "N", "threads that the running calls share"),
     "max_body_bytes": (_integer(1), "N", "the largest request body, packed or unpacked"),
@@ -89,9 +100,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=app.__version__)
     for name in _FLAGS:
-        _add_flag(
-            parser, name, getattr(defaults if hasattr(defaults, name) else defaults.limits, name)
-        )
+        holders = (defaults, defaults.limits, logs.LogSettings())
+        _add_flag(parser, name, next(getattr(h, name) for h in holders if hasattr(h, name)))
     commands = parser.add_subparsers(dest="command", title="commands, in place of serving")
     commands.add_parser("openapi", help="print the OpenAPI document")
     keys = commands.add_parser("keys", help="make, list and revoke keys, also while a server runs")
@@ -109,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _settings(arguments: argparse.Namespace) -> Settings:
+def _settings(arguments: argparse.Namespace) -> tuple[Settings, logs.LogSettings]:
     values = {}
     for name, (parse, _, _) in _FLAGS.items():
         variable = f"GRADWIRE_{name.upper()}"
@@ -121,7 +131,8 @@ def _settings(arguments: argparse.Namespace) -> Settings:
             except argparse.ArgumentTypeError as error:
                 raise SetupError(f"{variable}: {error}") from None
     limits = {f.name: values.pop(f.name) for f in dataclasses.fields(Limits) if f.name in values}
-    return Settings(**values, limits=Limits(**limits))
+    logged = {name: values.pop(name) for name in list(values) if name.startswith("log_")}
+    return Settings(**values, limits=Limits(**limits)), logs.LogSettings(**logged)
 
 
 def _manage_keys(keys: Keys, action: str, name: str, admin: bool) -> None:
@@ -138,7 +149,7 @@ def _manage_keys(keys: Keys, action: str, name: str, admin: bool) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    settings = _settings(arguments)
+    settings, log_settings = _settings(arguments)
     if arguments.command == "keys":
         with closing(database.connect(settings.state_dir)) as connection:
             _manage_keys(Keys(connection), arguments.action, arguments.name, arguments.admin)
@@ -151,7 +162,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.command == "openapi":
         print(json.dumps(create_app(None).openapi(), indent=1))
     else:
-        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+        logs.set_up_server(log_settings)
         serve(settings)
 
 

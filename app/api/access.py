@@ -9,8 +9,9 @@ from app.errors import Code, Problem, excerpt
 from app.store.keys import LOCAL_USER, Keys, User
 
 DOCS_ASSETS = "/docs-assets"
-_PUBLIC_PATHS = ("/healthz", "/readyz", "/docs", "/openapi.json")
-_PUBLIC_PREFIXES = (f"{DOCS_ASSETS}/", "/v2/health/")
+PAGE_ASSETS = "/page"
+_PUBLIC_PATHS = ("/", "/healthz", "/readyz", "/docs", "/openapi.json")
+_PUBLIC_PREFIXES = (f"{DOCS_ASSETS}/", f"{PAGE_ASSETS}/", "/v2/health/")
 
 
 def is_loopback(host: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""What every request passes through: an id, the gate, and errors turned into replies.
+"""What every request passes through: an id, the gate, errors turned into replies, and the records.
 
 Plain ASGI, since Starlette's middleware class halves the throughput and hides disconnects.
 """
@@ -6,12 +6,17 @@ Plain ASGI, since Starlette's middleware class halves the throughput and hides d
 import asyncio
 import logging
 import secrets
+import time
 from contextlib import suppress
+from functools import cache
 
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.api import served
 from app.api.access import Gate
 from app.api.problems import response_for
 from app.errors import Code, Problem
@@ -20,8 +25,25 @@ from app.service.service import Service
 # The bounds on reading a body that was refused, and on a pause in it.
 _DRAIN_SECONDS = 10
 _DRAIN_PAUSE = 1
+# The router gives these replies itself.
+_ROUTING_CODES = {404: Code.NOT_FOUND, 405: Code.METHOD_NOT_ALLOWED}
 
 _log = logging.getLogger(__name__)
+
+
+@cache
+def _plain_templates(app: Starlette) -> dict[object, str]:
+    return {
+        route.endpoint if isinstance(route, Route) else route.app: route.path_format
+        for route in app.routes
+        if isinstance(route, Route | Mount)
+    }
+
+
+def _template_of(scope: Scope) -> str:
+    """FastAPI's own routes put themselves in the scope, and the others only their endpoint."""
+    template: str | None = getattr(scope.get("route"), "path_format", None)
+    return template or _plain_templates(scope["app"]).get(scope.get("endpoint"), served.NO_ROUTE)
 
 
 class _Exchange:
@@ -30,6 +52,11 @@ class _Exchange:
     def __init__(self, headers: Headers, receive: Receive, send: Send) -> None:
         self.id = secrets.token_hex(12)
         self.responded = False
+        self.status = served.HUNG_UP
+        self.code: Code | None = None
+        self._started = time.perf_counter()
+        self._phases = b""
+        self._bytes_in = self._bytes_out = 0
         self._receive, self._send = receive, send
         self._body_pending = (
             "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
@@ -41,11 +68,14 @@ class _Exchange:
         self._client_waits = False
         message = await self._receive()
         self._body_pending = message.get("more_body", False)
+        self._bytes_in += len(message.get("body", b""))
         return message
 
     async def send(self, message: Message) -> None:
+        self._bytes_out += len(message.get("body", b""))
         if message["type"] == "http.response.start":
-            self.responded = True
+            self.responded, self.status = True, message["status"]
+            self._phases = dict(message["headers"]).get(b"server-timing", b"")
             message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
             if self._body_pending:
                 message["headers"].append((b"connection", b"close"))
@@ -63,6 +93,24 @@ class _Exchange:
                     async with asyncio.timeout(_DRAIN_PAUSE):
                         await self.receive()
 
+    def summary(self, scope: Scope) -> served.Served:
+        user, client = scope.get("user"), scope.get("client")
+        return served.Served(
+            id=self.id,
+            user=user.name if user else None,
+            client=client[0] if client else None,
+            method=scope["method"],
+            route=_template_of(scope),
+            name="/".join(map(str, scope.get("path_params", {}).values())),
+            is_call="op" in scope,
+            status=self.status,
+            code=self.code or _ROUTING_CODES.get(self.status),
+            seconds=time.perf_counter() - self._started,
+            phases=self._phases.decode(),
+            bytes_in=self._bytes_in,
+            bytes_out=self._bytes_out,
+        )
+
 
 class Front:
     def __init__(self, app: ASGIApp, gate: Gate, service: Service) -> None:
@@ -74,22 +122,33 @@ class Front:
         headers = Headers(scope=scope)
         exchange = _Exchange(headers, receive, send)
         try:
+            await self._answer(scope, headers, exchange)
+        finally:
+            summary = exchange.summary(scope)
+            scope["app"].state.metrics.count_request(summary)
+            served.log(summary)
+
+    async def _answer(self, scope: Scope, headers: Headers, exchange: _Exchange) -> None:
+        try:
             scope["request_id"] = exchange.id
             scope["user"] = self._gate.admit(scope["path"], headers)
             await self._service.settle_inheritance()
             await self._app(scope, exchange.receive, exchange.send)
             return
         except ClientDisconnect:
+            exchange.status = served.HUNG_UP
             return
         except Problem as refusal:
             if "op" in scope:
                 scope["app"].state.metrics.count_refusal(scope["op"], refusal.code)
+            exchange.code = refusal.code
             response = response_for(refusal, scope["path"])
         except Exception:
             _log.exception("request %s failed", exchange.id)
             detail = (
                 f"the request met a fault in gradwire; the server's log has it as {exchange.id}"
             )
+            exchange.code = Code.INTERNAL_ERROR
             response = response_for(Problem(Code.INTERNAL_ERROR, detail), scope["path"])
         if not exchange.responded:
             await response(scope, exchange.receive, exchange.send)

@@ -1,61 +1,96 @@
-"""Prometheus metrics."""
+"""What the server counts as it serves. No label takes a value that a request can choose."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
 
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.registry import Collector
+
+from app.api import gauges
+from app.api.history import History
+from app.api.served import Served
+from app.api.status import Status
 from app.errors import Code
 from app.service.moving import Timing
 from app.service.service import Service
 
 _SECONDS = (0.0001, 0.001, 0.01, 0.1, 1, 10, 100)
+_FINE_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 100)
+_METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
+
+
+class _Fixed(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
 
 
 class Metrics:
     def __init__(self, service: Service) -> None:
-        self.registry = registry = CollectorRegistry()
+        self.started = time.monotonic()
+        self.history = History()
+        self._service = service
+        # Only an admin sees what is in here.
+        self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self._calls = Counter(
-            "gradwire_calls",
-            "Calls, by op and by error code or ok",
-            ["op", "outcome"],
-            registry=registry,
+        counter = partial(Counter, namespace="gradwire", registry=registry)
+        histogram = partial(Histogram, namespace="gradwire", registry=registry)
+        self._calls = counter("calls", "Calls, by op and by error code or ok", ["op", "outcome"])
+        self._user_calls = counter("user_calls", "Calls, ok or failed", ["user", "outcome"])
+        self._requests = counter("requests", "HTTP requests", ["method", "route", "status"])
+        self._received = counter("received_bytes", "Of request bodies")
+        self._sent = counter("sent_bytes", "Of reply bodies")
+        self._compute = histogram("compute_seconds", "Time in the worker", ["op"], buckets=_SECONDS)
+        self._queue = histogram(
+            "queue_seconds", "A call's wait for a worker", buckets=_FINE_SECONDS
         )
-        self._compute = Histogram(
-            "gradwire_compute_seconds",
-            "Time in the worker",
-            ["op"],
-            buckets=_SECONDS,
-            registry=registry,
+        self._latency = histogram(
+            "request_seconds",
+            "From a request's head to the end of its reply",
+            ["method", "route"],
+            buckets=_FINE_SECONDS,
         )
-        pools = service.devices.pools.values()
-        for name, meaning, read in (
-            (
-                "queued_calls",
-                "Calls that wait for a worker",
-                lambda: sum(pool.waiting for pool in pools),
-            ),
-            ("workers_busy", "Workers that have a call", lambda: sum(pool.busy for pool in pools)),
-            ("workers_live", "Workers that can compute", lambda: sum(pool.live for pool in pools)),
-            (
-                "worker_restarts",
-                "Workers replaced since the start",
-                lambda: sum(pool.restarts for pool in pools),
-            ),
-            (
-                "buffer_bytes_in_use",
-                "Bodies and replies in flight",
-                lambda: service.buffers.allowance.used,
-            ),
-            (
-                "buffer_bytes_idle",
-                "Shared memory kept for reuse",
-                lambda: service.buffers.idle_bytes,
-            ),
-        ):
-            Gauge(f"gradwire_{name}", meaning, registry=registry).set_function(read)
 
     def count_reply(self, op: str, timing: Timing | None) -> None:
         self._calls.labels(op, "ok").inc()
         self._compute.labels(op).observe(timing.compute if timing else 0)
+        self._queue.observe(timing.queue if timing else 0)
 
     def count_refusal(self, op: str, code: Code) -> None:
         self._calls.labels(op, code).inc()
+
+    def count_request(self, served: Served) -> None:
+        method = served.method if served.method in _METHODS else "other"
+        self._requests.labels(method, served.route, served.status).inc()
+        self._latency.labels(method, served.route).observe(served.seconds)
+        self._received.inc(served.bytes_in)
+        self._sent.inc(served.bytes_out)
+        if served.is_call:
+            self._user_calls.labels(served.user, "ok" if served.status < 400 else "failed").inc()
+        # Or the page would chart its own polling.
+        if served.route != "/v1/status":
+            self.history.add(served)
+
+    def exposition(self, status: Status) -> bytes:
+        """What the user whom `status` was made for may see."""
+        return generate_latest(_Fixed(self._families(status)))
+
+    def _families(self, status: Status) -> Iterator[Metric]:
+        yield from gauges.for_anyone(status)
+        if status.admin:
+            yield from gauges.for_an_admin(status, self._service.buffers.idle_bytes)
+            yield from self._registry.collect()
+            return
+        for family in self._user_calls.collect():
+            family.samples = [s for s in family.samples if s.labels["user"] == status.user]
+            yield family

@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from app import logs
 from app.errors import Code, Problem
 from app.kernels import Resources, rest, warm_up
 from app.kernels.interface import Cancelled, DeviceLost
@@ -49,7 +50,7 @@ def main(arguments: list[str]) -> None:
     limits, device = Limits(**json.loads(arguments[6])), arguments[7]
     tasks, reports = socket.socket(fileno=tasks_fd), socket.socket(fileno=reports_fd)
     threading.Thread(target=_exit_with_the_server, args=(reports,), daemon=True).start()
-    logging.basicConfig(format="%(asctime)s worker %(process)d: %(message)s")
+    logs.set_up_worker()
     # If memory runs out, the kernel should end a worker and not the server.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("500")

@@ -10,7 +10,7 @@ from app.api.access import DOCS_ASSETS, Gate
 from app.api.front import Front
 from app.api.metrics import Metrics
 from app.api.problems import response_for
-from app.api.routes import calls, inference, jobs, programs, server, tensors, users
+from app.api.routes import calls, inference, jobs, programs, server, status, tensors, users
 from app.errors import Code, Problem, excerpt
 from app.ops import OPS
 from app.schemas.calls import inputs_model
@@ -37,7 +37,7 @@ def create_app(service: Service | None) -> FastAPI:
         inputs_model(name)
     # Calls first, as routes are tried in order.
     calls.add_routes(api)
-    for family in (tensors, programs, jobs, inference, users, server):
+    for family in (tensors, programs, jobs, inference, users, server, status):
         api.include_router(family.router)
     api.exception_handler(HTTPException)(_no_route)
     openapi.add_calls(api)

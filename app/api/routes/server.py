@@ -4,11 +4,12 @@ import dataclasses
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import RedirectResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
+from app.api.metrics import Metrics
 from app.api.protocol import LONGEST_HEAD
 from app.api.requests import service_of, user_of
+from app.api.routes.status import status_of
 from app.api.routes.users import limits_of
 from app.formats.arrow.framing import MOST_BATCHES
 from app.formats.npz import LARGEST_DIRECTORY
@@ -75,10 +76,6 @@ async def readiness(request: Request) -> dict[str, str]:
 
 @router.get("/metrics", response_class=Response)
 async def prometheus_metrics(request: Request) -> Response:
-    registry = request.app.state.metrics.registry
-    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
-
-
-@router.get("/", include_in_schema=False)
-async def home() -> Response:
-    return RedirectResponse("docs")
+    """An admin sees all. Others see the devices, and their own use."""
+    metrics: Metrics = request.app.state.metrics
+    return Response(metrics.exposition(status_of(request)), media_type=CONTENT_TYPE_LATEST)

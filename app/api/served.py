@@ -1,0 +1,57 @@
+"""What is known of a request once it has ended, and its line in the log."""
+
+from typing import NamedTuple
+
+from app import logs
+
+# No reply could be given, or not all of it. The number is the one that nginx uses.
+HUNG_UP = 499
+# Stands for the route of a request that was refused before routing, or that matched none.
+NO_ROUTE = "none"
+
+_POLLED = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/v1/status")
+# Even on those routes, an operator wants to see these.
+_NOTABLE = (401, 403, 500)
+_LONGEST_NAME = 300
+
+
+class Served(NamedTuple):
+    id: str
+    # None if no valid key was given, or none was needed.
+    user: str | None
+    client: str | None
+    method: str
+    # The template, such as /v1/jobs/{job_id}, and what stood for its variables.
+    route: str
+    name: str
+    # It called an op or a program, or made a job of that.
+    is_call: bool
+    status: int
+    code: str | None
+    seconds: float
+    # The reply's Server-Timing header.
+    phases: str
+    bytes_in: int
+    bytes_out: int
+
+
+def log(served: Served) -> None:
+    status = served.status
+    if served.route in _POLLED and status not in _NOTABLE:
+        return
+    fields = {
+        "id": served.id,
+        "user": served.user,
+        "client": served.client,
+        "method": served.method,
+        "route": served.route,
+        "name": served.name[:_LONGEST_NAME] or None,
+        "status": status,
+        "code": served.code,
+        "total_ms": round(1000 * served.seconds, 3),
+    }
+    for phase in served.phases.split(", ") if served.phases else ():
+        name, _, milliseconds = phase.partition(";dur=")
+        fields[f"{name}_ms"] = float(milliseconds)
+    fields["bytes_in"], fields["bytes_out"] = served.bytes_in, served.bytes_out
+    logs.write_request("info" if status < 400 else "warning" if status < 500 else "error", fields)
