@@ -12,10 +12,10 @@ from bench.workloads import Workload
 from tests.support.server import Server, npz, tensors_of
 
 # PyTorch's threads spin for a while after a call, and would take a core from ours.
-_SETTLE_SECONDS = 0.05
+SETTLE_SECONDS = 0.05
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def seconds_of(call: Callable[[], object]) -> float:
     started = time.perf_counter()
     call()
     return time.perf_counter() - started
@@ -29,14 +29,14 @@ def measure(
     body = npz(**tensors)
     results = tensors_of(server.call(workload.op, body, device="cpu", **workload.params))
     peer.check(workload, results, grad_out, dtype)
-    fastest = peer.fastest(workload, grad_out, dtype, _seconds)
+    fastest = peer.fastest(workload, grad_out, dtype, seconds_of)
     if fastest is None:
         return None
 
     ours, theirs = [], []
     for _ in range(rounds):
-        theirs.append(_seconds(fastest))
-        time.sleep(_SETTLE_SECONDS)
+        theirs.append(seconds_of(fastest))
+        time.sleep(SETTLE_SECONDS)
         header = server.call(workload.op, body, device="cpu", **workload.params).headers[
             "server-timing"
         ]

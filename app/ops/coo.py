@@ -55,10 +55,25 @@ def without_row(backend: Backend, keys: Array, row: int) -> Array:
         return keys[1:]
     if row == len(keys) - 1:
         return keys[:-1]
-    rest = backend.empty((len(keys) - 1, keys.shape[1]), INT64)
-    backend.copy(keys[:row], rest[:row])
-    backend.copy(keys[row + 1 :], rest[row:])
-    return rest
+
+    def derive() -> Array:
+        rest = backend.empty((len(keys) - 1, keys.shape[1]), INT64)
+        backend.copy(keys[:row], rest[:row])
+        backend.copy(keys[row + 1 :], rest[row:])
+        return rest
+
+    return backend.memos.recall(keys, ("without row", row, keys.shape), derive, is_index=True)
+
+
+def distinct(backend: Backend, keys: Array, first: Array) -> Array:
+    """The columns of `keys` at `first`, which are the first of each class of duplicates."""
+
+    def derive() -> Array:
+        columns = backend.empty((len(keys), len(first)), INT64)
+        take_columns(backend, keys, first, columns)
+        return columns
+
+    return backend.memos.recall(keys, ("distinct", keys.shape), derive, is_index=True)
 
 
 def take_columns(backend: Backend, matrix: Array, columns: Array, out: Array) -> None:

@@ -17,7 +17,7 @@ from app.ops.record import (
     Step,
 )
 from app.ops.softmax import AXIS, DTYPE, INCOMING, MASKED, SAVED_OUT, Form, normalise_axis
-from app.tensors import INT64, INTEGERS, NUMBERS, Array, DType, TensorSpec, at_least_float32
+from app.tensors import INTEGERS, NUMBERS, Array, DType, TensorSpec, at_least_float32
 
 _PATTERN = "grad_out_indices"
 
@@ -84,8 +84,7 @@ def _compute(form: Form, step: Step) -> None:
     else:
         if out_indices is not None:
             coo.take_columns(backend, indices, classes.first, out_indices)
-        all_keys, keys = keys, backend.empty((len(keys), count), INT64)
-        coo.take_columns(backend, all_keys, classes.first, keys)
+        keys = coo.distinct(backend, keys, classes.first)
         # The sum of duplicates need not fit a half type.
         dtype = at_least_float32(dtype)
         values = converted(backend, values, dtype)
