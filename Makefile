@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test fuzz lint openapi bench check-cuda test-gpu bench-gpu cupy
+.PHONY: serve test fuzz soak lint openapi bench check-cuda test-gpu bench-gpu cupy
 
 serve: cupy
 	@exec $(BIN)/gradwire-server
@@ -14,6 +14,11 @@ SEED ?= $(shell date +%s)
 ROUNDS ?= 20000
 fuzz: .venv/dev.stamp
 	MUTATION_SEED=$(SEED) MUTATION_ROUNDS=$(ROUNDS) $(BIN)/pytest tests/formats -k mutated
+
+# Users who check every answer while processes are killed. For example: make soak SEED=1 DURATION=60
+DURATION ?= 180
+soak: .venv/dev.stamp
+	$(BIN)/python -m tests.soak --seed $(SEED) --seconds $(DURATION) $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Users who work on through faults, and check every answer. `make soak` runs it."""
