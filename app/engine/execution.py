@@ -105,6 +105,8 @@ class _Step:
         self._specs = self._rule.forward | self._rule.gradients
         self._stand_ins: list[tuple[Array, Array]] = []
         self.name, self.params, self.backend = instruction.name, instruction.params, run.backend
+        if run.plan.late is not None and self.name in run.plan.late.params:
+            self.params = {**self.params, **run.plan.late.params[self.name]}
         self.saved = None if instruction.saved is None else run.read(instruction.saved)
         self.inputs = {name: self._input(name) for name in instruction.inputs}
 
@@ -117,6 +119,8 @@ class _Step:
             return _Unread(spec.shape, dtype)
         if isinstance(source, Slot) and spec.dtype == dtype:
             return run.read(source)
+        if isinstance(source, Number) and source.variable and run.plan.late is not None:
+            source = run.plan.late.numbers[source.variable]
         number = source.as_array() if isinstance(source, Number) else run.on_host(source)
         return self.backend.upload(_as_dtype(name, number, dtype))
 

@@ -1,4 +1,4 @@
-"""What a caller asks the engine for. All of it is hashable, so that plans can be cached."""
+"""What a caller asks the engine for. A graph is hashable, so that plans can be cached."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +9,8 @@ import numpy as np
 from app.errors import Problem
 from app.ops.record import Params
 from app.tensors import Array
+
+_OF_DTYPE = {"i": "0", "u": str(1 << 63), "f": "0.0"}
 
 
 class Slot(NamedTuple):
@@ -25,6 +27,11 @@ class Number(NamedTuple):
     """A constant, as text: unlike numbers, 0 and -0.0 then differ."""
 
     text: str
+    # If set, `text` only gives the dtype, and the value is this variable's.
+    variable: str | None = None
+
+    def stand_in(self, variable: str) -> "Number":
+        return Number(_OF_DTYPE[self.as_array().dtype.kind], variable)
 
     def as_array(self) -> Array:
         whole = self.text.removeprefix("-").isdecimal() and -(1 << 63) <= int(self.text) < 1 << 64
@@ -49,6 +56,15 @@ class Graph(NamedTuple):
     outputs: tuple[tuple[str, Slot], ...]
 
 
+class Late(NamedTuple):
+    """The variables that change no shape, such as a seed. They are kept out of the graph, so that
+    a training loop is planned once."""
+
+    numbers: Mapping[str, Number]
+    # By step.
+    params: Mapping[str, Params]
+
+
 class Call(NamedTuple):
     """An op with its parameters, or a graph."""
 
@@ -58,6 +74,7 @@ class Call(NamedTuple):
     outputs: tuple[str, ...] | None = None
     # Results or inputs that are made whatever `outputs` says, and are not returned.
     kept: tuple[str, ...] = ()
+    late: Late | None = None
 
 
 # For each input of an op, and under None for all else: the node that answers for it.

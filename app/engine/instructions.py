@@ -61,9 +61,9 @@ IDENTITY = Op(
 
 
 def copying(source: Slot, target: Slot) -> Instruction:
-    return Instruction("copy", IDENTITY, {}, {"x": source}, {"out": target})
+    return Instruction("a copy", IDENTITY, {}, {"x": source}, {"out": target})
 
 
 def stretching(gradient: Source, like: Slot, target: Slot) -> Instruction:
     inputs = {"x": like, "grad_out": gradient}
-    return Instruction("stretch", IDENTITY, {}, inputs, {"grad_x": target}, unread=frozenset("x"))
+    return Instruction("a stretch", IDENTITY, {}, inputs, {"grad_x": target}, unread=frozenset("x"))

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from app.engine.fusion import fused
-from app.engine.graph import Call, Graph, Node, Slot, blaming
+from app.engine.graph import Call, Graph, Late, Node, Slot, blaming
 from app.engine.instructions import Instruction, copying
 from app.engine.reverse import Sweep
 from app.engine.rules import rule_of
@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     returned: dict[str, TensorSpec]
     # Whether the op's rule gives all that is returned one first axis.
     shares_rows: bool
+    late: Late | None = None
 
 
 class _Draft(NamedTuple):
@@ -41,9 +42,10 @@ class _Draft(NamedTuple):
 
 def plan(call: Call, specs: Specs) -> Plan:
     """For tensors whose names the op or the graph knows. Callers must not change the plan."""
-    return _plan(
+    shared = _plan(
         call.target, tuple(call.params.items()), call.outputs, call.kept, tuple(specs.items())
     )
+    return shared if call.late is None else shared._replace(late=call.late)
 
 
 @lru_cache(maxsize=256)
@@ -98,9 +100,9 @@ def _of_graph(graph: Graph, call: Call, given: Specs) -> _Draft:
     _check_given(graph, given, ends, nodes, everything=call.outputs is None)
 
     specs = {Slot("", name): spec for name, spec in given.items()}
-    steps, late = _inferred(nodes, specs)
+    steps, unsure = _inferred(nodes, specs)
     _check_made(ends, specs)
-    sweep = Sweep(fused(steps, specs, ends), specs, late, leaves.values())
+    sweep = Sweep(fused(steps, specs, ends), specs, unsure, leaves.values())
     for slot in values.values():
         sweep.need(slot)
     for name, slot in seeded.items() if leaves else ():
@@ -159,7 +161,7 @@ def _inferred(
 ) -> tuple[list[Instruction], set[Slot]]:
     """Adds each result to `specs`. Also gives those whose shape is sure only once they are made."""
     steps: list[Instruction] = []
-    late: set[Slot] = set()
+    unsure: set[Slot] = set()
     for node in nodes:
         op = find_op(node.op)
         params = {**op.defaults, **dict(node.params)}
@@ -169,10 +171,10 @@ def _inferred(
             rule = step.rule_for(specs)
         results = {name: Slot(node.name, name) for name in rule.forward}
         specs.update({results[name]: spec for name, spec in rule.forward.items()})
-        sure = late.isdisjoint(step.reads)
-        late.update(slot for slot in results.values() if specs[slot].open_axes or not sure)
+        sure = unsure.isdisjoint(step.reads)
+        unsure.update(slot for slot in results.values() if specs[slot].open_axes or not sure)
         steps.append(replace(step, results=results, rule=rule if sure else None))
-    return steps, late
+    return steps, unsure
 
 
 def _check_made(slots: Iterable[Slot], specs: Collection[Slot]) -> None:

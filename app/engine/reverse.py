@@ -20,11 +20,11 @@ class Sweep:
         self,
         steps: list[Instruction],
         specs: Mapping[Slot, TensorSpec],
-        late: Collection[Slot],
+        unsure: Collection[Slot],
         leaves: Collection[Slot],
     ) -> None:
-        """`late` tensors have a sure shape only once made. `leaves` get gradients."""
-        self._steps, self._specs, self._late = steps, specs, late
+        """`unsure` tensors have a sure shape only once made. `leaves` get gradients."""
+        self._steps, self._specs, self._unsure = steps, specs, unsure
         self._varying = self._downstream_of(leaves)
         self._needed: set[Slot] = set()
         # The terms of each tensor's gradient: those that the caller gave, and those computed.
@@ -126,13 +126,15 @@ class Sweep:
         add = find_op("add")
         for term in others:
             inputs, total = {"a": total, "b": term}, self._fresh()
-            self._add(self._backward, Instruction("sum", add, add.defaults, inputs, {"out": total}))
+            self._add(
+                self._backward, Instruction("a sum", add, add.defaults, inputs, {"out": total})
+            )
         return total
 
     def _add(self, instructions: list[Instruction], instruction: Instruction) -> None:
         instructions.append(instruction)
         self._needed.update(instruction.reads)
-        self._needed.update(s for s in instruction.inputs.values() if s in self._late)  # type: ignore[misc]
+        self._needed.update(s for s in instruction.inputs.values() if s in self._unsure)  # type: ignore[misc]
 
     def _fresh(self) -> Slot:
         """No step's name has a space."""

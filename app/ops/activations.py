@@ -77,7 +77,7 @@ OPS = (
         "`x` where it is above 0, and `slope * x` elsewhere.",
         _Rule(Function.LEAKY_RELU, Function.LEAKY_RELU_GRADIENT),
         Example({"slope": 0.25}, {"x": [-2, 3]}, {"out": [-0.5, 3]}),
-        parameters=(Parameter("slope", "The slope at and below 0.", "number", 0.01),),
+        parameters=(Parameter("slope", "The slope at and below 0.", "number", 0.01, late=True),),
     ),
     _activation(
         "elu",
@@ -120,8 +120,8 @@ OPS = (
         "Set elements to 0 at random, and scale the others by `1 / (1 - p)`.",
         inputs=(Input("x", "The values.", FLOATS),),
         parameters=(
-            Parameter("p", "The probability of a 0.", "number", 0.5, bounds=(0, 1)),
-            Parameter("seed", "With the step's name, it fixes the mask.", "integer", 0),
+            Parameter("p", "The probability of a 0.", "number", 0.5, bounds=(0, 1), late=True),
+            Parameter("seed", "With the step's name, it fixes the mask.", "integer", 0, late=True),
         ),
         infer=_infer,
         compute=_dropout,

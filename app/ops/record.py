@@ -55,6 +55,8 @@ class Parameter:
     # Of a number, which is always finite.
     bounds: tuple[float, float] | None = None
     required: bool = False
+    # No shape rule reads it, so one plan serves all its values.
+    late: bool = False
 
 
 class Inference(NamedTuple):

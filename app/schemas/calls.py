@@ -64,7 +64,7 @@ def _order(callee: Callee, pairs: tuple[tuple[str, str], ...], accepted: Format 
     else:
         values = {name: given.pop(name) for name in callee.variables if name in given}
         query = parse_query(CallQuery, given, callee.name, callee.variables)
-        call = Call(callee.bound(values), {})
+        call = callee.bound(values)
     use, keep, selection = query.use or {}, query.keep or {}, selection_of(callee)
     _check_residents(query, selection.known or ())
     positional = tuple(name for name in selection.positional if name not in use)

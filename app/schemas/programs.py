@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from app.engine import Graph, Node, Number, Slot
+from app.engine import Call, Graph, Late, Node, Number, Slot
 from app.errors import Code, Problem, excerpt
 from app.ops import find_op
-from app.ops.record import Op, Parameter, Role
+from app.ops.record import Op, Parameter, Params, Role
 from app.schemas.names import check_name
 from app.schemas.query import CallQuery, Strict, annotation_of, reason_of
 
@@ -93,15 +93,24 @@ class Program:
             and find_op(node.op).tensors[name].role is Role.INDEX
         )
 
-    def bound(self, values: Mapping[str, str]) -> Graph:
+    def bound(self, values: Mapping[str, str]) -> Call:
         for name in self.variables:
             if name not in values:
                 detail = f"{self.name} needs the query parameter {name}, for its ${name}"
                 raise Problem(Code.INVALID_PARAMETER, detail, name)
-        nodes = self._nodes | {step.name: self._node(step, values) for step in self._with_variables}
-        return Graph(
-            tuple(self.source.inputs), tuple(map(nodes.__getitem__, self._order)), self._outputs
-        )
+        nodes, numbers, params = dict(self._nodes), dict[str, Number](), dict[str, Params]()
+        for step in self._with_variables:
+            node = self._node(step, values)
+            inputs, early = dict(node.inputs), dict(node.params)
+            for name, source in node.inputs:
+                if isinstance(source, Number) and (variable := self._variable(step.inputs[name])):
+                    numbers[variable], inputs[name] = source, source.stand_in(variable)
+            late = [each.name for each in find_op(node.op).parameters if each.late]
+            params[step.name] = {name: early.pop(name) for name in late if name in early}
+            nodes[step.name] = Node(step.name, node.op, (*inputs.items(),), (*early.items(),))
+        ordered = tuple(nodes[name] for name in self._order)
+        graph = Graph(tuple(self.source.inputs), ordered, self._outputs)
+        return Call(graph, {}, late=Late(numbers, params))
 
     def _check_names(self) -> None:
         source = self.source

@@ -77,6 +77,7 @@ def test_variables_numbers_and_indices_in_json(server):
     assert put(server, "v", program).is_success
     body = b'{"x": [1, 2, 3, 4], "i": [1, 0], "on": [[true], [false]]}'
     assert server.run("v", body, rows=2, scale=0.5, axes=1).json() == {"out": [3.5, "-Infinity"]}
+    assert server.run("v", body, rows=2, scale=-2.0, axes=1).json() == {"out": [-14, "-Infinity"]}
     assert server.run("v", body, rows=2, scale=1, axes=(0, 1), dry_run=True).json() == {
         "out": {"dtype": "float64", "shape": []}
     }

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from app.engine import Call, execute, plan
+from app.engine import Call, Late, Number, Slot, execute, plan
 from app.errors import Code, Problem
 from app.kernels import DEVICES, Resources, open_backend
 from app.kernels.cpu import CpuBackend
@@ -173,3 +173,20 @@ def test_shapes_are_checked_as_early_as_they_can_be():
     planned(program, tensors)
     with pytest.raises(Problem, match=r"step last .*\(2, 4\)"):
         run(program, tensors)
+
+
+def test_variables_that_change_no_shape_share_one_plan():
+    program = graph("x", "less", kept=("dropout", "x"), less=("multiply", "kept", 0.0))
+    nodes = (program.nodes[0], program.nodes[1]._replace(
+        inputs=(("a", Slot("kept", "out")), ("b", Number("0.0", "scale")))
+    ))  # fmt: skip
+    x, plans = np.ones(4, np.float32), []
+    for scale, p, expected in ((2.5, 0, 2.5), (-1.0, 0, -1), (3.0, 1, 0)):
+        late = Late({"scale": Number(repr(scale))}, {"kept": {"p": p}})
+        plans.append(
+            plan(Call(program._replace(nodes=nodes), {}, late=late), {"x": TensorSpec.of(x)})
+        )
+        backend = open_backend("cpu", Resources(Memory(1 << 20)))
+        results = execute(plans[-1], {"x": x}, backend, lambda _, s: np.empty(s.shape, s.dtype))
+        assert (results["out"] == expected).all()
+    assert plans[0].instructions is plans[2].instructions
