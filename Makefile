@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test fuzz soak lint openapi bench check-cuda test-gpu bench-gpu cupy
+.PHONY: serve test fuzz soak lint openapi bench example check-cuda test-gpu bench-gpu cupy
 
 serve: cupy
 	@exec $(BIN)/gradwire-server
 
 test: .venv/dev.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # Mutated bodies for every reader, from a new seed. To repeat a run: make fuzz SEED=...
 SEED ?= $(shell date +%s)
@@ -32,6 +32,10 @@ openapi: .venv/server.stamp
 # For example: make bench ARGS="--dtype bfloat16 softmax-rows"
 bench: .venv/dev.stamp
 	$(BIN)/python -m bench $(ARGS)
+
+# Needs a running server.
+example: .venv/dev.stamp
+	$(BIN)/python examples/cora.py $(DATA) $(ARGS)
 
 # With no GPU: compiles every kernel, and runs them emulated. ARGS=--all-ops runs much more.
 check-cuda: .venv/dev.stamp

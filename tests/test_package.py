@@ -9,8 +9,6 @@ import sysconfig
 import venv
 from pathlib import Path
 
-import pytest
-
 from tests.support import ROOT
 from tests.support.server import Server
 
@@ -44,9 +42,21 @@ def install(folder, origin):
     return folder / "env/bin"
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_installed_command_serves(tmp_path, origin):
-    command = install(tmp_path, origin) / "gradwire-server"
+def installed_files(folder):
+    packages = next(folder.glob("env/lib/*/site-packages"))
+    files = [*packages.glob("app/**/*"), packages / "gradwire_server.py"]
+    return {
+        path.relative_to(packages): path.read_bytes()
+        for path in files
+        if path.is_file() and path.suffix != ".pyc"
+    }
+
+
+def test_the_installed_command_serves(tmp_path):
+    command = install(tmp_path / "wheel", "wheel") / "gradwire-server"
+    # Each installation compiles the kernels anew, so only one of two equal ones is started.
+    run(install(tmp_path / "git", "git") / "gradwire-server", "--version")
+    assert installed_files(tmp_path / "git") == installed_files(tmp_path / "wheel")
     project = tmp_path / "project"
     (project / "app").mkdir(parents=True)
     (project / "app/__init__.py").write_text("raise SystemExit('the wrong app')")

@@ -11,7 +11,10 @@ _COMPILE_ALL = """
 import struct, sys
 from concurrent.futures import ThreadPoolExecutor
 from app.kernels.cuda import compiling, modules
-every = modules.everything()
+every = sorted(modules.everything())
+if sys.argv[2] != "all":
+    # Each kernel is compiled for both architectures, and each other dtype of it for one of them.
+    every = {*modules.for_dtype("float32"), *every[int(sys.argv[2]) :: 2]}
 with ThreadPoolExecutor() as team:
     cubins = list(team.map(lambda module: compiling.compile_module(module, sys.argv[1]), every))
 for cubin in cubins:
@@ -38,9 +41,9 @@ def python(script, *arguments):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("architecture", ["80", "90"])
-def test_nvrtc_compiles_every_module(architecture):
-    python(_COMPILE_ALL, architecture)
+@pytest.mark.parametrize(("architecture", "half"), [("80", "0"), ("90", "1")])
+def test_nvrtc_compiles_every_module(architecture, half, pytestconfig):
+    python(_COMPILE_ALL, architecture, "all" if pytestconfig.getoption("--all-ops") else half)
 
 
 def test_cupy_has_every_name_that_is_used():
