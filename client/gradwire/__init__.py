@@ -1,5 +1,9 @@
 """The client of gradwire: tensor ops and their gradients over HTTP."""
 
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from gradwire import ops
 from gradwire._calls import Spec
 from gradwire._client import Client
@@ -43,3 +47,14 @@ __all__ = [
     "Traced",
     "ops",
 ]
+
+if TYPE_CHECKING:
+    from gradwire import jax as jax
+    from gradwire import torch as torch
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """These load at their first use, as each needs an extra."""
+        if name in ("jax", "torch"):
+            return import_module(f"gradwire.{name}")
+        raise AttributeError(f"module 'gradwire' has no attribute {name!r}")

@@ -11,6 +11,7 @@ from gradwire._arrays import Array, as_array
 from gradwire._calls import Callee, Params, Tensors, neither
 from gradwire._errors import Busy, NotFound, TraceError
 from gradwire._jobs import Job, JobStatus, status_from
+from gradwire._leftovers import LEFTOVERS
 from gradwire._op_methods import OP_NAMES, Ops, results_of
 from gradwire._programs import Program
 from gradwire._query import query_of
@@ -176,7 +177,8 @@ class Client(Ops[Array | Any]):
         return True
 
     def close(self) -> None:
-        """Close the idle connections. A later call opens a new one."""
+        """Free what is kept for backward passes, and close the connections. It stays usable."""
+        LEFTOVERS.free_all(self._transport)
         self._transport.close()
 
     def __enter__(self) -> Self:

@@ -69,10 +69,13 @@ class Job:
         """Until it ends, however it does. `progress` is told the status a few times a second."""
         end = time.monotonic() + (math.inf if timeout is None else timeout)
         poll = _POLL_SECONDS if progress is None else _POLL_SECONDS_FOR_PROGRESS
+        status = None
         while True:
             asked_at = time.monotonic()
             seconds = max(min(poll, end - asked_at), 0)
-            status = status_from(self._transport.json("GET", self._path, wait=f"{seconds:.3f}"))
+            query, again = {"wait": f"{seconds:.3f}"}, status is not None
+            request = Request("GET", self._path, query, repeatable=True, follows_a_reply=again)
+            status = status_from(self._transport.send(request, read_json))
             if progress is not None:
                 progress(status)
             if status.ended:

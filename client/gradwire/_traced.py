@@ -42,10 +42,10 @@ class Traced:
         return TRACED_OPS.multiply(other, self)
 
     def __truediv__(self, other: Input) -> "Traced":
-        return TRACED_OPS.divide(self._as_real(), _real(other))
+        return TRACED_OPS.divide(self, other)
 
     def __rtruediv__(self, other: Input) -> "Traced":
-        return TRACED_OPS.divide(_real(other), self._as_real())
+        return TRACED_OPS.divide(other, self)
 
     def __matmul__(self, other: Input) -> "Traced":
         return TRACED_OPS.tensordot(self, other, 1)
@@ -62,11 +62,11 @@ class Traced:
     def __pow__(self, exponent: "float | Traced") -> "Traced":
         if isinstance(exponent, Traced):
             if self._is_variable:
-                return TRACED_OPS.exp(exponent * TRACED_OPS.log(self._as_real()))
+                return TRACED_OPS.exp(exponent * TRACED_OPS.log(self))
         elif exponent < 0:
             return 1 / self**-exponent
         elif exponent == 0.5:
-            return TRACED_OPS.sqrt(self._as_real())
+            return TRACED_OPS.sqrt(self)
         elif exponent == 1:
             return self
         elif exponent > 1 and exponent % 1 == 0:
@@ -130,16 +130,6 @@ class Traced:
     @property
     def _is_variable(self) -> bool:
         return self._name.startswith("$")
-
-    def _as_real(self) -> "Traced":
-        """A variable may be given as an integer."""
-        return self * 1.0 if self._is_variable else self
-
-
-def _real(value: Input) -> Input:
-    if isinstance(value, Traced):
-        return value._as_real()
-    return float(value) if isinstance(value, int) else value
 
 
 def _sizes(given: tuple[Any, ...]) -> Any:

@@ -55,6 +55,8 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     # Whether doing it twice is the same as doing it once.
     repeatable: bool = False
+    # Whether the server answered a moment ago. If it cannot be reached now, it is restarting.
+    follows_a_reply: bool = False
 
 
 @dataclass
@@ -114,7 +116,8 @@ class Transport:
         give_up_at: float | None = None
         while True:
             try:
-                return self._attempt(request, head, read, seen_alive=give_up_at is not None)
+                seen_alive = request.follows_a_reply or give_up_at is not None
+                return self._attempt(request, head, read, seen_alive)
             except _Failure as failure:
                 if give_up_at is None:
                     give_up_at = time.monotonic() + min(self._retry_for, _deadline_of(request))
@@ -156,7 +159,7 @@ class Transport:
             connection = self._reusable(request) or Connection(*self._address, self._tls)
         except OSError as error:
             failed = ConnectionFailed(f"cannot reach {self.url}: {error}", "unreachable")
-            # A server that was there a moment ago is restarting. A wrong URL fails at once.
+            # So a wrong URL fails at once.
             raise _Failure(failed, seen_alive and not isinstance(error, ssl.SSLError)) from error
         pieces = chain([head], request.body.pieces() if request.body else ())
         deadline = _deadline_of(request)

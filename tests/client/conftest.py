@@ -1,6 +1,7 @@
 import pytest
 
 import gradwire
+from gradwire._leftovers import LEFTOVERS
 
 
 @pytest.fixture
@@ -20,3 +21,27 @@ def client(server):
         client.close()
         for handle, name in stored() - before:
             handle(name).delete()
+
+
+@pytest.fixture
+def uploads(client, monkeypatch):
+    """The size of each body that the client sends from now on."""
+    sizes, send = [], client._transport.send
+
+    def counting(request, *rest, **options):
+        sizes.extend([request.body.size] if request.body else [])
+        return send(request, *rest, **options)
+
+    monkeypatch.setattr(client._transport, "send", counting)
+    return sizes
+
+
+@pytest.fixture
+def kept(client):
+    """Gives the tensors that wait for a backward pass, less those that have been released."""
+
+    def listed():
+        LEFTOVERS.sweep()
+        return [each for each in client.tensors() if each.name.startswith("backward.")]
+
+    return listed
