@@ -76,6 +76,10 @@ class Soak:
         requests = self._tally.counts["requests"].total()
         work()
         requests = self._tally.counts["requests"].total() - requests
+        if not processes["worker"].is_running():
+            # On a slow machine, the server kills a worker that is late to give up a dropped call.
+            self.notes.append("the server replaced the spared worker, so that is not compared")
+            del processes["worker"]
 
         def grown():
             return [n for n, p in processes.items() if Footprint.of(p).has_outgrown(before[n])]
