@@ -35,7 +35,7 @@ def hold_a_call(server, clients, **params):
 def start_a_long_call(server, clients, **params):
     """Returns once a worker is well into it, with that worker."""
     # One that is still starting is busy too.
-    wait_for(lambda: server.metric("workers_live") == len(server.workers), 120)
+    server.wait_for_all_workers()
     before = {worker: worker.cpu_times().user for worker in server.workers}
     call = clients.submit(server.call, "tensordot", ENDLESS, **ENDLESS_PARAMS, **params)
     busy = wait_for(lambda: [w for w, spent in before.items() if w.cpu_times().user > spent + 0.3])

@@ -69,6 +69,9 @@ class Server:
     def wait_until_ready(self):
         wait_for(lambda: self.client.get("/readyz").status_code == 200, seconds=300)
 
+    def wait_for_all_workers(self):
+        wait_for(lambda: self.metric("workers_live") == len(self.workers), seconds=300)
+
     @property
     def log(self):
         return self._log.read_text()
