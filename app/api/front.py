@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api import served
 from app.api.access import Gate
+from app.api.direct import Direct
 from app.api.problems import response_for
 from app.errors import Code, Problem
 from app.service.service import Service
@@ -95,6 +96,9 @@ class _Exchange:
 
     def summary(self, scope: Scope) -> served.Served:
         user, client = scope.get("user"), scope.get("client")
+        if direct := Direct.of(scope):
+            self._bytes_in += direct.received
+            self._bytes_out += direct.sent
         return served.Served(
             id=self.id,
             user=user.name if user else None,

@@ -3,22 +3,29 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from app.api.direct import WORTH_IT, Direct
 from app.api.requests import service_of, user_of
 from app.errors import Code, Problem, excerpt, in_units
 from app.formats.common import Piece
 from app.formats.reply import MEDIA_TYPES, Format
 from app.pool.buffers import Lease
+from app.service.admission import Upload
 from app.service.moving import Mover, Reply
 
-_SEND_BYTES = 1 << 19
+# What is moved between two turns of the event loop.
+_BLOCK_BYTES = 1 << 20
+_JOINED_BYTES = 1 << 18
 # A compressed body is told by its first bytes, like any other.
 ENCODINGS = ("identity", "gzip", "x-gzip", "zstd")
+
+Read = TypeVar("Read")
 
 
 class Transfer:
@@ -26,6 +33,7 @@ class Transfer:
         self.mover = mover
         self._request, self._receive, self._send = request, receive, send
         self._admission, self._limits = mover.admission, mover.limits
+        self._direct = Direct.of(request.scope)
 
     @asynccontextmanager
     async def body(
@@ -38,39 +46,53 @@ class Transfer:
             raise Problem(Code.UNSUPPORTED_FORMAT, detail)
         size = int(headers["content-length"]) if "content-length" in headers else None
         async with self._admission.within(timeout or self._limits.default_timeout):
-            lease = await self._admission.upload(self._chunks(), size, self._limits.max_body_bytes)
+            upload = self._admission.room_for_a_body(size, self._limits.max_body_bytes)
+            await self._upload(upload, size or 0)
             watcher = asyncio.create_task(self._watch_for_a_hang_up())
             try:
-                yield lease
+                yield upload.lease
             finally:
                 watcher.cancel()
 
     async def small_body(self, limit: int, too_large: Code = Code.BODY_TOO_LARGE) -> bytes:
-        text = b""
+        text, more = b"", True
         async with self._admission.within(self._limits.default_timeout):
-            async for chunk in self._chunks():
+            while more:
+                chunk, more = await self._next_chunk()
                 if len(text := text + chunk) > limit:
                     raise Problem(too_large, f"the body is over the limit of {in_units(limit)}")
         return text
+
+    async def _upload(self, upload: Upload, size: int) -> None:
+        direct, more = self._direct, True
+        while more:
+            chunk, more = await self._next_chunk()
+            upload.append(chunk)
+            if direct is not None and size - upload.lease.size >= WORTH_IT:
+                with direct.opened():
+                    while left := size - upload.lease.size:
+                        space = upload.space(min(left, _BLOCK_BYTES))
+                        upload.arrived(await self._unless_stalled(direct.receive_into(space)))
 
     async def _watch_for_a_hang_up(self) -> None:
         # Once the body is read, the only message left to receive is a disconnect.
         await self._receive()
         self._admission.interrupt(ClientDisconnect())
 
-    async def _chunks(self) -> AsyncIterator[bytes]:
-        patience, more = self._limits.stall_timeout, True
-        while more:
-            try:
-                async with asyncio.timeout(patience):
-                    message = await self._receive()
-            except TimeoutError:
-                detail = f"the body is incomplete, and no more of it came for {patience} s"
-                raise Problem(Code.DAMAGED_BODY, detail) from None
-            if message["type"] == "http.disconnect":
-                raise ClientDisconnect
-            more = message.get("more_body", False)
-            yield message["body"]
+    async def _next_chunk(self) -> tuple[bytes, bool]:
+        """And whether more follow."""
+        message = await self._unless_stalled(self._receive())
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        return message["body"], message.get("more_body", False)
+
+    async def _unless_stalled(self, reading: Awaitable[Read]) -> Read:
+        try:
+            async with asyncio.timeout(patience := self._limits.stall_timeout):
+                return await reading
+        except TimeoutError:
+            detail = f"the body is incomplete, and no more of it came for {patience} s"
+            raise Problem(Code.DAMAGED_BODY, detail) from None
 
     async def send_json(
         self, model: BaseModel, status: int = 200, headers: dict[str, str] | None = None
@@ -94,17 +116,30 @@ class Transfer:
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         async with self._admission.within(None):
             await self._send({"type": "http.response.start", "status": status, "headers": encoded})
-            for block in _blocks(reply.pieces) if remaining else [b""]:
-                remaining -= len(block)
-                message = {"type": "http.response.body", "body": block, "more_body": remaining > 0}
-                try:
-                    async with asyncio.timeout(self._limits.stall_timeout):
-                        await self._send(message)
-                except TimeoutError:
-                    raise ClientDisconnect from None
-                if remaining:
-                    # `send` does not yield while the client keeps up, or once it has left.
-                    await asyncio.sleep(0)
+            if remaining < WORTH_IT:
+                # A copy: the transport may hold it after the buffer has gone to another call.
+                await self._send(_body(b"".join(reply.pieces), more=False))
+                return
+            if self._direct is None:
+                await self._in_blocks(
+                    reply.pieces, lambda b: self._send(_body(bytes(b), more=True))
+                )
+            else:
+                with self._direct.opened():
+                    await self._in_blocks(reply.pieces, self._direct.send)
+            await self._send(_body(b"", more=False))
+
+    async def _in_blocks(
+        self, pieces: list[Piece], send: Callable[[Piece], Awaitable[None]]
+    ) -> None:
+        for block in _blocks(pieces):
+            try:
+                async with asyncio.timeout(self._limits.stall_timeout):
+                    await send(block)
+            except TimeoutError:
+                raise ClientDisconnect from None
+            # Sending does not yield while the client keeps up, or once it has left.
+            await asyncio.sleep(0)
 
 
 class Transferring(Response):
@@ -125,16 +160,23 @@ class Transferring(Response):
             await self._serve(Transfer(request, mover, receive, send))
 
 
-def _blocks(pieces: list[Piece]) -> Iterator[bytes]:
-    """Copies: the transport may hold what it is given after the buffer has gone to another call."""
-    parts: list[Piece] = []
+def _body(data: bytes, more: bool) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}
+
+
+def _blocks(pieces: list[Piece]) -> Iterator[Piece]:
+    """Large pieces cut up, and small ones joined."""
+    small: list[Piece] = []
     size = 0
     for piece in pieces:
-        for start in range(0, len(piece), _SEND_BYTES):
-            parts.append(piece[start : start + _SEND_BYTES])
-            size += len(parts[-1])
-            if size >= _SEND_BYTES:
-                yield b"".join(parts)
-                parts, size = [], 0
-    if parts:
-        yield b"".join(parts)
+        if small and size + len(piece) > _JOINED_BYTES:
+            yield b"".join(small)
+            small, size = [], 0
+        if len(piece) > _JOINED_BYTES:
+            view = memoryview(piece)
+            yield from (view[at : at + _BLOCK_BYTES] for at in range(0, len(view), _BLOCK_BYTES))
+        else:
+            small.append(piece)
+            size += len(piece)
+    if small:
+        yield b"".join(small)

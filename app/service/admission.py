@@ -75,21 +75,33 @@ class Admission:
         self._deadline.reschedule(0)
         return True
 
-    async def upload(self, chunks: AsyncIterator[bytes], size: int | None, limit: int) -> Lease:
-        """Memory is taken as bytes arrive, so a claimed length alone ties up none."""
+    def room_for_a_body(self, size: int | None, limit: int) -> "Upload":
         check_body_size(size or 0, limit)
         if (size or 0) > self.allowance.limit:
             detail = f"the body has {in_units(size or 0)}, but your limit on memory in flight is"
             raise Problem(Code.BODY_TOO_LARGE, f"{detail} {in_units(self.allowance.limit)}")
         self.allowance.check(size or 0)
-        body = self.own(Lease(self._stock, self.allowance, size))
-        async for chunk in chunks:
-            if not chunk:
-                continue
-            start = body.size
-            check_body_size(start + len(chunk), limit)
-            if start == 0:
-                body.buffer.map(size or 0)
-            body.resize(start + len(chunk))
-            body.view()[start:] = chunk
-        return body
+        return Upload(self.own(Lease(self._stock, self.allowance, size)), size or 0, limit)
+
+
+class Upload:
+    """Memory is taken as bytes arrive, so a claimed length alone ties up none."""
+
+    def __init__(self, lease: Lease, claimed: int, limit: int) -> None:
+        self.lease, self._claimed, self._limit = lease, claimed, limit
+
+    def space(self, count: int) -> memoryview:
+        """For the next bytes. `arrived` then says how many came."""
+        start, buffer = self.lease.size, self.lease.buffer
+        if start == 0:
+            buffer.map(self._claimed)
+        return buffer.view(start + count)[start:]
+
+    def arrived(self, count: int) -> None:
+        check_body_size(self.lease.size + count, self._limit)
+        self.lease.resize(self.lease.size + count)
+
+    def append(self, chunk: bytes) -> None:
+        if chunk:
+            self.space(len(chunk))[:] = chunk
+            self.arrived(len(chunk))
