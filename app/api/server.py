@@ -18,6 +18,7 @@ from app.api.protocol import Protocol
 from app.api.routes import create_app
 from app.errors import SetupError
 from app.kernels.cuda.driver import find_gpus
+from app.service.devices import Devices, local_devices
 from app.service.service import Service
 from app.settings import Settings
 from app.store.keys import Keys
@@ -71,7 +72,7 @@ def _allow_many_open_files() -> None:
 
 async def _announce(service: Service, url: str) -> None:
     _log.info("listening on %s; starting workers (the first start compiles the kernels)", url)
-    for pool in service.devices.pools.values():
+    for pool in list(service.devices.pools.values()):
         await pool.became_ready.wait()
     _log.info("ready: %s/docs", url)
 
@@ -87,11 +88,15 @@ async def _drain_when_told(server: _Server, service: Service, patience: float) -
     server.should_exit = True
 
 
-async def _serve(settings: Settings, state: State, listener: socket.socket) -> None:
+def _devices(settings: Settings) -> Devices:
     gpus = find_gpus()
     level = logging.WARNING if gpus.extra and gpus.obstacle else logging.INFO
     _log.log(level, "GPUs in use: %d%s", gpus.usable, f"; {gpus.obstacle}" if gpus.obstacle else "")
-    service = Service(settings, gpus, state)
+    return local_devices(settings, gpus)
+
+
+async def _serve(settings: Settings, state: State, listener: socket.socket) -> None:
+    service = Service(settings, _devices(settings), state)
     config = uvicorn.Config(
         create_app(service),
         http=Protocol.within(settings.limits),

@@ -10,8 +10,8 @@ import numpy as np
 
 from app.pool.buffers import Lease
 from app.pool.files import arrays_in_files
+from app.pool.link import Home, Worker
 from app.pool.messages import Ref
-from app.pool.process import WorkerProcess
 from app.tensors import Array, TensorSpec
 
 
@@ -41,7 +41,8 @@ class Part(NamedTuple):
 class Resident:
     """A tensor that outlasts a call, and never changes. It ends when its last holder releases it.
 
-    It lies in `part`, which any worker can map, or on the GPU of `worker`, or in both.
+    It lies in `part`, which any worker can map, or at its `home` (a GPU, or a node of a cluster),
+    or in both.
     """
 
     _numbers = itertools.count()
@@ -50,20 +51,24 @@ class Resident:
         self.number = next(self._numbers)
         self.spec = spec
         self.part = part
-        self.worker: WorkerProcess | None = None
+        self.home: Home | None = None
         # Those that may have cached something of it.
-        self.seen_by: set[WorkerProcess] = set()
+        self.seen_by: set[Worker] = set()
         self.at_end: list[Callable[[], object]] = []
         self._holders = 1
 
     @property
+    def device(self) -> str | None:
+        """That of its home, for as long as it is there."""
+        return self.home.device if self.home and not self.home.ended else None
+
+    @property
     def gpu(self) -> str | None:
-        """The GPU that computed it, for as long as it is there."""
-        return self.worker.device if self.worker and not self.worker.ended else None
+        return None if self.device == "cpu" else self.device
 
     @property
     def lost(self) -> bool:
-        return self.part is None and self.gpu is None
+        return self.part is None and self.device is None
 
     @property
     def lease(self) -> Lease | None:

@@ -4,44 +4,22 @@ import asyncio
 import dataclasses
 import json
 import os
-import pickle
-import socket
+import signal
 import sys
-from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import app
-from app.kernels.interface import Signal
-from app.pool.buffers import Lease, StockedBuffer
-from app.pool.messages import (
-    DESCRIPTORS_AT_ONCE,
-    ITEM_SIGNAL,
-    LENGTH,
-    SIGNALS,
-    Assignment,
-    BufferRef,
-    Caller,
-    Forget,
-    Report,
-    Work,
-    framed,
-)
-from app.pool.shared import SharedBuffer, anonymous_file
+from app.pool.link import Worker
+from app.pool.messages import DEVICE_LOST
+from app.pool.shared import SharedBuffer
 from app.settings import Limits
 
 # Started by its path and with -P, so that no folder named `app` can stand in for ours.
-_LAUNCHER = Path(app.__file__).parent.parent / "gradwire_server.py"
+ENTRY_POINT = Path(app.__file__).parent.parent / "gradwire_server.py"
 # Parallel work is ours to share out; a library's own threads would only compete with it.
-_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), "1")
-_SEND_SECONDS = 5
-# Each costs the worker two descriptors.
-_MOST_MAPPED = 256
-
-
-class WorkerLost(Exception):
-    pass
+ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), "1")
 
 
 class LedgerSlot(NamedTuple):
@@ -52,143 +30,41 @@ class LedgerSlot(NamedTuple):
     slots: int
 
 
-class WorkerProcess:
-    def __init__(self, device: str, ledger: LedgerSlot) -> None:
-        self.device = device
-        self.ended = False
-        self._ledger = ledger
-        self._tasks, self._their_tasks = socket.socketpair()
-        self._tasks.settimeout(_SEND_SECONDS)
-        self._reports, self._their_reports = socket.socketpair()
-        self._signal_page = SharedBuffer(anonymous_file())
-        self._signals = self._signal_page.integers(SIGNALS)
+class WorkerProcess(Worker):
+    def __init__(self, device: str, ledger: LedgerSlot, limits: Limits) -> None:
+        super().__init__(device)
+        self._ledger, self._limits = ledger, limits
         self._process: asyncio.subprocess.Process | None = None
-        self._writer: asyncio.StreamWriter | None = None
-        # The least recently used first.
-        self._mapped: dict[StockedBuffer, None] = {}
-        self._forgotten: list[int] = []
-        self._busy = False
 
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process else None
+    def __str__(self) -> str:
+        return f"worker {self._process.pid if self._process else None}"
 
-    @property
-    def compiling(self) -> bool:
-        return bool(self._signals[Signal.COMPILING])
-
-    @property
-    def item(self) -> int:
-        """The place, among its task's items, of the one that it took up last."""
-        return int(self._signals[ITEM_SIGNAL])
-
-    async def start(self, limits: Limits) -> None:
-        """Returns once the worker can compute."""
+    async def _launch(self, tasks: int, reports: int, signals: int) -> None:
         page, slot, slots = self._ledger
-        ends = (self._their_tasks.fileno(), self._their_reports.fileno())
-        fds = (*ends, self._signal_page.fd, page.fd)
+        fds = (tasks, reports, signals, page.fd)
         self._process = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", _LAUNCHER, "worker", *map(str, (*fds, slot, slots)),
-            json.dumps(dataclasses.asdict(limits)), self.device,
+            sys.executable, "-P", ENTRY_POINT, "worker", *map(str, (*fds, slot, slots)),
+            json.dumps(dataclasses.asdict(self._limits)), self.device,
             stdin=asyncio.subprocess.DEVNULL,
             pass_fds=fds,
-            env=os.environ | _ONE_THREAD,
+            env=os.environ | ONE_THREAD,
             # Out of reach of the terminal's Ctrl-C, so that its call can finish.
             start_new_session=True,
         )  # fmt: skip
-        self._their_tasks.close()
-        self._their_reports.close()
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._reports)
-        await self.receive()
-
-    def assign(
-        self,
-        caller: Caller,
-        work: Work,
-        threads: int,
-        buffers: Mapping[Lease, StockedBuffer],
-        reply: Lease,
-        reply_start: int,
-    ) -> None:
-        """If the worker is gone, `receive` will say so."""
-        self._tell_what_ended()
-        new, dropped = self._remap(buffers.values())
-        refs = {
-            lease.number: BufferRef(buffer.number, lease.size, buffer.committed)
-            for lease, buffer in buffers.items()
-        }
-        numbers = [buffer.number for buffer in new]
-        self._signals[Signal.CANCEL] = self._signals[ITEM_SIGNAL] = 0
-        self._busy = True
-        self._send(
-            Assignment(caller, work, threads, refs, reply.number, reply_start, numbers, dropped),
-            [buffer.fd for buffer in new],
-        )
-
-    def _remap(self, needed: Collection[StockedBuffer]) -> tuple[list[StockedBuffer], list[int]]:
-        new = [buffer for buffer in needed if buffer not in self._mapped]
-        for buffer in needed:
-            self._mapped[buffer] = self._mapped.pop(buffer, None)
-        surplus = len(self._mapped) - max(_MOST_MAPPED, len(needed))
-        dropped = [b for place, b in enumerate(self._mapped) if place < surplus or b.discarded]
-        for buffer in dropped:
-            del self._mapped[buffer]
-        return new, [buffer.number for buffer in dropped]
-
-    def _send(self, message: Assignment | Forget, fds: Sequence[int] = ()) -> None:
-        try:
-            self._tasks.sendall(framed(message))
-            for start in range(0, len(fds), DESCRIPTORS_AT_ONCE):
-                socket.send_fds(self._tasks, [b"+"], fds[start : start + DESCRIPTORS_AT_ONCE])
-        except OSError:
-            self.kill()
-
-    def forget(self, resident: int) -> None:
-        """It hears of this before its next task, and if it is idle at once."""
-        if not self.ended:
-            self._forgotten.append(resident)
-            if len(self._forgotten) == 1:
-                asyncio.get_running_loop().call_soon(self._tell_what_ended)
-
-    def _tell_what_ended(self) -> None:
-        if self._forgotten and not self._busy and not self.ended:
-            self._send(Forget(self._forgotten))
-            self._forgotten = []
-
-    async def receive(self) -> Report | None:
-        """The next report, or None for an acknowledgement."""
-        try:
-            (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-            data = await self._reader.readexactly(length)
-        except (asyncio.IncompleteReadError, ConnectionError):
-            raise WorkerLost from None
-        if not data:
-            return None
-        self._busy = False
-        self._tell_what_ended()
-        report: Report = pickle.loads(data)
-        return report
-
-    def cancel(self) -> None:
-        self._signals[Signal.CANCEL] = True
 
     def kill(self) -> None:
         if self._process is not None:
             with suppress(ProcessLookupError):
                 self._process.kill()
 
-    async def stop(self) -> int | None:
-        """End the process and give its exit status. After this it touches no buffer."""
-        self.ended = True
-        self.kill()
+    async def _wait_for_the_end(self) -> str:
         try:
-            return await self._process.wait() if self._process else None
+            return _cause_of_death(await self._process.wait() if self._process else None)
         finally:
-            (self._writer or self._reports).close()
-            for end in (self._tasks, self._their_tasks, self._their_reports):
-                end.close()
-            # Residents may still refer to this object, which must then hold no descriptor.
-            self._signals = self._signals.copy()
-            self._signal_page.close()
-            self._mapped.clear()
             self._ledger.page.integers(self._ledger.slots)[self._ledger.slot] = 0
+
+
+def _cause_of_death(status: int | None) -> str:
+    if status == DEVICE_LOST:
+        return "a fault on the GPU"
+    return str(signal.strsignal(-status)) if status and status < 0 else f"exit status {status}"

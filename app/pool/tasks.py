@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from app.errors import Code, Problem
 from app.pool.buffers import Lease
+from app.pool.link import Worker
 from app.pool.messages import Caller, Failure, Report, Work
 from app.pool.placement import Placed, Resident
-from app.pool.process import WorkerProcess
 
 
 class Task(NamedTuple):
@@ -30,13 +30,13 @@ class Completed(NamedTuple):
     outcome: Any
     queue_seconds: float
     compute_seconds: float
-    worker: WorkerProcess
+    worker: Worker
 
 
 class WorkerDied(Problem):
-    """`item` is the place, among the task's items, of the one that was being computed."""
+    """`item` is the place, among the task's items, of the one that was being computed, if known."""
 
-    def __init__(self, detail: str, item: int) -> None:
+    def __init__(self, detail: str, item: int | None) -> None:
         super().__init__(Code.WORKER_DIED, detail)
         self.item = item
 
@@ -47,7 +47,7 @@ class Ticket:
     def __init__(self, task: Task) -> None:
         self.task = task
         self.future: asyncio.Future[Completed] = asyncio.get_running_loop().create_future()
-        self.worker: WorkerProcess | None = None
+        self.worker: Worker | None = None
         self.taken_up = self.closed = False
         self.queued_at = self.handed_at = time.perf_counter()
         self._written = [task.reply, *(each.lease for each in task.keeps if each.lease)]
@@ -55,7 +55,7 @@ class Ticket:
         for each in self._held:
             each.hold()
 
-    def hand_to(self, worker: WorkerProcess, threads: int) -> None:
+    def hand_to(self, worker: Worker, threads: int) -> None:
         task = self.task
         leases = (*self._written, *(each.lease for each in task.reads if each.lease))
         buffers = {lease: lease.buffer for lease in leases}

@@ -121,7 +121,7 @@ class CallInFlight:
         for name, kept in keeps.items():
             kept.spec = results.specs[name]
             if kept.part is None:
-                kept.worker = completed.worker
+                kept.home = completed.worker.home
             elif kept.lease is not None:
                 kept.part = kept.part._replace(spec=kept.spec)
                 kept.lease.detach()
@@ -133,7 +133,7 @@ class CallInFlight:
         return await self._framed(results.format, _placed("", results, space), device)
 
     def _room_to_keep(self, plan: Plan | None, device: str) -> dict[str, Resident]:
-        """On the CPU each is computed straight into a buffer of its own."""
+        """On this machine's CPU each is computed straight into a buffer of its own."""
         if self.order.dry_run or not self.order.keep:
             return {}
         specs = {name: plan.results[name] for name in self.order.keep} if plan else {}
@@ -143,7 +143,7 @@ class CallInFlight:
         keeps = {}
         for name in self.order.keep:
             spec, part = specs.get(name, UNKNOWN), None
-            if self._devices.pool_of(device).device == "cpu":
+            if self._devices.keeps_in_shared_memory(device):
                 part = Part(spec, 0, self._admission.lease(sizes.get(name), snug=True).hold())
             keeps[name] = self._admission.own(Resident(spec, part))
         return keeps

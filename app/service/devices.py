@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from app.engine import Plan
 from app.errors import Code, Problem, excerpt
@@ -9,6 +10,7 @@ from app.kernels import DEVICES
 from app.kernels.cuda.driver import Gpus
 from app.pool.local import LocalPool
 from app.pool.placement import Resident
+from app.pool.pool import Pool
 from app.pool.process import LedgerSlot
 from app.pool.shared import SharedBuffer, anonymous_file
 from app.settings import Settings, machine_cores
@@ -21,17 +23,14 @@ _SECONDS_FOR_A_STEP_ON_A_GPU = 3e-4
 
 
 class Devices:
-    def __init__(self, settings: Settings, gpus: Gpus) -> None:
-        self._obstacle = gpus.obstacle
+    def __init__(self, pools: Mapping[str, Pool[Any, Any]], obstacle: str | None) -> None:
+        """`obstacle` says why there is no GPU."""
+        self.pools = pools
+        # How often nodes of a cluster have come or gone.
+        self.changes = 0
+        self._obstacle = obstacle
         self._cores = machine_cores()
-        self._gpus = [f"cuda:{number}" for number in range(gpus.usable)]
-        page, count = SharedBuffer(anonymous_file()), settings.workers + gpus.usable
-        page.integers(count)
-        slots = [LedgerSlot(page, slot, count) for slot in range(count)]
-        self.pools = {"cpu": LocalPool(settings, "cpu", slots[gpus.usable :])}
-        self.pools |= {
-            gpu: LocalPool(settings, gpu, [slots[n]]) for n, gpu in enumerate(self._gpus)
-        }
+        self._gpus = [device for device in pools if device != "cpu"]
 
     def start(self) -> None:
         for pool in self.pools.values():
@@ -44,8 +43,11 @@ class Devices:
         if down := [device for device, pool in self.pools.items() if not pool.live]:
             raise Problem(Code.STARTING, f"no worker can compute yet on {', '.join(down)}")
 
-    def pool_of(self, device: str) -> LocalPool:
+    def pool_of(self, device: str) -> Pool[Any, Any]:
         return self.pools["cpu" if device in DEVICES else device]
+
+    def keeps_in_shared_memory(self, device: str) -> bool:
+        return device in DEVICES
 
     def check_room(self, owner: str, wish: str, residents: Mapping[str, Resident]) -> None:
         """Before the body is read. Where `auto` has a choice, only the body can tell."""
@@ -103,3 +105,13 @@ class Devices:
         moved = sum(spec.nbytes for spec in (*sent, *plan.returned.values()))
         on_gpu = _SECONDS_FOR_A_STEP_ON_A_GPU * len(plan.instructions)
         return on_cpu > on_gpu + moved / _BYTES_TO_A_GPU_A_SECOND
+
+
+def local_devices(settings: Settings, gpus: Gpus) -> Devices:
+    page, count = SharedBuffer(anonymous_file()), settings.workers + gpus.usable
+    page.integers(count)
+    slots = [LedgerSlot(page, slot, count) for slot in range(count)]
+    pools = {"cpu": LocalPool(settings, "cpu", slots[gpus.usable :])}
+    for number in range(gpus.usable):
+        pools[f"cuda:{number}"] = LocalPool(settings, f"cuda:{number}", [slots[number]])
+    return Devices(pools, gpus.obstacle)

@@ -108,13 +108,13 @@ class Mover:
     async def bring_to_host(
         self, residents: Mapping[str, Resident], but: str | None = None
     ) -> None:
-        """Copies those that are only on a GPU, unless it is `but`."""
+        """Copies those that are only on a GPU or another node, unless their device is `but`."""
         for name, resident in residents.items():
             if resident.lost:
-                raise Problem(Code.TENSOR_LOST, f"{name} was lost with its GPU's worker", name)
-            if resident.part is None and resident.gpu not in (None, but):
+                raise Problem(Code.TENSOR_LOST, f"{name} was lost with its worker", name)
+            if resident.part is None and resident.device not in (None, but):
                 space = self.admission.lease(resident.spec.nbytes, snug=True)
-                await self.run(str(resident.gpu), Export(resident.ref), space, [resident])
+                await self.run(str(resident.device), Export(resident.ref), space, [resident])
                 # Another call may have done the same meanwhile.
                 if resident.part is None:
                     resident.part = Part(resident.spec, 0, space.hold())

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from app.errors import Code, Problem
-from app.kernels.cuda.driver import Gpus
 from app.pool.buffers import BufferStock
 from app.service.accounts import Accounts
 from app.service.admission import Admission
@@ -33,10 +32,10 @@ _log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, settings: Settings, gpus: Gpus, state: State) -> None:
+    def __init__(self, settings: Settings, devices: Devices, state: State) -> None:
         self.limits = limits = settings.limits
         self.keys = state.keys
-        self.devices = Devices(settings, gpus)
+        self.devices = devices
         self.buffers = BufferStock(limits.max_buffer_bytes)
         self.accounts = Accounts(limits, self.buffers.allowance, LimitStore(state))
         self.residents = Residents(self.accounts, TensorStore(state), limits.max_kept_bytes)

@@ -15,7 +15,7 @@ from app.pool.tasks import Task, WorkerDied
 from app.schemas.calls import Order, items_of
 from app.service.accounts import Accounts
 from app.service.devices import Devices
-from app.service.items import Chunks, side_by_side
+from app.service.items import Chunks, Items, side_by_side
 from app.service.jobs.job import Job
 from app.service.waiting import off_the_loop, on_disk, uninterrupted
 from app.store.jobs import ItemResults, JobStore
@@ -45,15 +45,11 @@ class JobRun:
             items = await off_the_loop(lambda: items_of(inputs), 1024 * len(inputs))
             try:
                 order = job.request.order()
-                pending = await self._pending(items)
                 async with asyncio.timeout(
                     order.timeout and job.row.created + order.timeout - time.time()
                 ):
-                    # One more than there are workers, so that writing to disk idles none.
-                    lanes = self._devices.lanes(order.device)
-                    lanes = [*lanes, lanes[0]][: len(pending)]
-                    chunks = Chunks(items, pending, max(len(lanes), 1))
-                    await side_by_side(self._lane(order._replace(device=d), chunks) for d in lanes)
+                    while pending := await self._pending(items):
+                        await self._spread(order, items, pending)
                 return
             except TimeoutError:
                 detail = f"the job was not done within its deadline of {order.timeout:g} s"
@@ -66,8 +62,16 @@ class JobRun:
         finished = await self._store.finished_items(self._job.row.id)
         return [item for item in items if item not in finished]
 
-    async def _lane(self, order: Order, chunks: Chunks) -> None:
-        while chunk := chunks.take():
+    async def _spread(self, order: Order, items: Items, pending: list[str]) -> None:
+        """Until all are done, or the workers of a cluster are no longer the same."""
+        lanes, changes = self._devices.lanes(order.device), self._devices.changes
+        # One more than there are workers, so that writing to disk idles none.
+        lanes = [*lanes, lanes[0]][: len(pending)]
+        chunks = Chunks(items, pending, len(lanes))
+        await side_by_side(self._lane(order._replace(device=d), chunks, changes) for d in lanes)
+
+    async def _lane(self, order: Order, chunks: Chunks, changes: int) -> None:
+        while changes == self._devices.changes and (chunk := chunks.take()):
             try:
                 chunks.settle(chunk, await self._compute(order, chunks, chunk))
                 self._job.obstacle = None
@@ -91,7 +95,10 @@ class JobRun:
                 await self._record(dict(zip(chunk, outcomes, strict=False)), space)
                 return len(outcomes)
             except WorkerDied as death:
-                chunk.insert(0, chunk.pop(death.item))
+                if death.item is None and len(chunk) > 1:
+                    # Tried one by one, they show which it was.
+                    return 0
+                chunk.insert(0, chunk.pop(death.item or 0))
                 self._deaths[chunk[0]] += 1
                 if self._deaths[chunk[0]] < _DEATHS_AN_ITEM_MAY_CAUSE:
                     return 0

@@ -1,0 +1,178 @@
+"""The front process's end of the line to a worker: two sockets and a page of signals."""
+
+import asyncio
+import pickle
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
+
+from app.kernels.interface import Signal
+from app.pool.buffers import Lease, StockedBuffer
+from app.pool.messages import (
+    DESCRIPTORS_AT_ONCE,
+    ITEM_SIGNAL,
+    LENGTH,
+    SIGNALS,
+    Assignment,
+    BufferRef,
+    Caller,
+    Forget,
+    Report,
+    Work,
+    framed,
+)
+from app.pool.shared import SharedBuffer, anonymous_file
+
+_SEND_SECONDS = 5
+# Each costs the worker two descriptors.
+_MOST_MAPPED = 256
+
+
+class WorkerLost(Exception):
+    pass
+
+
+class Home(Protocol):
+    """Where a kept tensor lies if it is not in the front process's memory."""
+
+    device: str
+    ended: bool
+
+
+class Worker(ABC):
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.ended = False
+        self._tasks, self._their_tasks = socket.socketpair()
+        self._tasks.settimeout(_SEND_SECONDS)
+        self._reports, self._their_reports = socket.socketpair()
+        self._signal_page = SharedBuffer(anonymous_file())
+        self._signals = self._signal_page.integers(SIGNALS)
+        self._writer: asyncio.StreamWriter | None = None
+        # The least recently used first.
+        self._mapped: dict[StockedBuffer, None] = {}
+        self._forgotten: list[int] = []
+        self._busy = False
+
+    @abstractmethod
+    async def _launch(self, tasks: int, reports: int, signals: int) -> None:
+        """Hand these descriptors to whatever does the work."""
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    @abstractmethod
+    async def _wait_for_the_end(self) -> str | None: ...
+
+    @property
+    def home(self) -> Home:
+        """Of the tensors that it keeps."""
+        return self
+
+    @property
+    def compiling(self) -> bool:
+        return bool(self._signals[Signal.COMPILING])
+
+    @property
+    def item(self) -> int | None:
+        """The place, among its task's items, of the one that it took up last, if known."""
+        return int(self._signals[ITEM_SIGNAL])
+
+    async def start(self) -> None:
+        """Returns once the worker can compute."""
+        ends = (self._their_tasks.fileno(), self._their_reports.fileno())
+        await self._launch(*ends, self._signal_page.fd)
+        self._their_tasks.close()
+        self._their_reports.close()
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._reports)
+        await self.receive()
+
+    def assign(
+        self,
+        caller: Caller,
+        work: Work,
+        threads: int,
+        buffers: Mapping[Lease, StockedBuffer],
+        reply: Lease,
+        reply_start: int,
+    ) -> None:
+        """If the worker is gone, `receive` will say so."""
+        self._tell_what_ended()
+        new, dropped = self._remap(buffers.values())
+        refs = {
+            lease.number: BufferRef(buffer.number, lease.size, buffer.committed)
+            for lease, buffer in buffers.items()
+        }
+        numbers = [buffer.number for buffer in new]
+        self._signals[Signal.CANCEL] = self._signals[ITEM_SIGNAL] = 0
+        self._busy = True
+        self._send(
+            Assignment(caller, work, threads, refs, reply.number, reply_start, numbers, dropped),
+            [buffer.fd for buffer in new],
+        )
+
+    def _remap(self, needed: Collection[StockedBuffer]) -> tuple[list[StockedBuffer], list[int]]:
+        new = [buffer for buffer in needed if buffer not in self._mapped]
+        for buffer in needed:
+            self._mapped[buffer] = self._mapped.pop(buffer, None)
+        surplus = len(self._mapped) - max(_MOST_MAPPED, len(needed))
+        dropped = [b for place, b in enumerate(self._mapped) if place < surplus or b.discarded]
+        for buffer in dropped:
+            del self._mapped[buffer]
+        return new, [buffer.number for buffer in dropped]
+
+    def _send(self, message: Assignment | Forget, fds: Sequence[int] = ()) -> None:
+        try:
+            self._tasks.sendall(framed(message))
+            for start in range(0, len(fds), DESCRIPTORS_AT_ONCE):
+                socket.send_fds(self._tasks, [b"+"], fds[start : start + DESCRIPTORS_AT_ONCE])
+        except OSError:
+            self.kill()
+
+    def forget(self, resident: int) -> None:
+        """It hears of this before its next task, and if it is idle at once."""
+        if not self.ended:
+            self._forgotten.append(resident)
+            if len(self._forgotten) == 1:
+                asyncio.get_running_loop().call_soon(self._tell_what_ended)
+
+    def _tell_what_ended(self) -> None:
+        if self._forgotten and not self._busy and not self.ended:
+            self._send(Forget(self._forgotten))
+            self._forgotten = []
+
+    async def receive(self) -> Report | None:
+        """The next report, or None for an acknowledgement."""
+        try:
+            (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
+            data = await self._reader.readexactly(length)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise WorkerLost from None
+        if not data:
+            return None
+        self._busy = False
+        self._tell_what_ended()
+        report: Report = pickle.loads(data)
+        return report
+
+    def cancel(self) -> None:
+        self._signals[Signal.CANCEL] = True
+
+    async def stop(self) -> str | None:
+        """End the worker, after which it touches no buffer.
+
+        Gives the cause of its death, or None if its task cannot be to blame.
+        """
+        self.ended = True
+        self.kill()
+        try:
+            return await self._wait_for_the_end()
+        finally:
+            (self._writer or self._reports).close()
+            for end in (self._tasks, self._their_tasks, self._their_reports):
+                end.close()
+            # Residents may still refer to this object, which must then hold no descriptor.
+            self._signals = self._signals.copy()
+            self._signal_page.close()
+            self._mapped.clear()
