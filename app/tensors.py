@@ -42,6 +42,7 @@ def name_of(dtype: DType) -> str:
     return STRING if dtype.kind in "SU" else dtype.name
 
 
+@lru_cache(maxsize=256)
 def spelled(dtype: DType) -> str:
     """What `dtype_named` turns back into this very dtype, with the length of its strings."""
     return dtype.str if dtype.kind in "SU" else dtype.name
@@ -89,6 +90,10 @@ class TensorSpec(NamedTuple):
         """The shape, with None for a size that the data decides."""
         return tuple(None if i in self.open_axes else size for i, size in enumerate(self.shape))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """NumPy takes several times as long to pickle a dtype."""
+        return _spec_named, (spelled(self.dtype), self.shape, self.open_axes)
+
     def as_json(self) -> list[Any]:
         return [spelled(self.dtype), list(self.shape)]
 
@@ -97,4 +102,11 @@ class TensorSpec(NamedTuple):
         return cls(dtype_named(stored[0]), tuple(stored[1]))
 
     def closed(self, open_size: int) -> "TensorSpec":
+        if not self.open_axes:
+            return self
         return TensorSpec(self.dtype, tuple(open_size if n is None else n for n in self.sizes))
+
+
+@lru_cache(maxsize=256)
+def _spec_named(dtype: str, shape: Shape, open_axes: tuple[int, ...]) -> TensorSpec:
+    return TensorSpec(dtype_named(dtype), shape, open_axes)

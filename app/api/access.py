@@ -1,6 +1,7 @@
 """Who may make a request."""
 
 import ipaddress
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -21,6 +22,7 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
+@lru_cache(maxsize=16)
 def _loopback_port(url: str) -> int | None:
     """None unless the URL names this machine."""
     try:

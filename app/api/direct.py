@@ -28,7 +28,8 @@ class Direct:
     def __init__(self, protocol: Any) -> None:
         self.received = self.sent = 0
         self.skipping = False
-        self._protocol, self._cycle = protocol, weakref.proxy(protocol.cycle)
+        self._protocol = protocol
+        self._cycle: Any = weakref.proxy(protocol.cycle)
         self._socket: socket.socket
 
     @staticmethod

@@ -43,7 +43,7 @@ def _plain_templates(app: Starlette) -> dict[object, str]:
 
 def _template_of(scope: Scope) -> str:
     """FastAPI's own routes put themselves in the scope, and the others only their endpoint."""
-    template: str | None = getattr(scope.get("route"), "path_format", None)
+    template: str | None = scope.get("template") or getattr(scope.get("route"), "path_format", None)
     return template or _plain_templates(scope["app"]).get(scope.get("endpoint"), served.NO_ROUTE)
 
 

@@ -15,7 +15,7 @@ import uvloop
 
 from app.api.access import is_loopback
 from app.api.protocol import Protocol
-from app.api.routes import create_app
+from app.api.routes import serving
 from app.errors import SetupError
 from app.kernels.cuda.driver import find_gpus
 from app.service.devices import Devices, local_devices
@@ -98,7 +98,7 @@ def _devices(settings: Settings) -> Devices:
 async def _serve(settings: Settings, state: State, listener: socket.socket) -> None:
     service = Service(settings, _devices(settings), state)
     config = uvicorn.Config(
-        create_app(service),
+        serving(service),
         http=Protocol.within(settings.limits),
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,

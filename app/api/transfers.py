@@ -22,6 +22,7 @@ from app.service.moving import Mover, Reply
 # What is moved between two turns of the event loop.
 _BLOCK_BYTES = 1 << 20
 _JOINED_BYTES = 1 << 18
+_UNWATCHED_SECONDS = 0.01
 # A compressed body is told by its first bytes, like any other.
 ENCODINGS = ("identity", "gzip", "x-gzip", "zstd")
 
@@ -33,6 +34,7 @@ class Transfer:
         self.mover = mover
         self._request, self._receive, self._send = request, receive, send
         self._admission, self._limits = mover.admission, mover.limits
+        self._watcher: asyncio.Task[None] | None = None
         self._direct = Direct.of(request.scope)
 
     @asynccontextmanager
@@ -48,11 +50,17 @@ class Transfer:
         async with self._admission.within(timeout or self._limits.default_timeout):
             upload = self._admission.room_for_a_body(size, self._limits.max_body_bytes)
             await self._upload(upload, size or 0)
-            watcher = asyncio.create_task(self._watch_for_a_hang_up())
+            # Most calls are done before watching would be worth its task.
+            watch = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._start_watching)
             try:
                 yield upload.lease
             finally:
-                watcher.cancel()
+                watch.cancel()
+                if self._watcher is not None:
+                    self._watcher.cancel()
+
+    def _start_watching(self) -> None:
+        self._watcher = asyncio.create_task(self._watch_for_a_hang_up())
 
     async def small_body(self, limit: int, too_large: Code = Code.BODY_TOO_LARGE) -> bytes:
         text, more = b"", True

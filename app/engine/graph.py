@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,8 @@ class Slot(NamedTuple):
         return self.step if self.name == "out" and self.step else ".".join(filter(None, self))
 
 
-class Number(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Number:
     """A constant, as text: unlike numbers, 0 and -0.0 then differ."""
 
     text: str

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from app.engine.cache import WeighedCache
 from app.engine.fusion import fused
 from app.engine.graph import Call, Graph, Late, Node, Slot, blaming
 from app.engine.instructions import Instruction, copying
@@ -40,26 +40,21 @@ class _Draft(NamedTuple):
     same_rows: Collection[str] = ()
 
 
+# Some 30 MB at most.
+_PLANS: WeighedCache[Plan] = WeighedCache(30_000)
+
+
 def plan(call: Call, specs: Specs) -> Plan:
     """For tensors whose names the op or the graph knows. Callers must not change the plan."""
-    shared = _plan(
-        call.target, tuple(call.params.items()), call.outputs, call.kept, tuple(specs.items())
-    )
+    key = (call.target, *call.params.items(), call.outputs, call.kept, *specs.items())
+    shared = _PLANS.get(key)
+    if shared is None:
+        if isinstance(call.target, Graph):
+            shared = _finished(call, _of_graph(call.target, call, specs))
+        else:
+            shared = _finished(call, _of_op(find_op(call.target), call, specs))
+        _PLANS.put(key, shared, weight=len(shared.instructions) + len(shared.specs))
     return shared if call.late is None else shared._replace(late=call.late)
-
-
-@lru_cache(maxsize=256)
-def _plan(
-    target: str | Graph,
-    params: tuple[tuple[str, Any], ...],
-    outputs: tuple[str, ...] | None,
-    kept: tuple[str, ...],
-    specs: tuple[tuple[str, TensorSpec], ...],
-) -> Plan:
-    call = Call(target, dict(params), outputs, kept)
-    if isinstance(target, Graph):
-        return _finished(call, _of_graph(target, call, dict(specs)))
-    return _finished(call, _of_op(find_op(target), call, dict(specs)))
 
 
 def _of_op(op: Op, call: Call, specs: Specs) -> _Draft:

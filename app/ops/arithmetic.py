@@ -60,8 +60,9 @@ def _infer(specs: Specs, params: Params) -> Inference:
 
 def _infer_add(specs: Specs, params: Params) -> Inference:
     dtype, alpha = specs["a"].dtype, params["alpha"]
-    if not is_float(dtype) and alpha != int(alpha):
+    if not is_float(dtype) and (alpha != int(alpha) or abs(alpha) >= 1 << 53):
         detail = f"alpha is {alpha}, but for {name_of(dtype)} tensors it must be a whole number"
+        detail += " below 2^53"
         raise Problem(Code.INVALID_PARAMETER, detail, "alpha")
     return _infer(specs, params)
 

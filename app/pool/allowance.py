@@ -1,6 +1,7 @@
 """A counted limit, which may lie within a larger one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from app.errors import Problem
 
@@ -22,6 +23,21 @@ class Allowance:
             raise self._refusal(self, more)
         if self._within is not None:
             self._within.check(more)
+
+    def check_replacing(self, more: int, freed: int) -> None:
+        """Unlike `check`, this refuses even an even swap while the limit is passed."""
+        if more and self.used + more - freed > self.limit:
+            raise self._refusal(self, more - freed)
+
+    @contextmanager
+    def reserving(self, more: int, freed: int = 0) -> Iterator[None]:
+        """While something is written, so that others who write meanwhile see it."""
+        self.check_replacing(more, freed)
+        self.count(more)
+        try:
+            yield
+        finally:
+            self.count(-more)
 
     def take(self, more: int) -> None:
         """A negative amount gives back."""

@@ -14,6 +14,7 @@ from app.pool.messages import (
     ITEM_SIGNAL,
     LENGTH,
     SIGNALS,
+    TAKEN_SIGNAL,
     Assignment,
     BufferRef,
     Caller,
@@ -79,6 +80,10 @@ class Worker(ABC):
         """The place, among its task's items, of the one that it took up last, if known."""
         return int(self._signals[ITEM_SIGNAL])
 
+    @property
+    def took_up_its_task(self) -> bool:
+        return bool(self._signals[TAKEN_SIGNAL])
+
     async def start(self) -> None:
         """Returns once the worker can compute."""
         ends = (self._their_tasks.fileno(), self._their_reports.fileno())
@@ -105,7 +110,7 @@ class Worker(ABC):
             for lease, buffer in buffers.items()
         }
         numbers = [buffer.number for buffer in new]
-        self._signals[Signal.CANCEL] = self._signals[ITEM_SIGNAL] = 0
+        self._signals[Signal.CANCEL] = self._signals[ITEM_SIGNAL] = self._signals[TAKEN_SIGNAL] = 0
         self._busy = True
         self._send(
             Assignment(caller, work, threads, refs, reply.number, reply_start, numbers, dropped),

@@ -18,7 +18,8 @@ from app.schemas.calls import Order
 from app.tensors import TensorSpec
 
 LENGTH = struct.Struct("<I")
-# A worker sends this when it is ready, and again as it takes up each task.
+# A worker sends this when it is ready. It may do so as it takes up a task too, in place of setting
+# `TAKEN_SIGNAL`, which wakes nobody.
 ACKNOWLEDGED = LENGTH.pack(0)
 # A worker's exit status once its GPU's context is spoiled.
 DEVICE_LOST = 70
@@ -26,7 +27,8 @@ DEVICE_LOST = 70
 DESCRIPTORS_AT_ONCE = 250
 # After the kernels' signals, a worker's page holds the place of the item that it is computing.
 ITEM_SIGNAL = len(Signal)
-SIGNALS = ITEM_SIGNAL + 1
+TAKEN_SIGNAL = ITEM_SIGNAL + 1
+SIGNALS = TAKEN_SIGNAL + 1
 
 
 def framed(message: object) -> bytes:
@@ -85,6 +87,7 @@ class ComputeItems(NamedTuple):
     """Gives `Results` or a `Problem` for each of the first items: those done in its turn."""
 
     order: Order
+    shared: dict[str, Ref]
     items: list[dict[str, Ref]]
 
 

@@ -145,13 +145,17 @@ class Performance:
     def _items(self, work: ComputeItems) -> list[Results | Problem]:
         outcomes: list[Results | Problem] = []
         end = time.perf_counter() + _TURN_SECONDS
-        for place, refs in enumerate(work.items):
+        for place, own in enumerate(work.items):
+            refs = work.shared | own
             self._resources.signals[ITEM_SIGNAL] = place
             size = self._reply.size
             try:
                 specs = {name: ref.spec for name, ref in refs.items()}
                 plan = checked_plan(work.order, specs, self._limits)
-                outcomes.append(self._compute(work.order, plan, refs, {}, {})[0])
+                if work.order.dry_run:
+                    outcomes.append(Results(plan.results, {}, plan.shares_rows))
+                else:
+                    outcomes.append(self._compute(work.order, plan, refs, {}, {})[0])
             except Problem as problem:
                 # A copy, whose traceback holds no tensors.
                 outcomes.append(Problem(*problem.args))

@@ -217,10 +217,8 @@ class Pool(ABC, Generic[Slot, Kind]):
             while True:
                 self._idle.append(worker)
                 self._dispatch()
-                await worker.receive()
-                self._running[worker].taken_up = True
-                report = await worker.receive()
-                assert report is not None
+                while (report := await worker.receive()) is None:
+                    self._running[worker].taken_up = True
                 ticket = self._running.pop(worker)
                 self._charge(ticket, report.seconds)
                 ticket.deliver(report)
@@ -232,6 +230,7 @@ class Pool(ABC, Generic[Slot, Kind]):
         ticket = self._running.pop(worker, None)
         if ticket is None:
             return
+        ticket.taken_up |= worker.took_up_its_task
         self._charge(ticket, time.perf_counter() - ticket.handed_at if ticket.taken_up else 0)
         if self._refusal is not None:
             ticket.close(Problem(*self._refusal.args))

@@ -24,6 +24,7 @@ from app.pool.messages import (
     ACKNOWLEDGED,
     DEVICE_LOST,
     SIGNALS,
+    TAKEN_SIGNAL,
     Assignment,
     Caller,
     Compute,
@@ -52,7 +53,8 @@ def main(arguments: list[str]) -> None:
     prepare(device)
 
     ledger = Ledger(SharedBuffer(ledger_fd).integers(slots), slot, limits.max_work_bytes)
-    worker = _Worker(device, limits, SharedBuffer(signals_fd).integers(SIGNALS), ledger)
+    signals = SharedBuffer(signals_fd).integers(SIGNALS)
+    worker = _Worker(device, limits, signals, ledger)
     with suppress(EOFError, ConnectionError):
         reports.sendall(ACKNOWLEDGED)
         while True:
@@ -63,7 +65,7 @@ def main(arguments: list[str]) -> None:
                 worker.holdings.forget(message.residents)
                 continue
             buffers = inbox.buffers_of(message)
-            reports.sendall(ACKNOWLEDGED)
+            signals[TAKEN_SIGNAL] = True
             reports.sendall(framed(worker.carry_out(message, buffers)))
 
 

@@ -1,9 +1,10 @@
 """The checks of a call. The front process runs them on headers, and a worker on what it unpacks."""
 
+import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, create_model
 
@@ -21,6 +22,9 @@ from app.settings import Limits
 from app.tensors import MAX_RANK, TensorSpec, name_of
 
 MAX_BATCH_ITEMS = 1 << 14
+# The front process describes each tensor of a reply.
+MAX_BATCH_RESULTS = 1 << 18
+_MOST_CACHED = 256
 
 Callee = Op | Program
 Thing = TypeVar("Thing")
@@ -52,10 +56,30 @@ class Order(NamedTuple):
     @classmethod
     def of(cls, callee: Callee, given: Mapping[str, str], accepted: Format | None) -> "Order":
         """`given` is the query. Callers must not change the order."""
-        return _order(callee, tuple(given.items()), accepted)
+        make = _order_of_an_op if isinstance(callee, Op) else _order
+        return make(callee, tuple(given.items()), accepted)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The order of an op comes again and again, and would take as long to pickle as to fill."""
+        if not isinstance(self.call.target, str):
+            return Order, tuple(self)
+        # The entry keeps the fields alive, so no other objects can have their ids.
+        key = tuple(map(id, self))
+        if key not in _PICKLED:
+            if len(_PICKLED) >= _MOST_CACHED:
+                _PICKLED.clear()
+            _PICKLED[key] = self, pickle.dumps(tuple(self))
+        return _unpickled, (_PICKLED[key][1],)
 
 
-@lru_cache(maxsize=256)
+_PICKLED: dict[tuple[int, ...], tuple[Order, bytes]] = {}
+
+
+@lru_cache(maxsize=_MOST_CACHED)
+def _unpickled(fields: bytes) -> Order:
+    return Order(*pickle.loads(fields))
+
+
 def _order(callee: Callee, pairs: tuple[tuple[str, str], ...], accepted: Format | None) -> Order:
     given = dict(pairs)
     if isinstance(callee, Op):
@@ -74,6 +98,9 @@ def _order(callee: Callee, pairs: tuple[tuple[str, str], ...], accepted: Format 
         Wish(query.format, accepted),
         query.device, query.dry_run, query.timeout, use, keep, query.ttl,
     )  # fmt: skip
+
+
+_order_of_an_op = lru_cache(maxsize=_MOST_CACHED)(_order)
 
 
 def selection_of(callee: Callee) -> Selection:
@@ -105,8 +132,16 @@ def joined(from_body: Mapping[str, Thing], residents: Mapping[str, Thing]) -> di
     return {**from_body, **residents}
 
 
-def items_of(tensors: Mapping[str, Thing]) -> dict[str, dict[str, Thing]]:
-    """A batch's items in the order of their numbers, or for a plain call the one item ""."""
+class Items(NamedTuple, Generic[Thing]):
+    shared: dict[str, Thing]
+    # In the order of their numbers. A plain call has the one item "".
+    own: dict[str, dict[str, Thing]]
+
+    def of(self, item: str) -> dict[str, Thing]:
+        return self.shared | self.own[item]
+
+
+def items_of(tensors: Mapping[str, Thing]) -> Items[Thing]:
     items: dict[str, dict[str, Thing]] = {}
     for whole, tensor in tensors.items():
         item, name = item_of(whole)
@@ -116,7 +151,13 @@ def items_of(tensors: Mapping[str, Thing]) -> dict[str, dict[str, Thing]]:
         detail = f"the batch has {len(items)} items, but the limit is {MAX_BATCH_ITEMS}"
         raise Problem(Code.BATCH_TOO_LARGE, detail)
     numbered = sorted(items, key=lambda item: (len(item), item))
-    return {item: shared | items[item] for item in numbered} or {"": shared}
+    return Items(shared, {item: items[item] for item in numbered} or {"": {}})
+
+
+def check_result_count(count: int) -> None:
+    if count > MAX_BATCH_RESULTS:
+        detail = f"the items have {count} results or more, but the limit is {MAX_BATCH_RESULTS}"
+        raise Problem(Code.BATCH_TOO_LARGE, f"{detail}; send fewer, or pick some with outputs=")
 
 
 def of_item(item: str, problem: Problem) -> Problem:
@@ -147,7 +188,7 @@ def inputs_model(op_name: str) -> type[BaseModel]:
     return create_model(f"{op_name}_inputs", __config__=ConfigDict(extra="forbid"), **fields)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=_MOST_CACHED)
 def _check_inputs(op_name: str, specs: tuple[tuple[str, TensorSpec], ...]) -> None:
     described = {name: {"dtype": name_of(s.dtype), "shape": s.shape} for name, s in specs}
     try:

@@ -92,6 +92,7 @@ class LimitsDescription(BaseModel):
     max_kept_bytes: int = Field(description="What `keep` has made, of all users.")
     max_connections: int
     max_batch_items: int
+    max_batch_results: int
     max_program_steps: int = Field(description="And as many inputs, and outputs.")
     max_program_bytes: int
     max_programs: int = Field(description="Of each user, as are the next two.")

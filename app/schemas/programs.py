@@ -41,7 +41,12 @@ class ProgramSource(Strict):
 
 def parse_program(name: str, text: bytes) -> "Program":
     try:
-        document = json.loads(text, parse_constant=str, object_pairs_hook=_without_repeats)
+        document = json.loads(
+            text,
+            parse_float=_finite_or_named,
+            parse_constant=str,
+            object_pairs_hook=_without_repeats,
+        )
     except (ValueError, RecursionError) as error:
         raise Problem(Code.DAMAGED_BODY, f"the program is not valid JSON: {error}") from None
     try:
@@ -53,6 +58,20 @@ def parse_program(name: str, text: bytes) -> "Program":
         place[:2] = [f"step {excerpt(document['steps'][int(place[1])].get('name', place[1]))}"]
     detail = f"{', '.join(place) or 'the program'}: {reason_of(fault['msg'])}"
     raise Problem(Code.INVALID_PROGRAM, detail.replace(" or instance of ProgramSource", ""))
+
+
+def _finite_or_named(text: str) -> float | str:
+    """JSON has no way to write back a number that has overflowed."""
+    number = float(text)
+    return number if math.isfinite(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def variables_in(step: Mapping[str, Any]) -> Iterator[str]:
+    """For a step of a program that has been checked."""
+    for given in (*step["inputs"].values(), *step.get("params", {}).values()):
+        for item in given if isinstance(given, list) else [given]:
+            if isinstance(item, str) and item.startswith("$"):
+                yield item[1:]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -75,7 +94,7 @@ class Program:
         # With a stand-in for each variable.
         self._nodes = {step.name: self._node(step, None) for step in source.steps}
         self._order = self._sorted()
-        self._with_variables = [step for step in source.steps if "$" in repr(step)]
+        self._with_variables = [step for step in source.steps if any(variables_in(vars(step)))]
         self._outputs = tuple(
             (name, self._slot(target, f"the output {name}", name))
             for name, target in source.outputs.items()

@@ -94,7 +94,9 @@ def annotation_of(parameter: Parameter) -> Any:
         return integer
     if parameter.kind == "number":
         least, most = parameter.bounds or (None, None)
-        return Annotated[float, Field(ge=least, le=most, allow_inf_nan=False)]
+        # -0.0 becomes 0.0, as the cache of plans cannot tell them apart.
+        unsigned_zero = AfterValidator(lambda number: number + 0.0)
+        return Annotated[float, Field(ge=least, le=most, allow_inf_nan=False), unsigned_zero]
     if parameter.kind == "boolean":
         return bool
     if parameter.kind == "list":

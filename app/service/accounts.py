@@ -6,12 +6,15 @@ from dataclasses import asdict, dataclass, replace
 
 from app.errors import Code, Problem, in_units
 from app.pool.allowance import Allowance
+from app.service.waiting import ThreadShare
 from app.settings import GIB, Limits
 from app.store.keys import LOCAL_USER
 from app.store.users import LimitStore
 
 _UNBOUNDED = 1 << 53
 _JOBS = 1000
+# Only these have their items in memory. Further ones wait on disk.
+_JOBS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Account:
         self.owner = owner
         # Around each change of what the user has stored.
         self.lock = asyncio.Lock()
+        self.threads = ThreadShare()
+        self.running_jobs = asyncio.Semaphore(_JOBS_AT_ONCE)
         retry, delete = "try again shortly", "delete some, or ask an admin for more"
         self.calls = Allowance(0, _refusal(Code.QUEUE_FULL, "calls in flight", retry, str))
         self.jobs = Allowance(0, _refusal(Code.QUEUE_FULL, "unfinished jobs", retry, str))

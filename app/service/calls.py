@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from itertools import islice
 
 from app.engine import Graph, Plan
 from app.errors import Code, Problem
@@ -14,8 +15,10 @@ from app.pool.buffers import Lease
 from app.pool.messages import Compute, Keep, Results, Unpacked
 from app.pool.placement import Part, Placed, Resident
 from app.schemas.calls import (
+    Items,
     Order,
     TensorDescription,
+    check_result_count,
     checked_plan,
     items_of,
     joined,
@@ -23,13 +26,15 @@ from app.schemas.calls import (
     of_item,
     reply_format,
 )
-from app.service.items import Chunks, Items, side_by_side
+from app.service.items import Chunks, largest_of, side_by_side
 from app.service.moving import UNKNOWN, Body, Mover, Reply, Timing, parts_of
 from app.service.residents import Residents
 from app.service.waiting import off_the_loop
+from app.settings import Limits
 
 # What planning a step costs, in bytes that take as long to go through.
 _BYTES_FOR_A_STEP = 1024
+_STEPS_CHECKED_EARLY = 64
 
 # Makes a reply's body of the results.
 Frame = Callable[[Format, Mapping[str, Part]], Awaitable[list[Piece]]]
@@ -67,19 +72,29 @@ class CallInFlight:
             named = {self.order.keep[result]: each for result, each in self._kept.items()}
             await self._names.keep(self._owner, named, self.order.ttl)
 
-    async def plans(self, items: Mapping[str, Specs]) -> dict[str, Plan]:
-        def plan_each() -> dict[str, Plan]:
-            plans = {}
-            for item, specs in items.items():
-                with naming_item(item):
-                    plans[item] = checked_plan(self.order, specs, self.mover.limits)
-            return plans
+    async def plan(self, item: str, specs: Specs) -> Plan:
+        def check() -> Plan:
+            with naming_item(item):
+                return checked_plan(self.order, specs, self.mover.limits)
 
-        target, started = self.order.call.target, time.perf_counter()
-        steps = len(target.nodes) if isinstance(target, Graph) else 1
-        plans = await off_the_loop(plan_each, len(items) * steps * _BYTES_FOR_A_STEP)
+        started = time.perf_counter()
+        plan = await off_the_loop(check, self._steps * _BYTES_FOR_A_STEP)
         self._decode += time.perf_counter() - started
-        return plans
+        return plan
+
+    @property
+    def _steps(self) -> int:
+        target = self.order.call.target
+        return len(target.nodes) + len(target.inputs) if isinstance(target, Graph) else 1
+
+    async def items(self, parts: Mapping[str, Part]) -> tuple[Items[Placed], str]:
+        """With the largest, which stands for all in the choice of a device."""
+
+        def sort_out() -> tuple[Items[Placed], str]:
+            items = items_of(joined(dict[str, Placed](parts), self.residents))
+            return items, largest_of(items)
+
+        return await off_the_loop(sort_out, len(parts) * _BYTES_FOR_A_STEP)
 
     def device_for_items(self, largest: Plan | None) -> str:
         """`cuda` stands for all GPUs, which can share the items if no input lies on one."""
@@ -90,8 +105,8 @@ class CallInFlight:
     async def _plain(self, body: Body) -> Reply:
         order, plan = self.order, None
         if body.outline.specs is not None:
-            specs = joined(body.outline.specs, _specs(self.residents))
-            plan = (await self.plans({"": specs}))[""]
+            specs = joined(body.outline.specs, specs_of(self.residents))
+            plan = await self.plan("", specs)
             reply_format(order, body.outline.format, plan)
         device = self._devices.choose(order.device, self.residents, plan)
         if order.dry_run and plan is not None:
@@ -151,26 +166,28 @@ class CallInFlight:
     async def _batch(self, body_format: Format, parts: Mapping[str, Part]) -> Reply:
         order = self.order
         refuse_keep(order, "a batch")
-        items = items_of(joined(dict[str, Placed](parts), self.residents))
-        plans = await self.plans({item: _specs(tensors) for item, tensors in items.items()})
+        items, largest = await self.items(parts)
+        # Workers check every item. Here a bounded share is, so that most mistakes skip the queue.
+        sample = [*islice(items.own, _STEPS_CHECKED_EARLY // max(self._steps, 1)), largest]
+        plans = {item: await self.plan(item, specs_of(items.of(item))) for item in sample}
         planned = {in_item(i, n): s for i, plan in plans.items() for n, s in plan.results.items()}
-        chosen = order.wish.settle(body_format, planned, shares_rows=False)
-        device = self.device_for_items(plans[largest_of(items)])
-        lanes = self._devices.lanes(device)[: len(items)]
-        if order.dry_run:
-            return self._reply(Format.JSON, [_described(planned)], lanes[0])
-
-        size = sum(spec.nbytes for spec in planned.values())
-        Memory(self.mover.limits.max_call_bytes).require(size, what="the results of all items")
-        self._admission.allowance.check(size)
+        order.wish.settle(body_format, planned, shares_rows=False)
+        device = self.device_for_items(plans[largest])
+        lanes = self._devices.lanes(device)[: len(items.own)]
         self._devices.pool_of(lanes[0]).check_room(self._owner)
-        await self.mover.bring_to_host(self.residents, but=device)
-        chunks, done = Chunks(items, items, len(lanes)), dict[str, dict[str, Part]]()
-        await side_by_side(self._lane(lane, chunks, done) for lane in lanes)
-        tensors = {name: part for item in items for name, part in done[item].items()}
+        if not order.dry_run:
+            await self.mover.bring_to_host(self.residents, but=device)
+
+        chunks, results = Chunks(items, items.own, len(lanes)), _Gathered(self.mover.limits)
+        await side_by_side(self._lane(lane, chunks, results) for lane in lanes)
+        tensors = {name: part for item in items.own for name, part in results.of[item].items()}
+        chosen = order.wish.settle(body_format, specs_of(tensors), shares_rows=False)
+        if order.dry_run:
+            text = await off_the_loop(lambda: _described(specs_of(tensors)))
+            return self._reply(Format.JSON, [text], lanes[0])
         return await self._framed(chosen, tensors, lanes[0])
 
-    async def _lane(self, device: str, chunks: Chunks, done: dict[str, dict[str, Part]]) -> None:
+    async def _lane(self, device: str, chunks: Chunks, results: "_Gathered") -> None:
         order, space = self.order._replace(device=device), self._admission.lease(None)
         while chunk := chunks.take():
             work, reads = chunks.work(order, chunk)
@@ -178,7 +195,7 @@ class CallInFlight:
             for item, outcome in zip(chunk, completed.outcome, strict=False):
                 if isinstance(outcome, Problem):
                     raise of_item(item, outcome)
-                done[item] = _placed(item, outcome, space)
+                results.add(item, outcome, space)
             chunks.settle(chunk, len(completed.outcome))
 
     async def _framed(self, chosen: Format, tensors: Mapping[str, Part], device: str) -> Reply:
@@ -199,19 +216,31 @@ def refuse_keep(order: Order, where: str) -> None:
         raise Problem(Code.INVALID_PARAMETER, detail, "keep")
 
 
-def largest_of(items: Items) -> str:
-    return max(items, key=lambda item: sum(tensor.spec.nbytes for tensor in items[item].values()))
-
-
-def _specs(tensors: Mapping[str, Placed]) -> Specs:
+def specs_of(tensors: Mapping[str, Placed]) -> Specs:
     return {name: tensor.spec for name, tensor in tensors.items()}
 
 
 def _placed(item: str, results: Results, space: Lease) -> dict[str, Part]:
-    return {
-        in_item(item, name): Part(results.specs[name], offset, space)
-        for name, offset in results.offsets.items()
-    }
+    """After a dry run they have specs but no place."""
+    offsets = results.offsets or dict.fromkeys(results.specs, 0)
+    return {in_item(item, n): Part(results.specs[n], at, space) for n, at in offsets.items()}
+
+
+class _Gathered:
+    """A batch's results so far, which together are held to the limits of one call."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.of: dict[str, dict[str, Part]] = {}
+        self._memory = Memory(limits.max_call_bytes)
+        self._count = 0
+
+    def add(self, item: str, results: Results, space: Lease) -> None:
+        self.of[item] = _placed(item, results, space)
+        self._count += len(results.specs)
+        check_result_count(self._count)
+        size = sum(results.specs[name].nbytes for name in results.offsets)
+        self._memory.require(size, what="the results of all items")
+        self._memory.used += size
 
 
 def _room_for(results: Specs) -> int | None:

@@ -2,30 +2,39 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any
 
 from app.pool.messages import ComputeItems
 from app.pool.placement import Placed
-from app.schemas.calls import Order
+from app.schemas.calls import Items, Order
 from app.tensors import pieces
 
 _FIRST_SIZE, _LARGEST_SIZE = 32, 256
+# The event loop describes each tensor of a chunk, so their number is bounded too.
+_MOST_TENSORS = 1024
 
-Items = Mapping[str, Mapping[str, Placed]]
+
+def largest_of(items: Items[Placed]) -> str:
+    return max(items.own, key=lambda item: sum(t.spec.nbytes for t in items.own[item].values()))
 
 
 class Chunks:
     """A worker does as many of a chunk as fit in its turn. The next size follows from that."""
 
-    def __init__(self, items: Items, pending: Iterable[str], lanes: int) -> None:
+    def __init__(self, items: Items[Placed], pending: Iterable[str], lanes: int) -> None:
         self._items, self._lanes = items, lanes
         self._pending = deque(pending)
         self._size = _FIRST_SIZE
 
     def take(self) -> list[str]:
         count = min(self._size, pieces(len(self._pending), self._lanes))
-        return [self._pending.popleft() for _ in range(count)]
+        chunk: list[str] = []
+        room = _MOST_TENSORS
+        while len(chunk) < count and room > 0:
+            chunk.append(self._pending.popleft())
+            room -= len(self._items.own[chunk[-1]])
+        return chunk
 
     def settle(self, chunk: Sequence[str], done: int) -> None:
         """The first `done` are finished, and the rest wait again."""
@@ -37,9 +46,10 @@ class Chunks:
 
     def work(self, order: Order, chunk: Sequence[str]) -> tuple[ComputeItems, list[Placed]]:
         """With all that it refers to."""
-        inputs = [self._items[item] for item in chunk]
-        refs = [{name: tensor.ref for name, tensor in each.items()} for each in inputs]
-        return ComputeItems(order, refs), [tensor for each in inputs for tensor in each.values()]
+        inputs = [self._items.shared, *(self._items.own[item] for item in chunk)]
+        shared, *own = ({name: tensor.ref for name, tensor in each.items()} for each in inputs)
+        reads = [tensor for each in inputs for tensor in each.values()]
+        return ComputeItems(order, shared, own), reads
 
 
 async def side_by_side(lanes: Iterable[Coroutine[Any, Any, None]]) -> None:

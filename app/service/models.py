@@ -26,10 +26,10 @@ class Models:
     def names(self, owner: str) -> list[str]:
         return sorted({*OPS, *self._programs.of(owner)})
 
-    def find(self, owner: str, name: str) -> Callee:
+    async def find(self, owner: str, name: str) -> Callee:
         """A program hides an op of its name, so that a new op breaks nobody."""
         if name in self._programs.of(owner):
-            return self._programs.find(owner, name)
+            return await self._programs.find(owner, name)
         try:
             return find_op(name)
         except Problem:

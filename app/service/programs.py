@@ -1,10 +1,12 @@
 """Each user's stored programs."""
 
+import json
 from collections.abc import Mapping
-from functools import lru_cache
 
-from app.errors import Code, Problem, excerpt
-from app.schemas.programs import Program, parse_program
+from app.engine.cache import WeighedCache
+from app.errors import Code, Problem, excerpt, in_units
+from app.schemas.programs import Program, parse_program, variables_in
+from app.schemas.stored import ProgramSummary
 from app.service.accounts import Accounts
 from app.service.residents import unused
 from app.service.waiting import off_the_loop, uninterrupted
@@ -12,11 +14,28 @@ from app.store.programs import ProgramStore
 
 # Of each user. They are held in memory.
 MAX_PROGRAMS = 1000
+_MOST_BYTES = 1 << 26
+# A program's text takes as long to check as this many times its bytes take to go through.
+SLOWNESS = 8
+
+_PARSED: WeighedCache[Program] = WeighedCache(1 << 23)
 
 
-@lru_cache(maxsize=128)
 def parsed(name: str, text: str) -> Program:
-    return parse_program(name, text.encode())
+    program = _PARSED.get((name, text))
+    if program is None:
+        program = parse_program(name, text.encode())
+        _PARSED.put((name, text), program, len(text))
+    return program
+
+
+def summary_of(name: str, text: str) -> ProgramSummary:
+    """For a program that has been checked, and much quicker than checking it."""
+    source = json.loads(text)
+    variables = dict.fromkeys(name for step in source["steps"] for name in variables_in(step))
+    return ProgramSummary(
+        name=name, inputs=source["inputs"], outputs=[*source["outputs"]], variables=[*variables]
+    )
 
 
 class Programs:
@@ -37,16 +56,22 @@ class Programs:
             raise Problem(Code.PROGRAM_NOT_FOUND, detail)
         return self._texts[owner][name]
 
-    def find(self, owner: str, name: str) -> Program:
-        return parsed(name, self.text(owner, name))
+    async def find(self, owner: str, name: str) -> Program:
+        text = self.text(owner, name)
+        known = _PARSED.get((name, text))
+        return known or await off_the_loop(lambda: parsed(name, text), SLOWNESS * len(text))
 
     async def put(self, owner: str, name: str, body: bytes) -> Program:
-        program = await off_the_loop(lambda: parse_program(name, body), 16 * len(body))
+        program = await off_the_loop(lambda: parse_program(name, body), SLOWNESS * len(body))
         async with self._accounts[owner].lock:
             own = self.of(owner)
             if name not in own and len(own) >= MAX_PROGRAMS:
                 detail = f"you have {len(own)} programs, which is the limit; delete some"
                 raise Problem(Code.QUOTA_EXCEEDED, detail)
+            total = sum(len(text) for other, text in own.items() if other != name)
+            if total + len(program.text) > _MOST_BYTES:
+                detail = f"your programs would pass the limit of {in_units(_MOST_BYTES)}"
+                raise Problem(Code.QUOTA_EXCEEDED, f"{detail}; delete some")
             if own.get(name) != program.text:
                 self._accounts[owner].storage.check(len(program.text) - len(own.get(name, "")))
                 await uninterrupted(self._change({(owner, name): program.text}))

@@ -2,7 +2,7 @@
 
 import resource
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -41,9 +41,6 @@ class Entry:
     def expired(self) -> bool:
         return self.ttl is not None and time.monotonic() > self.used_at + self.ttl
 
-    def bytes_held(self, durable: bool) -> int:
-        return self.resident.spec.nbytes if self.resident and bool(self.file) == durable else 0
-
 
 def _server_is_full(what: str, used: str, limit: str) -> Problem:
     detail = f"the server's kept tensors would come to {used}, but it has {what} for {limit}"
@@ -54,7 +51,8 @@ class Residents:
     def __init__(self, accounts: Accounts, store: TensorStore, max_kept_bytes: int) -> None:
         self._accounts, self._store = accounts, store
         self._entries: dict[str, dict[str, Entry]] = {}
-        # These count a kept value for as long as anything holds it, named or not.
+        # A value counts for as long as anything holds it, named or not.
+        self._payers: dict[Resident, Allowance] = {}
         self.kept_bytes = Allowance(
             max_kept_bytes,
             lambda a, more: _server_is_full("memory", in_units(a.used + more), in_units(a.limit)),
@@ -66,14 +64,28 @@ class Residents:
 
     async def load(self) -> None:
         for (owner, name), (file, shared, ttl) in (await self._store.load()).items():
-            entry = Entry(self._durable(file) if file else None, shared, ttl)
+            entry = Entry(self._durable(owner, file) if file else None, shared, ttl)
             self._entries.setdefault(owner, {})[name] = entry
-            self._accounts[owner].storage.count(entry.bytes_held(durable=True))
 
-    def _durable(self, part: Part) -> Resident:
+    def _charge(self, resident: Resident, payer: Allowance | None) -> None:
+        """In place of its payer so far."""
+        if resident in self._payers:
+            self._payers.pop(resident).count(-resident.spec.nbytes)
+        if payer is not None:
+            self._payers[resident] = payer
+            payer.count(resident.spec.nbytes)
+
+    def _replaced_bytes(self, owner: str, names: Iterable[str], durable: bool) -> int:
+        entries = [self._entries.get(owner, {}).get(name) for name in names]
+        held = [e.resident for e in entries if e and e.resident and bool(e.file) == durable]
+        return sum(resident.spec.nbytes for resident in held)
+
+    def _durable(self, owner: str, part: Part) -> Resident:
         resident, remove = Resident(part.spec, part), partial(self._store.remove, part)
         slow = part.spec.nbytes > _SLOW_TO_REMOVE
         resident.at_end.append(partial(DISK_THREADS.submit, remove) if slow else remove)
+        self._charge(resident, self._accounts[owner].storage)
+        resident.at_end.append(partial(self._charge, resident, None))
         return resident
 
     @property
@@ -115,14 +127,13 @@ class Residents:
         only_over: Entry | None = None,
     ) -> dict[str, Entry]:
         """Makes them durable, all or none. With `only_over`, unless that has been replaced."""
-        replaced = [self._entries.get(owner, {}).get(name) for name in tensors]
-        freed = sum(entry.bytes_held(durable=True) for entry in replaced if entry)
-        self._accounts[owner].storage.check(sum(t.spec.nbytes for t in tensors.values()) - freed)
-        self._check_count(owner, tensors)
+        storage, size = self._accounts[owner].storage, sum(t.spec.nbytes for t in tensors.values())
 
         async def write_and_name() -> dict[str, Entry]:
-            parts = await on_disk(lambda: self._store.write(arrays_of(tensors)))
-            residents = {name: self._durable(part) for name, part in parts.items()}
+            self._check_count(owner, tensors)
+            with storage.reserving(size, self._replaced_bytes(owner, tensors, durable=True)):
+                parts = await on_disk(lambda: self._store.write(arrays_of(tensors)))
+            residents = {name: self._durable(owner, part) for name, part in parts.items()}
             entries = {name: Entry(each, shared, ttl) for name, each in residents.items()}
             try:
                 async with self._accounts[owner].lock:
@@ -136,10 +147,10 @@ class Residents:
         return await uninterrupted(write_and_name())
 
     def check_room_to_keep(self, owner: str, sizes: Mapping[str, int]) -> None:
+        size, freed = sum(sizes.values()), self._replaced_bytes(owner, sizes, durable=False)
+        for allowance in (self._accounts[owner].kept, self.kept_bytes):
+            allowance.check_replacing(size, freed)
         replaced = [self._entries.get(owner, {}).get(name) for name in sizes]
-        growth = sum(sizes.values()) - sum(e.bytes_held(durable=False) for e in replaced if e)
-        self._accounts[owner].kept.check(growth)
-        self.kept_bytes.check(growth)
         self._kept_count.check(sum(entry is None or bool(entry.file) for entry in replaced))
         self._check_count(owner, sizes)
 
@@ -158,13 +169,13 @@ class Residents:
             async with self._accounts[owner].lock:
                 self.check_room_to_keep(owner, {n: each.spec.nbytes for n, each in kept.items()})
                 old = self._entries.get(owner, {})
+                shared = {n for n in kept if n in old and old[n].shared and not old[n].expired}
                 await self._change(
-                    {
-                        (owner, name): Entry(each, name in old and old[name].shared, ttl)
-                        for name, each in kept.items()
-                    }
+                    {(owner, name): Entry(each, name in shared, ttl) for name, each in kept.items()}
                 )
             for each in kept.values():
+                self._charge(each, self._accounts[owner].kept)
+                each.at_end.append(partial(self._charge, each, None))
                 self._count_kept(each, 1)
                 each.at_end.append(partial(self._count_kept, each, -1))
 
@@ -197,31 +208,21 @@ class Residents:
         for name, entry in self._entries.get(owner, {}).items():
             changes[owner, name] = None
             changes[heir, unused(name, taken)] = entry
-        await self._change(changes, whatever_the_limits=True)
+        await self._change(changes)
+        account = self._accounts[heir]
+        for entry in filter(None, changes.values()):
+            if entry.resident is not None:
+                self._charge(entry.resident, account.storage if entry.file else account.kept)
 
-    async def _change(
-        self, changes: Mapping[Key, Entry | None], whatever_the_limits: bool = False
-    ) -> None:
+    async def _change(self, changes: Mapping[Key, Entry | None]) -> None:
         """On disk and then in memory. The caller holds the owners' locks."""
         old = {key: self._entries.setdefault(key[0], {}).get(key[1]) for key in changes}
-        growth: dict[Allowance, int] = {}
-        for sign, entries in ((1, changes), (-1, old)):
-            for (owner, _), entry in entries.items():
-                account = self._accounts[owner]
-                for allowance, durable in ((account.storage, True), (account.kept, False)):
-                    size = entry.bytes_held(durable) if entry else 0
-                    growth[allowance] = growth.get(allowance, 0) + sign * size
-        for allowance, more in () if whatever_the_limits else growth.items():
-            allowance.check(more)
-
         # So a training loop, which keeps under the same names again and again, writes nothing.
         rows = {key: _row(new) for key, new in changes.items() if _row(new) != _row(old[key])}
         if rows:
             touches_files = any(e and e.file for e in (*changes.values(), *old.values()))
             await self._store.change(rows, flush=touches_files)
 
-        for allowance, more in growth.items():
-            allowance.count(more)
         for (owner, name), entry in changes.items():
             self._entries[owner].pop(name, None)
             if entry is not None:

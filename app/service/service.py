@@ -15,7 +15,7 @@ from app.service.models import Models
 from app.service.moving import Mover
 from app.service.programs import Programs
 from app.service.residents import Residents
-from app.service.waiting import uninterrupted
+from app.service.waiting import THREAD_SHARE, uninterrupted
 from app.settings import Settings
 from app.store.jobs import JobStore
 from app.store.keys import LOCAL_USER, User
@@ -82,6 +82,7 @@ class Service:
         self._check_not_draining()
         account = self.accounts[user.name]
         account.calls.take(counted)
+        THREAD_SHARE.set(account.threads)
         with ExitStack() as held:
             held.callback(account.calls.take, -counted)
             admission = Admission(user, request_id, account, self.buffers, held)

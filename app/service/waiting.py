@@ -3,14 +3,29 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 Outcome = TypeVar("Outcome")
 
 # Work on fewer bytes than this takes less time than handing it to a thread.
 _INLINE_BYTES = 1 << 16
-# Apart from the default threads, so that a slow disk holds up no plain call.
+_THREADS = ThreadPoolExecutor(32, thread_name_prefix="front")
+# Apart from those, so that a slow disk holds up no plain call.
 DISK_THREADS = ThreadPoolExecutor(32, thread_name_prefix="disk")
+
+
+@dataclass(frozen=True)
+class ThreadShare:
+    """The threads that one user may occupy."""
+
+    general: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+    disk: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
+
+
+# That of the user whom this task works for.
+THREAD_SHARE: ContextVar[ThreadShare | None] = ContextVar("thread_share", default=None)
 
 
 async def uninterrupted(work: Awaitable[Outcome]) -> Outcome:
@@ -31,8 +46,10 @@ async def uninterrupted(work: Awaitable[Outcome]) -> Outcome:
 async def off_the_loop(work: Callable[[], Outcome], nbytes: int | None = None) -> Outcome:
     if nbytes is not None and nbytes <= _INLINE_BYTES:
         return work()
-    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work))
+    async with (THREAD_SHARE.get() or ThreadShare()).general:
+        return await uninterrupted(asyncio.get_running_loop().run_in_executor(_THREADS, work))
 
 
 async def on_disk(work: Callable[[], Outcome]) -> Outcome:
-    return await uninterrupted(asyncio.get_running_loop().run_in_executor(DISK_THREADS, work))
+    async with (THREAD_SHARE.get() or ThreadShare()).disk:
+        return await uninterrupted(asyncio.get_running_loop().run_in_executor(DISK_THREADS, work))

@@ -41,7 +41,7 @@ _MIGRATIONS = (
         owner TEXT NOT NULL,
         key TEXT NOT NULL,
         idempotency_key TEXT,
-        request TEXT NOT NULL,
+        heading TEXT NOT NULL,
         items INTEGER NOT NULL,
         input_bytes INTEGER NOT NULL,
         created REAL NOT NULL,

@@ -1,7 +1,7 @@
 """Stored jobs: a row each, a row for each finished item, and a folder.
 
-The folder holds `manifest.json`, which says where each input lies; `inputs`; a hard link to each
-durable tensor that the job uses; and `results`, which only grows.
+The folder holds `manifest.json`, with the request and each input's place; `inputs`; a hard link to
+each durable tensor that the job uses; and `results`, which only grows.
 """
 
 import json
@@ -31,8 +31,8 @@ class JobRow:
     # The digest of the key that made it.
     key: str
     idempotency_key: str | None
-    # JSON: the op or the program, the query, and the formats.
-    request: str
+    # JSON: the op's or the program's name, and the formats.
+    heading: str
     items: int
     input_bytes: int
     created: float
@@ -42,6 +42,7 @@ class JobRow:
 
 class Progress(NamedTuple):
     finished: int = 0
+    failed: int = 0
     results_end: int = 0
 
 
@@ -61,24 +62,32 @@ class JobStore:
     def new_id() -> str:
         return secrets.token_hex(_ID_BYTES)
 
-    async def load(self) -> list[tuple[JobRow, Progress, dict[str, Problem]]]:
+    async def load(self, most_errors: int) -> list[tuple[JobRow, Progress, dict[str, Problem]]]:
         """Also clears away what a crash left."""
         state = self._state
         rows = [JobRow(*row) for row in await state.rows("SELECT * FROM jobs ORDER BY rowid")]
-        counted = "SELECT job, count(*), max(results_end) FROM job_items GROUP BY job"
+        counted = (
+            "SELECT job, count(*), count(problem), max(results_end) FROM job_items GROUP BY job"
+        )
         progress = {job: Progress(*rest) for job, *rest in await state.rows(counted)}
-        errors: dict[str, dict[str, Problem]] = {}
-        failed = "SELECT job, item, problem FROM job_items WHERE problem IS NOT NULL"
-        for job, item, problem in await state.rows(failed):
-            code, detail, field = json.loads(problem)
-            errors.setdefault(job, {})[item] = Problem(Code(code), detail, field)
+        errors = {
+            job: await self.errors(job, most_errors) for job, p in progress.items() if p.failed
+        }
         files.remove_others(state.jobs_folder, {row.id for row in rows}, "[0-9a-f]" * 2 * _ID_BYTES)
         for row in rows:
             if row.ended is not None and row.input_bytes:
                 self.remove_inputs(row.id)
         return [(row, progress.get(row.id, Progress()), errors.get(row.id, {})) for row in rows]
 
-    def write_inputs(self, job: str, tensors: Mapping[str, Placed]) -> None:
+    async def errors(self, job: str, most: int = -1) -> dict[str, Problem]:
+        query = "SELECT item, problem FROM job_items WHERE job = ? AND problem IS NOT NULL"
+        rows = await self._state.rows(f"{query} ORDER BY length(item), item LIMIT ?", job, most)
+        parsed = {item: json.loads(problem) for item, problem in rows}
+        return {item: Problem(Code(code), *rest) for item, (code, *rest) in parsed.items()}
+
+    def write_inputs(
+        self, job: str, request: Mapping[str, Any], tensors: Mapping[str, Placed]
+    ) -> None:
         folder = self._state.jobs_folder / job
         try:
             with files.reporting_a_full_disk():
@@ -92,7 +101,10 @@ class JobStore:
                         manifest[name] = [link, ref.offset, ref.spec.as_json()]
             others = {name: tensor for name, tensor in tensors.items() if name not in manifest}
             files.write_new(folder / "inputs", _laid_out(others, manifest))
-            files.write_new(folder / "manifest.json", [json.dumps(manifest).encode()])
+            files.write_new(
+                folder / "manifest.json",
+                [json.dumps({"request": request, "inputs": manifest}).encode()],
+            )
             files.write_new(folder / _RESULTS, [])
             files.sync_folder(folder)
             files.sync_folder(folder.parent)
@@ -100,16 +112,17 @@ class JobStore:
             files.remove(folder)
             raise
 
-    def read_inputs(self, job: str) -> dict[str, Part]:
+    def read_inputs(self, job: str) -> tuple[dict[str, Any], dict[str, Part]]:
+        """With the request."""
         folder = self._state.jobs_folder / job
         try:
             manifest = json.loads((folder / "manifest.json").read_bytes())
         except (FileNotFoundError, ValueError):
             detail = "the job's inputs are missing from the state folder"
             raise Problem(Code.TENSOR_LOST, detail) from None
-        return {
+        return manifest["request"], {
             name: Part(TensorSpec.from_json(spec), offset, file=folder / file)
-            for name, (file, offset, spec) in manifest.items()
+            for name, (file, offset, spec) in manifest["inputs"].items()
         }
 
     def write_results(self, job: str, offset: int, data: memoryview) -> None:

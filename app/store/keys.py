@@ -89,5 +89,6 @@ class Keys:
         return {digest.hex() for (digest,) in rows}
 
     def first_admin(self) -> str | None:
-        rows = self._database.execute("SELECT owner FROM keys WHERE admin ORDER BY rowid LIMIT 1")
+        query = "SELECT owner FROM keys WHERE admin AND revoked IS NULL ORDER BY rowid LIMIT 1"
+        rows = self._database.execute(query)
         return next((owner for (owner,) in rows.fetchall()), None)

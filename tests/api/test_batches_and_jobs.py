@@ -113,3 +113,30 @@ def test_a_repeated_idempotency_key_gives_the_same_job(server, clients):
 def test_an_empty_result(server):
     server.ended(job := server.submit("relu", {"x": np.zeros((0, 2))}))
     assert tensors_of(server.client.get(f"{job}/result"))["out"].shape == (0, 2)
+
+
+def test_a_repeated_key_finds_its_job_after_the_program_is_gone(server):
+    server.client.put(
+        "/v1/programs/once", json={"inputs": ["x"], "steps": [], "outputs": {"y": "x"}}
+    )
+    headers = ASYNC | {"idempotency-key": "gone"}
+    job = server.run("once", {"x": 1}, headers).headers["location"]
+    server.client.delete("/v1/programs/once")
+    assert server.run("once", {"x": 1}, headers).headers["location"] == job
+
+
+def test_a_job_lists_a_few_errors_and_describes_all(server):
+    job = server.submit("gather", {"x": TABLE} | {f"{n}/index": BAD_VALUE for n in range(30)})
+    ended = server.ended(job)
+    assert (ended["state"], ended["failed"], len(ended["errors"])) == ("failed", 30, 30)
+    (listed,) = [j for j in server.client.get("/v1/jobs").json()["jobs"] if j["id"] == ended["id"]]
+    assert (listed["failed"], len(listed["errors"])) == (30, 10)
+
+
+def test_items_that_the_front_does_not_check_are_checked_by_a_worker(server):
+    body = {"x": TABLE} | many(500)
+    shapes = server.call("gather", body, dry_run=True).json()
+    assert [each["shape"] for each in shapes.values()] == [[item % 7] for item in range(500)]
+    for dry_run in (True, False):
+        refused = server.call("gather", body | {"499/index": BAD_SHAPE}, dry_run=dry_run)
+        assert_problem(refused, 422, "invalid_shape", "item 499")

@@ -1,5 +1,6 @@
 """Calls to a real server over a real socket."""
 
+import http.client
 import io
 import json
 import re
@@ -19,7 +20,7 @@ from app.ops import OPS
 from tests.support.bodies import arrow
 from tests.support.cases import CASES
 from tests.support.compute import assert_results
-from tests.support.server import assert_problem, npy, npz, tensors_of
+from tests.support.server import assert_problem, npy, npz, tensors_of, wait_for
 
 X = np.float32([[0, 0], [1, -np.inf]])
 SOFTMAX_OF_X = [[0.5, 0.5], [1, 0]]
@@ -179,3 +180,34 @@ def test_an_offer_to_upgrade_is_passed_over(server):
             connection.sendall(bytes([byte]))
             time.sleep(0.001)
         assert connection.makefile("rb").read().endswith(b'{"out":[1.0]}\n')
+
+
+@pytest.mark.parametrize("expect", ["", "Expect: 100-continue\r\n"])
+def test_large_bodies_keep_their_connection_in_step(server, expect):
+    """They bypass the HTTP parser, which must still find the request that follows at once."""
+    x = np.arange(700_001.0)
+    body = npz(x=x)
+    head = f"POST /v1/ops/relu?format=npy HTTP/1.1\r\nContent-Length: {len(body)}\r\n{expect}\r\n"
+    with server.connect() as connection, ThreadPoolExecutor(1) as sender:
+        sender.submit(
+            connection.sendall, (head.encode() + body) * 2 + b"GET /healthz HTTP/1.1\r\n\r\n"
+        )
+        replies, stream = [], connection.makefile("rb")
+        while len(replies) < 3:
+            status, headers = stream.readline(), http.client.parse_headers(stream)
+            if b" 100 " not in status:
+                replies.append(stream.read(int(headers["content-length"])))
+    assert all((np.load(io.BytesIO(reply)) == x).all() for reply in replies[:2])
+    assert b"ok" in replies[2]
+
+
+def test_a_client_that_leaves_in_the_middle_of_a_large_body_or_reply_costs_nothing(server):
+    body = npz(x=np.zeros(4_000_000))
+    head = f"POST /v1/ops/relu HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+    for sent in (body[:-1], body):
+        with server.connect() as connection:
+            connection.sendall(head + sent)
+            wait_for(lambda: server.metric("buffer_bytes_in_use") >= len(body) - 1)
+            if sent is body:
+                assert connection.recv(12) == b"HTTP/1.1 200"
+        wait_for(lambda: server.metric("buffer_bytes_in_use") == 0)

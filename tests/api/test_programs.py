@@ -227,3 +227,26 @@ def test_the_longest_program_runs_and_a_longer_one_is_refused(server):
     assert_problem(
         put(server, "long", LAYER | {"description": "x" * 2**20}), 413, "program_too_large"
     )
+
+
+def test_programs_that_look_alike_do_not_share_a_plan(server):
+    for b, query, expected in (("0", {}, 2), ("$out", {"out": 100}, 101)):
+        steps = [
+            {"name": "0", "op": "exp", "inputs": {"x": "x"}},
+            {"name": "sum", "op": "add", "inputs": {"a": "0", "b": b}},
+        ]
+        put(server, "alike", {"inputs": ["x"], "steps": steps, "outputs": {"y": "sum"}})
+        assert server.run("alike", b'{"x": 0}', **query).json() == {"y": expected}
+
+
+def test_a_number_that_overflows_comes_back_as_valid_json(server):
+    step = b'{"name": "s", "op": "exp", "inputs": {"x": -1e999}}'
+    text = b'{"inputs": [], "steps": [%s], "outputs": {"y": "s"}}' % step
+    assert server.send("PUT", "/v1/programs/big", text).is_success
+    assert '"x": "-Infinity"' in server.client.get("/v1/programs/big").text
+    assert server.run("big", b"").is_success
+
+
+def test_an_alpha_that_integers_cannot_take_exactly_is_refused(server):
+    refused = server.call("add", {"a": [0], "b": [1]}, alpha=2**53 + 1)
+    assert_problem(refused, 422, "invalid_parameter", field="alpha")

@@ -27,6 +27,9 @@ def team(tmp_path_factory):
         server.put("early", [1]), server.client.put("/v1/programs/early", json=SAME)
         early_job = server.submit("relu", SMALL)
         ann, bob = server.as_user("ann"), server.as_user("bob")
+        server.as_user("typo", admin=True)
+        with closing(database.connect(server.state_dir)) as connection:
+            Keys(connection).revoke("typo")
         boss = server.as_user("boss", admin=True)
         yield SimpleNamespace(server=server, ann=ann, bob=bob, boss=boss, early_job=early_job)
         assert "Traceback" not in server.log
@@ -284,3 +287,31 @@ def test_tls_and_the_bounds_on_connections(tmp_path):
                 idle.enter_context(trust.wrap_socket(plain, server_hostname="127.0.0.1"))
             wait_for(lambda: status_of_a_new_connection() == 429)
         wait_for(lambda: status_of_a_new_connection() == 200)
+
+
+def test_a_value_counts_for_as_long_as_a_call_holds_it(team, clients):
+    user, value = team.server.as_user("pinner"), np.zeros(1000)
+    with limited(team, "pinner", max_storage_bytes=10_000), worker_held(team, clients):
+        user.put("a", value)
+        call = clients.submit(user.call, "relu", b"", use="x:a")
+        wait_for(lambda: usage(team, "pinner")["queued"])
+        user.client.delete("/v1/tensors/a")
+        assert_problem(user.put("b", value), 507, "quota_exceeded")
+    assert call.result().is_success
+    wait_for(lambda: usage(team, "pinner")["storage_bytes"] == 0)
+
+
+def test_a_name_that_was_shared_and_has_expired_is_private_again(team):
+    team.ann.put("brief", [1.0], share=True, ttl=1e-6)
+    team.ann.call("relu", SMALL, keep="out:brief")
+    assert team.bob.client.get("/v1/tensors/ann/brief").status_code == 404
+
+
+def test_a_wait_for_a_job_is_counted_and_can_be_stopped(team, clients):
+    with worker_held(team, clients):
+        wait = clients.submit(team.ann.send, "GET", team.ann.submit("relu", SMALL), wait=100)
+        wait_for(lambda: usage(team, "ann")["calls"] == 1)
+        wait_for(
+            lambda: team.boss.send("DELETE", "/v1/users/ann/calls", jobs=False).json()["calls"]
+        )
+        assert_problem(wait.result(), 403, "stopped")

@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import app as package
 from app.api import openapi
@@ -35,13 +36,24 @@ def create_app(service: Service | None) -> FastAPI:
     for name in OPS:
         query_model(name)
         inputs_model(name)
-    # Calls first, as routes are tried in order.
     calls.add_routes(api)
     for family in (tensors, programs, jobs, inference, users, server, status):
         api.include_router(family.router)
     api.exception_handler(HTTPException)(_no_route)
     openapi.add_calls(api)
     return api
+
+
+def serving(service: Service) -> ASGIApp:
+    """The application, with a short way for calls: FastAPI's layers would add a tenth to one."""
+    api = create_app(service)
+    for_calls = Front(calls.Calls(), Gate(service.keys), service)
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = api
+        await (for_calls if calls.is_a_call(scope) else api)(scope, receive, send)
+
+    return serve
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:

@@ -2,68 +2,96 @@
 
 import re
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request
+from starlette.types import Receive, Scope, Send
 
 from app.api.metrics import Metrics
 from app.api.requests import accepted, raw_query, service_of, user_of
-from app.api.routes.jobs import described
+from app.api.routes.jobs import in_full
 from app.api.transfers import Transfer, Transferring
 from app.errors import Code, Problem
 from app.ops import find_op
-from app.ops.record import Op
 from app.schemas.calls import Callee, Order
 from app.service.calls import CallInFlight, refuse_keep
+from app.service.programs import SLOWNESS
+from app.service.waiting import off_the_loop
 
+_PATH = re.compile(r"/v1/(ops|programs)/([^/]+)")
 _RESPOND_ASYNC = re.compile(r"(?i)(^|,)\s*respond-async\s*($|[,;])")
+_TRUE = ("true", "1", "yes", "on", "t", "y")
 _LONGEST_IDEMPOTENCY_KEY = 256
 
 
+def is_a_call(scope: Scope) -> bool:
+    return scope["method"] == "POST" and _PATH.fullmatch(scope["path"]) is not None
+
+
 def add_routes(api: FastAPI) -> None:
-    """As plain Starlette routes, which cost less. `openapi.add_calls` describes them."""
-    api.add_route("/v1/ops/{name}", _call_op, ["POST"], include_in_schema=False)
-    api.add_route("/v1/programs/{name}", _call_program, ["POST"], include_in_schema=False)
+    """So that the router knows their methods. `openapi.add_calls` describes them."""
+    for kind in ("ops", "programs"):
+        api.add_route(f"/v1/{kind}/{{name}}", Calls(), ["POST"], include_in_schema=False)  # type: ignore[arg-type]
 
 
-async def _call_op(request: Request) -> Response:
-    return _calling(request, find_op(request.path_params["name"]))
+class Calls:
+    """A plain ASGI application, which needs none of FastAPI's layers before it."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        _, _, kind, name = scope["path"].split("/")
+        scope["template"], scope["path_params"] = f"/v1/{kind}/{{name}}", {"name": name}
+        request = Request(scope)
+        call = _Call(request, name, is_op=kind == "ops")
+        await Transferring(request, call.as_a_job if call.is_a_job else call.now)(
+            scope, receive, send
+        )
 
 
-async def _call_program(request: Request) -> Response:
-    programs = service_of(request).programs
-    return _calling(request, programs.find(user_of(request).name, request.path_params["name"]))
+class _Call:
+    def __init__(self, request: Request, name: str, is_op: bool) -> None:
+        self._request, self._name = request, name
+        self._service, self._owner = service_of(request), user_of(request).name
+        self._op = find_op(name) if is_op else None
+        # A label for each program would let users grow the metrics without bound.
+        self._label = request.scope["op"] = self._op.name if self._op else "program"
+        self._query = raw_query(request)
 
+    @property
+    def is_a_job(self) -> bool:
+        asked = any(map(_RESPOND_ASYNC.search, self._request.headers.getlist("prefer")))
+        return asked and self._query.get("dry_run", "").lower() not in _TRUE
 
-def _calling(request: Request, callee: Callee) -> Response:
-    # A label for each program would let users grow the metrics without bound.
-    label = request.scope["op"] = callee.name if isinstance(callee, Op) else "program"
-    metrics: Metrics = request.app.state.metrics
-    service, query = service_of(request), raw_query(request)
-    order = Order.of(callee, query, accepted(request))
+    async def _order(self) -> tuple[Callee, Order]:
+        wished = accepted(self._request)
+        if self._op is not None:
+            return self._op, Order.of(self._op, self._query, wished)
+        program = await self._service.programs.find(self._owner, self._name)
+        cost = SLOWNESS * len(program.text) // 2
+        return program, await off_the_loop(lambda: Order.of(program, self._query, wished), cost)
 
-    async def call_now(transfer: Transfer) -> None:
+    async def now(self, transfer: Transfer) -> None:
+        service, (_, order) = self._service, await self._order()
         call = CallInFlight(order, transfer.mover, service.residents)
-        service.devices.check_room(user_of(request).name, order.device, call.residents)
+        service.devices.check_room(self._owner, order.device, call.residents)
         async with transfer.body(order.timeout) as body:
             reply = await call.answer(body)
         await call.commit()
-        metrics.count_reply(label, reply.timing)
+        metrics: Metrics = self._request.app.state.metrics
+        metrics.count_reply(self._label, reply.timing)
         await transfer.send(reply)
 
-    async def make_a_job(transfer: Transfer) -> None:
-        key = request.headers.get("idempotency-key") or None
+    async def as_a_job(self, transfer: Transfer) -> None:
+        service, key = self._service, self._request.headers.get("idempotency-key") or None
         if len(key or "") > _LONGEST_IDEMPOTENCY_KEY:
             detail = f"Idempotency-Key may have {_LONGEST_IDEMPOTENCY_KEY} characters at most"
             raise Problem(Code.INVALID_PARAMETER, detail, "Idempotency-Key")
-        refuse_keep(order, "a job")
-        job = service.jobs.made_before(user_of(request).name, key)
+        # First, since the program or a resident may have gone meanwhile.
+        job = service.jobs.made_before(self._owner, key)
         if job is None:
+            callee, order = await self._order()
+            refuse_keep(order, "a job")
             transfer.mover.admission.account.jobs.check(1)
             call = CallInFlight(order, transfer.mover, service.residents)
             async with transfer.body() as body:
-                prepared = await service.jobs.prepare(call, callee, query, body)
+                prepared = await service.jobs.prepare(call, callee, self._query, body)
             job = await service.jobs.add(transfer.mover, prepared, key)
         headers = {"location": f"/v1/jobs/{job.row.id}", "preference-applied": "respond-async"}
-        await transfer.send_json(described(service, job), 202, headers)
-
-    as_job = any(map(_RESPOND_ASYNC.search, request.headers.getlist("prefer")))
-    return Transferring(request, make_a_job if as_job and not order.dry_run else call_now)
+        await transfer.send_json(await in_full(service, job), 202, headers)

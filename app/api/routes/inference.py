@@ -84,8 +84,8 @@ def _model_route(method: str, suffix: str, **options: Any) -> Callable[[Handler]
     return add
 
 
-def _model(request: Request, name: str) -> Callee:
-    callee = service_of(request).models.find(user_of(request).name, name)
+async def _model(request: Request, name: str) -> Callee:
+    callee = await service_of(request).models.find(user_of(request).name, name)
     if (version := request.path_params.get("version", VERSION)) != VERSION:
         detail = f"{name} has no version {excerpt(version)}; each model has only version {VERSION}"
         raise Problem(Code.NOT_FOUND, detail)
@@ -113,7 +113,7 @@ def _encoding_insisted_on(request: Request) -> Encoding | None:
 @_model_route("POST", "/infer", response_class=Response, openapi_extra=_INFERENCE)
 async def infer(request: Request, name: str) -> Response:
     """Call an op or a program. Its parameters or variables are the request's `parameters`."""
-    callee, service, owner = _model(request, name), service_of(request), user_of(request).name
+    callee, service, owner = await _model(request, name), service_of(request), user_of(request).name
     label = request.scope["op"] = callee.name if isinstance(callee, Op) else "program"
     metrics: Metrics = request.app.state.metrics
     query_of(request, Strict)
@@ -180,24 +180,24 @@ async def statistics_of_all_models(request: Request) -> StatisticsList:
 @_model_route("GET", "")
 async def model_metadata(request: Request, name: str) -> ModelMetadata:
     """This route and those below it are also served under `/v2/models/{name}/versions/1`."""
-    return ModelMetadata.of(name, _model(request, name))
+    return ModelMetadata.of(name, await _model(request, name))
 
 
 @_model_route("GET", "/ready", response_class=Response)
 async def model_ready(request: Request, name: str) -> Response:
-    _model(request, name)
+    await _model(request, name)
     return await server_ready(request)
 
 
 @_model_route("GET", "/config")
 async def model_configuration(request: Request, name: str) -> ModelConfiguration:
-    return ModelConfiguration.of(name, _model(request, name))
+    return ModelConfiguration.of(name, await _model(request, name))
 
 
 @_model_route("GET", "/stats")
 async def model_statistics(request: Request, name: str) -> StatisticsList:
     """Of your own requests to `/infer`, since the server started."""
-    _model(request, name)
+    await _model(request, name)
     statistics = service_of(request).models.statistics(user_of(request).name, name)
     return StatisticsList(model_stats=[statistics])
 

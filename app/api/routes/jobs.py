@@ -2,9 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import islice
 
 from fastapi import APIRouter, Request, Response
 
@@ -12,6 +12,7 @@ from app.api import problems
 from app.api.openapi import TENSORS_REPLY, taking
 from app.api.requests import accepted, query_of, require_admin, service_of, user_of
 from app.api.transfers import Transfer, Transferring
+from app.errors import Problem
 from app.formats.reply import Wish
 from app.schemas.query import Strict
 from app.schemas.stored import MAX_WAIT, FetchQuery, JobDescription, JobList, ListQuery, WaitQuery
@@ -20,20 +21,18 @@ from app.service.service import Service
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
-_ERRORS_IN_A_LIST = 10
 
-
-def described(service: Service, job: Job, most_errors: int | None = None) -> JobDescription:
-    row, errors = job.row, islice(job.errors.items(), most_errors)
+def described(service: Service, job: Job, errors: Mapping[str, Problem]) -> JobDescription:
+    row = job.row
     return JobDescription(
         id=row.id,
         owner=row.owner,
-        name=job.request.name,
+        name=job.heading.name,
         state=service.jobs.state_of(job),
         items=row.items,
         finished=job.finished,
-        failed=len(job.errors),
-        errors={item or "0": problems.described(problem) for item, problem in errors},
+        failed=job.failed,
+        errors={item or "0": problems.described(problem) for item, problem in errors.items()},
         waiting_for=problems.described(job.obstacle) if job.obstacle else None,
         bytes=job.bytes_held,
         created=datetime.fromtimestamp(row.created, UTC),
@@ -41,6 +40,10 @@ def described(service: Service, job: Job, most_errors: int | None = None) -> Job
         if row.ended
         else None,
     )
+
+
+async def in_full(service: Service, job: Job) -> JobDescription:
+    return described(service, job, await service.jobs.errors_of(job))
 
 
 def _managed(request: Request, job_id: str) -> Job:
@@ -57,19 +60,25 @@ async def list_jobs(request: Request) -> JobList:
     if whose not in (None, own):
         require_admin(request, "list other users' jobs")
     jobs = service.jobs.of(own if whose is None else None if whose == "*" else whose)
-    return JobList(jobs=[described(service, job, _ERRORS_IN_A_LIST) for job in jobs])
+    return JobList(jobs=[described(service, job, job.errors) for job in jobs])
 
 
-@router.get("/{job_id}", openapi_extra=taking(WaitQuery))
-async def describe_job(request: Request, job_id: str) -> JobDescription:
+@router.get("/{job_id}", response_model=JobDescription, openapi_extra=taking(WaitQuery))
+async def describe_job(request: Request, job_id: str) -> Response | JobDescription:
     service, job = service_of(request), _managed(request, job_id)
-    end = time.monotonic() + min(query_of(request, WaitQuery).wait, MAX_WAIT)
-    while not (job.over.is_set() or service.draining) and (left := end - time.monotonic()) > 0:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(job.over.wait(), min(left, 1))
-        if await request.is_disconnected():
-            break
-    return described(service, job)
+    seconds = min(query_of(request, WaitQuery).wait, MAX_WAIT)
+    if not seconds or job.over.is_set() or service.draining:
+        return await in_full(service, job)
+
+    async def wait(transfer: Transfer) -> None:
+        end = time.monotonic() + seconds
+        async with transfer.body(2 * MAX_WAIT):
+            while not (job.over.is_set() or service.draining) and time.monotonic() < end:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(job.over.wait(), min(end - time.monotonic(), 1))
+        await transfer.send_json(await in_full(service, job))
+
+    return Transferring(request, wait)
 
 
 @router.get(
@@ -98,7 +107,7 @@ async def cancel_job(request: Request, job_id: str) -> JobDescription:
     query_of(request, Strict)
     service, job = service_of(request), _managed(request, job_id)
     await service.jobs.cancel(job)
-    return described(service, job)
+    return await in_full(service, job)
 
 
 @router.delete("/{job_id}", status_code=204)

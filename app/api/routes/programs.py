@@ -7,11 +7,11 @@ from app.api.requests import query_of, service_of, user_of
 from app.api.transfers import Transfer, Transferring
 from app.errors import Code
 from app.schemas.names import check_name
-from app.schemas.programs import MAX_PROGRAM_BYTES, Program, ProgramSource
+from app.schemas.programs import MAX_PROGRAM_BYTES, ProgramSource
 from app.schemas.query import Strict
 from app.schemas.stored import ProgramList, ProgramSummary
-from app.service.programs import parsed
-from app.service.waiting import off_the_loop
+from app.service.programs import summary_of
+from app.service.waiting import THREAD_SHARE, off_the_loop
 
 router = APIRouter(prefix="/v1/programs", tags=["programs"])
 
@@ -25,21 +25,12 @@ _EXAMPLE = {
 }
 
 
-def _summary(program: Program) -> ProgramSummary:
-    source = program.source
-    return ProgramSummary(
-        name=program.name,
-        inputs=source.inputs,
-        outputs=list(source.outputs),
-        variables=list(program.variables),
-    )
-
-
 @router.get("")
 async def list_programs(request: Request) -> ProgramList:
     query_of(request, Strict)
+    THREAD_SHARE.set(service_of(request).accounts[user_of(request).name].threads)
     texts = sorted(service_of(request).programs.of(user_of(request).name).items())
-    return ProgramList(programs=await off_the_loop(lambda: [_summary(parsed(*t)) for t in texts]))
+    return ProgramList(programs=await off_the_loop(lambda: [summary_of(*t) for t in texts]))
 
 
 @router.put(
@@ -55,7 +46,7 @@ async def store_program(request: Request, name: str) -> Response:
     async def serve(transfer: Transfer) -> None:
         text = await transfer.small_body(MAX_PROGRAM_BYTES, Code.PROGRAM_TOO_LARGE)
         program = await service_of(request).programs.put(user_of(request).name, name, text)
-        await transfer.send_json(_summary(program))
+        await transfer.send_json(summary_of(name, program.text))
 
     return Transferring(request, serve)
 

@@ -14,7 +14,7 @@ from app.api.routes.users import limits_of
 from app.formats.arrow.framing import MOST_BATCHES
 from app.formats.npz import LARGEST_DIRECTORY
 from app.ops import OPS, find_op
-from app.schemas.calls import MAX_BATCH_ITEMS
+from app.schemas.calls import MAX_BATCH_ITEMS, MAX_BATCH_RESULTS
 from app.schemas.descriptions import LimitsDescription, OpDescription, OpList
 from app.schemas.programs import MAX_PROGRAM_BYTES, MAX_PROGRAM_STEPS
 from app.schemas.query import MAX_TIMEOUT
@@ -50,6 +50,7 @@ async def limits(request: Request) -> LimitsDescription:
         max_zip_directory_bytes=LARGEST_DIRECTORY,
         max_timeout=MAX_TIMEOUT,
         max_batch_items=MAX_BATCH_ITEMS,
+        max_batch_results=MAX_BATCH_RESULTS,
         max_program_steps=MAX_PROGRAM_STEPS,
         max_program_bytes=MAX_PROGRAM_BYTES,
         max_programs=MAX_PROGRAMS,

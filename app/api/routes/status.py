@@ -4,6 +4,7 @@ import heapq
 import time
 from collections import Counter
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import get_args
 
@@ -81,7 +82,10 @@ def status_of(request: Request) -> Status:
         memory=_memory_of_all(service, users) if user.admin else _memory_of(users[0]),
         users=users,
         job_counts={state: counts[state] for state in get_args(State)},
-        jobs=[described(service, job, most_errors=1) for job in _worth_showing(jobs)],
+        jobs=[
+            described(service, job, dict(islice(job.errors.items(), 1)))
+            for job in _worth_showing(jobs)
+        ],
         history=metrics.history.of(whose),
     )
 

@@ -4,6 +4,7 @@ Small groups share a chunk, and a long one is split into parts. The cuts follow 
 alone, and parts merge in order, so that no result depends on the number of threads.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,8 @@ def _of_groups(team: Team, offsets: Array, chunk_rows: int, part_rows: int) -> S
     return Schedule.of(chunks[: used[0]])
 
 
+# Making one takes longer than a small softmax.
+@lru_cache(maxsize=32)
 def of_equal_groups(groups: int, length: int, chunk_rows: int, part_rows: int) -> Schedule:
     if length <= part_rows:
         step = max(chunk_rows // length, 1)

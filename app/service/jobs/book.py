@@ -1,29 +1,39 @@
 """All jobs: making, resuming, ending and removing them."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from app.errors import Code, Problem, excerpt
 from app.formats.common import in_item
 from app.formats.reply import Format, Wish
+from app.ops.record import Op
 from app.pool.buffers import BufferStock, Lease
 from app.pool.placement import Part, Placed
-from app.schemas.calls import Callee, items_of, joined, reply_format
+from app.schemas.calls import Callee, check_result_count, reply_format
 from app.service.accounts import Accounts
-from app.service.calls import CallInFlight, largest_of
+from app.service.calls import CallInFlight, specs_of
 from app.service.devices import Devices
-from app.service.jobs.job import Job, Request, State
+from app.service.jobs.job import ERRORS_IN_MEMORY, Heading, Job, Request, State
 from app.service.jobs.run import PASSING, PAUSE_SECONDS, JobRun
 from app.service.moving import Mover, Reply
-from app.service.waiting import off_the_loop, on_disk, uninterrupted
+from app.service.waiting import THREAD_SHARE, off_the_loop, on_disk, uninterrupted
 from app.store.jobs import JobRow, JobStore
 
 # Of each user. Beyond it, the oldest that have ended expire early.
 MAX_STORED_JOBS = 10_000
 
 _log = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    heading: Heading
+    request: Request
+    inputs: dict[str, Placed]
+    items: int
 
 
 class Jobs:
@@ -44,7 +54,7 @@ class Jobs:
         self.unfinished: set[Job] = set()
 
     async def load(self) -> None:
-        for row, progress, errors in await self._store.load():
+        for row, progress, errors in await self._store.load(ERRORS_IN_MEMORY):
             self._enter(Job(row, *progress, errors))
 
     def resume(self) -> None:
@@ -76,55 +86,56 @@ class Jobs:
         pools = self._devices.pools.values()
         return "running" if job.finished or any(p.runs(job.row.id) for p in pools) else "queued"
 
+    async def errors_of(self, job: Job) -> dict[str, Problem]:
+        return job.errors if job.failed <= len(job.errors) else await self._store.errors(job.row.id)
+
     async def prepare(
         self, call: CallInFlight, callee: Callee, query: Mapping[str, str], lease: Lease
-    ) -> tuple[Request, dict[str, Placed], int]:
-        """Checks what concerns the whole job. Gives its request, inputs and number of items."""
+    ) -> Prepared:
+        """Checks what concerns the whole job."""
         order, mover = call.order, call.mover
         if (order.wish.named or order.wish.accepted) is Format.SCIPY:
             detail = "a job's results cannot be a SciPy file; ask for npz, or make a plain call"
             raise Problem(Code.INVALID_PARAMETER, detail, "format")
         body_format, parts = await mover.unpacked(await mover.outlined(lease, order.selection))
-        inputs = joined(dict[str, Placed](parts), call.residents)
-        items = items_of(inputs)
-        largest, plan = largest_of(items), None
+        (items, largest), plan = await call.items(parts), None
         try:
-            specs = {name: tensor.spec for name, tensor in items[largest].items()}
-            plan = (await call.plans({largest: specs}))[largest]
+            plan = await call.plan(largest, specs_of(items.of(largest)))
         except Problem:
             # A bad item of a batch fails alone, when its turn comes.
             if not largest:
                 raise
         if plan is not None and not largest:
             reply_format(order, body_format, plan)
+        check_result_count(len(items.own) * len(plan.results) if plan else 0)
         device = call.device_for_items(plan)
         await mover.bring_to_host(call.residents)
-        return Request.of(callee, query, order.wish, body_format, device), inputs, len(items)
-
-    async def add(
-        self, mover: Mover, prepared: tuple[Request, dict[str, Placed], int], key: str | None
-    ) -> Job:
-        """Returns once the job is on disk. `key` is its idempotency key."""
-        request, inputs, count = prepared
-        user, account = mover.admission.user, mover.admission.account
-        text = request.as_json()
-        size = len(text) + sum(tensor.spec.nbytes for tensor in inputs.values())
-        row = JobRow(
-            self._store.new_id(), user.name, user.key, key, text, count, size, time.time(), "queued"
+        return Prepared(
+            Heading(callee.name, *order.wish, body_format),
+            Request(None if isinstance(callee, Op) else callee.text, query, device),
+            {**parts, **call.residents},
+            len(items.own),
         )
 
-        def check_room() -> None:
-            account.jobs.check(1)
-            account.storage.check(size)
+    async def add(self, mover: Mover, prepared: Prepared, key: str | None) -> Job:
+        """Returns once the job is on disk. `key` is its idempotency key."""
+        heading, request, inputs, count = prepared
+        user, account = mover.admission.user, mover.admission.account
+        size = len(request.program or "") + sum(tensor.spec.nbytes for tensor in inputs.values())
+        text, now = json.dumps(heading._asdict()), time.time()
+        row = JobRow(
+            self._store.new_id(), user.name, user.key, key, text, count, size, now, "queued"
+        )
 
         async def write_and_enter() -> Job:
-            check_room()
-            await on_disk(lambda: self._store.write_inputs(row.id, inputs))
+            with account.storage.reserving(size):
+                await on_disk(lambda: self._store.write_inputs(row.id, request._asdict(), inputs))
             try:
                 async with account.lock:
                     if earlier := self.made_before(user.name, key):
                         return earlier
-                    check_room()
+                    account.jobs.check(1)
+                    account.storage.check(size)
                     await self._store.add(row)
                     self._start(job := self._enter(Job(row)))
                     return job
@@ -159,16 +170,18 @@ class Jobs:
         job.runner = asyncio.create_task(self._see_through(job))
 
     async def _see_through(self, job: Job) -> None:
+        THREAD_SHARE.set(self._accounts[job.row.owner].threads)
         run = JobRun(job, self._store, self._accounts, self._devices, self._stock)
         while True:
             try:
                 try:
-                    await run.to_the_end()
+                    async with self._accounts[job.row.owner].running_jobs:
+                        await run.to_the_end()
                 except Problem as problem:
                     if problem.code in PASSING:
                         raise
                     job.errors.setdefault("", problem)
-                succeeded = job.finished > len(job.errors)
+                succeeded = job.finished > job.failed
                 await uninterrupted(self._end(job, "done" if succeeded else "failed"))
                 return
             except Problem as problem:
@@ -254,6 +267,6 @@ class Jobs:
 
         tensors, shares_rows = await off_the_loop(locate, 1024 * len(stored))
         specs = {name: part.spec for name, part in tensors.items()}
-        wish = wish if any(wish) else job.request.wish
-        chosen = wish.settle(Format(job.request.body_format), specs, shares_rows)
+        wish = wish if any(wish) else job.heading.wish
+        chosen = wish.settle(Format(job.heading.body_format), specs, shares_rows)
         return Reply(chosen, await mover.framed(chosen, tensors))

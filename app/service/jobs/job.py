@@ -10,46 +10,42 @@ from typing import Literal, NamedTuple
 from app.errors import Problem
 from app.formats.reply import Format, Wish
 from app.ops import find_op
-from app.ops.record import Op
-from app.schemas.calls import Callee, Order
+from app.schemas.calls import Order
 from app.service.programs import parsed
 from app.store.jobs import JobRow
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 
 
-class Request(NamedTuple):
-    """It is stored as the caller put it, which every later release still reads."""
+# More are read from the database when they are asked for.
+ERRORS_IN_MEMORY = 10
+
+
+class Heading(NamedTuple):
+    """What is needed of a job's request after its end too."""
 
     # The op's or the program's.
     name: str
-    program: str | None
-    query: Mapping[str, str]
+    format: str | None
     accepted: str | None
     body_format: str
-    # As chosen when the job was made, so that a resumed job gives the same bits.
-    device: str
-
-    @classmethod
-    def of(
-        cls, callee: Callee, query: Mapping[str, str], wish: Wish, body: Format, device: str
-    ) -> "Request":
-        program = None if isinstance(callee, Op) else callee.text
-        return cls(callee.name, program, query, wish.accepted, body, device)
-
-    def as_json(self) -> str:
-        return json.dumps(self._asdict())
-
-    def order(self) -> Order:
-        callee = find_op(self.name) if self.program is None else parsed(self.name, self.program)
-        return Order.of(callee, self.query, None)._replace(device=self.device)
 
     @property
     def wish(self) -> Wish:
-        named, accepted = (
-            each and Format(each) for each in (self.query.get("format"), self.accepted)
-        )
-        return Wish(named or None, accepted or None)
+        return Wish(*(Format(each) if each else None for each in (self.format, self.accepted)))
+
+
+class Request(NamedTuple):
+    """It is stored as the caller put it, which every later release still reads."""
+
+    program: str | None
+    query: Mapping[str, str]
+    # As chosen when the job was made, so that a resumed job gives the same bits.
+    device: str
+
+    def order(self, name: str) -> Order:
+        callee = find_op(name) if self.program is None else parsed(name, self.program)
+        return Order.of(callee, self.query, None)._replace(device=self.device)
 
 
 @dataclass(eq=False)
@@ -57,7 +53,9 @@ class Job:
     row: JobRow
     # Items that succeeded or failed.
     finished: int = 0
+    failed: int = 0
     results_end: int = 0
+    # The first few.
     errors: dict[str, Problem] = field(default_factory=dict)
     # Why it cannot go on just now, such as a full disk.
     obstacle: Problem | None = None
@@ -67,8 +65,8 @@ class Job:
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
     @cached_property
-    def request(self) -> Request:
-        return Request(**json.loads(self.row.request))
+    def heading(self) -> Heading:
+        return Heading(**json.loads(self.row.heading))
 
     @property
     def bytes_held(self) -> int:

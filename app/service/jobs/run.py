@@ -12,11 +12,11 @@ from app.pool.buffers import BufferStock, Lease
 from app.pool.messages import Caller, Results
 from app.pool.placement import Placed, Resident
 from app.pool.tasks import Task, WorkerDied
-from app.schemas.calls import Order, items_of
+from app.schemas.calls import Items, Order, items_of
 from app.service.accounts import Accounts
 from app.service.devices import Devices
-from app.service.items import Chunks, Items, side_by_side
-from app.service.jobs.job import Job
+from app.service.items import Chunks, side_by_side
+from app.service.jobs.job import ERRORS_IN_MEMORY, Job, Request
 from app.service.waiting import off_the_loop, on_disk, uninterrupted
 from app.store.jobs import ItemResults, JobStore
 
@@ -36,19 +36,20 @@ class JobRun:
 
     async def to_the_end(self) -> None:
         job = self._job
-        inputs = dict[str, Placed](await on_disk(lambda: self._store.read_inputs(job.row.id)))
+        request, parts = await on_disk(lambda: self._store.read_inputs(job.row.id))
+        inputs = dict[str, Placed](parts)
         with ExitStack() as held:
             # As residents, the inputs that all items share are mapped, sent and sorted once.
-            for name in [name for name in inputs if "/" not in name]:
-                inputs[name] = Resident(inputs[name].spec, inputs[name])  # type: ignore[arg-type]
+            for name in [name for name in parts if "/" not in name]:
+                inputs[name] = Resident(parts[name].spec, parts[name])
                 held.callback(inputs[name].release)
             items = await off_the_loop(lambda: items_of(inputs), 1024 * len(inputs))
             try:
-                order = job.request.order()
+                order = await off_the_loop(lambda: Request(**request).order(job.heading.name))
                 async with asyncio.timeout(
                     order.timeout and job.row.created + order.timeout - time.time()
                 ):
-                    while pending := await self._pending(items):
+                    while pending := await self._pending(items.own):
                         await self._spread(order, items, pending)
                 return
             except TimeoutError:
@@ -56,13 +57,13 @@ class JobRun:
                 reason = Problem(Code.DEADLINE_EXCEEDED, detail, "timeout")
             except Problem as problem:
                 reason = problem
-        await self._record(dict.fromkeys(await self._pending(items), reason), None)
+        await self._record(dict.fromkeys(await self._pending(items.own), reason), None)
 
     async def _pending(self, items: Mapping[str, object]) -> list[str]:
         finished = await self._store.finished_items(self._job.row.id)
         return [item for item in items if item not in finished]
 
-    async def _spread(self, order: Order, items: Items, pending: list[str]) -> None:
+    async def _spread(self, order: Order, items: Items[Placed], pending: list[str]) -> None:
         """Until all are done, or the workers of a cluster are no longer the same."""
         lanes, changes = self._devices.lanes(order.device), self._devices.changes
         # One more than there are workers, so that writing to disk idles none.
@@ -121,9 +122,9 @@ class JobRun:
         async with job.lock:
             start = job.results_end + -job.results_end % ALIGNMENT
             end = start + len(data) if data else job.results_end
-            self._accounts[job.row.owner].storage.check(end - job.results_end)
             if data:
-                await on_disk(lambda: self._store.write_results(job.row.id, start, data))
+                with self._accounts[job.row.owner].storage.reserving(end - job.results_end):
+                    await on_disk(lambda: self._store.write_results(job.row.id, start, data))
             stored = {
                 item: each if isinstance(each, Problem) else _moved(each, start)
                 for item, each in outcomes.items()
@@ -132,7 +133,8 @@ class JobRun:
             self._accounts[job.row.owner].storage.count(end - job.results_end)
             job.results_end, job.finished = end, job.finished + len(outcomes)
             for item, each in outcomes.items():
-                if isinstance(each, Problem):
+                job.failed += isinstance(each, Problem)
+                if isinstance(each, Problem) and len(job.errors) < ERRORS_IN_MEMORY:
                     # A copy, whose traceback holds no buffers.
                     job.errors[item] = Problem(each.code, each.detail, each.field)
 

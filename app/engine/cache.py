@@ -1,0 +1,30 @@
+"""A cache whose entries differ too much in size for their number to bound it."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class WeighedCache(Generic[Value]):
+    """The oldest entry goes first, which spares a hit any bookkeeping."""
+
+    def __init__(self, limit: int) -> None:
+        self._room = limit
+        self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Value | None:
+        with self._lock:
+            entry = self._entries.get(key)
+        return None if entry is None else entry[0]
+
+    def put(self, key: Hashable, value: Value, weight: int) -> None:
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = value, weight
+                self._room -= weight
+            while self._room < 0:
+                self._room += self._entries.popitem(last=False)[1][1]
