@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
 from app.errors import Code, Problem
@@ -50,7 +51,12 @@ def require_admin(request: Request, what: str) -> None:
 
 
 def raw_query(request: Request) -> dict[str, str]:
-    return as_mapping(request.query_params.multi_items())
+    return dict(_parsed(request.scope["query_string"]))
+
+
+@lru_cache(maxsize=64)
+def _parsed(query: bytes) -> dict[str, str]:
+    return as_mapping(QueryParams(query).multi_items())
 
 
 def query_of(request: Request, model: type[Model]) -> Model:

@@ -122,12 +122,13 @@ class Transfer:
             times = reply.timing._asdict().items()
             headers["server-timing"] = ", ".join(f"{n};dur={1000 * s:.3f}" for n, s in times)
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        start = {"type": "http.response.start", "status": status, "headers": encoded}
+        if remaining < WORTH_IT:
+            # A copy: the transport may hold it after the buffer has gone to another call.
+            await self._unless_blocked(self._send_whole(start, b"".join(reply.pieces)))
+            return
         async with self._admission.within(None):
-            await self._send({"type": "http.response.start", "status": status, "headers": encoded})
-            if remaining < WORTH_IT:
-                # A copy: the transport may hold it after the buffer has gone to another call.
-                await self._send(_body(b"".join(reply.pieces), more=False))
-                return
+            await self._unless_blocked(self._send(start))
             if self._direct is None:
                 await self._in_blocks(
                     reply.pieces, lambda b: self._send(_body(bytes(b), more=True))
@@ -135,17 +136,24 @@ class Transfer:
             else:
                 with self._direct.opened():
                     await self._in_blocks(reply.pieces, self._direct.send)
-            await self._send(_body(b"", more=False))
+            await self._unless_blocked(self._send(_body(b"", more=False)))
+
+    async def _send_whole(self, start: Message, data: bytes) -> None:
+        await self._send(start)
+        await self._send(_body(data, more=False))
+
+    async def _unless_blocked(self, sending: Awaitable[None]) -> None:
+        try:
+            async with asyncio.timeout(self._limits.stall_timeout):
+                await sending
+        except TimeoutError:
+            raise ClientDisconnect from None
 
     async def _in_blocks(
         self, pieces: list[Piece], send: Callable[[Piece], Awaitable[None]]
     ) -> None:
         for block in _blocks(pieces):
-            try:
-                async with asyncio.timeout(self._limits.stall_timeout):
-                    await send(block)
-            except TimeoutError:
-                raise ClientDisconnect from None
+            await self._unless_blocked(send(block))
             # Sending does not yield while the client keeps up, or once it has left.
             await asyncio.sleep(0)
 

@@ -63,8 +63,9 @@ class FairQueue(Generic[Task]):
         """The task counts as running until `finish`."""
         now, parent = time.perf_counter(), self._root
         while not parent.tasks:
-            waiting = (flow for flow in parent.flows.values() if flow.waiting)
-            chosen = min(waiting, key=lambda flow: flow.reading(now))
+            chosen, *others = [flow for flow in parent.flows.values() if flow.waiting]
+            if others:
+                chosen = min(chosen, *others, key=lambda flow: flow.reading(now))
             parent.floor = max(parent.floor, chosen.clock)
             parent = chosen
         task = parent.tasks.popleft()

@@ -74,9 +74,11 @@ class _Call:
         async with transfer.body(order.timeout) as body:
             reply = await call.answer(body)
         await call.commit()
-        metrics: Metrics = self._request.app.state.metrics
-        metrics.count_reply(self._label, reply.timing)
-        await transfer.send(reply)
+        try:
+            await transfer.send(reply)
+        finally:
+            metrics: Metrics = self._request.app.state.metrics
+            metrics.count_reply(self._label, reply.timing)
 
     async def as_a_job(self, transfer: Transfer) -> None:
         service, key = self._service, self._request.headers.get("idempotency-key") or None
