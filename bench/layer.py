@@ -4,19 +4,17 @@ Run as a module, it is the fresh process in which the peer's memory is measured.
 """
 
 import json
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch_geometric.utils import scatter, softmax
 
-from bench.measure import SETTLE_SECONDS, seconds_of
+from bench.measure import SETTLE_SECONDS, memory_of, seconds_of
 from bench.workloads import Maker
 from tests.support.server import Server
 
@@ -67,10 +65,6 @@ def _peer(inputs: dict[str, np.ndarray]) -> Callable[[], list[torch.Tensor]]:
     return layer
 
 
-def _memory(pid: int | str, field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
-
-
 def _peers_memory(scale: float, skew: float, threads: int) -> tuple[int, int]:
     """Idle, and at its peak. With the default allocator, which gives memory back at once."""
     command = [sys.executable, "-m", __name__, str(scale), str(skew), str(threads)]
@@ -84,7 +78,7 @@ def report(scale: float, skew: float, threads: int, rounds: int) -> None:
     flags = ("--workers", 1, "--threads", threads)
     with tempfile.TemporaryDirectory() as folder, Server(folder, *flags) as server:
         pids = [server.process.pid, *(worker.pid for worker in server.workers)]
-        idle = sum(_memory(pid, "VmRSS") for pid in pids)
+        idle = sum(memory_of(pid, "VmRSS") for pid in pids)
         server.client.put("/v1/programs/layer", json=PROGRAM).raise_for_status()
         for name, array in inputs.items():
             server.put(name, array).raise_for_status()
@@ -97,7 +91,7 @@ def report(scale: float, skew: float, threads: int, rounds: int) -> None:
             peers_time = seconds_of(theirs)
             time.sleep(SETTLE_SECONDS)
             times.append((peers_time, seconds_of(ours)))
-        peak = sum(_memory(pid, "VmHWM") for pid in pids)
+        peak = sum(memory_of(pid, "VmHWM") for pid in pids)
         for name, expected in zip(_RESULTS, theirs(), strict=True):
             allowed = 1e-4 * float(expected.abs().max())
             np.testing.assert_allclose(server.fetch(name), expected, 0, allowed, err_msg=name)
@@ -117,6 +111,6 @@ def report(scale: float, skew: float, threads: int, rounds: int) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(int(sys.argv[3]))
-    at_rest = _memory("self", "VmRSS")
+    at_rest = memory_of("self", "VmRSS")
     _peer(_inputs(Maker(*map(float, sys.argv[1:3]), np.random.default_rng(0))))()
-    print([at_rest, _memory("self", "VmHWM")])
+    print([at_rest, memory_of("self", "VmHWM")])

@@ -3,7 +3,9 @@
 import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+import httpx
 import numpy as np
 
 from bench import peer
@@ -19,6 +21,16 @@ def seconds_of(call: Callable[[], object]) -> float:
     started = time.perf_counter()
     call()
     return time.perf_counter() - started
+
+
+def compute_seconds(response: httpx.Response) -> float:
+    timing = response.raise_for_status().headers["server-timing"]
+    return float(re.findall(r"compute;dur=([\d.]+)", timing)[0]) / 1000
+
+
+def memory_of(pid: int | str, field: str) -> int:
+    """In bytes, from the process's status on Linux."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
 def measure(
@@ -37,9 +49,8 @@ def measure(
     for _ in range(rounds):
         theirs.append(seconds_of(fastest))
         time.sleep(SETTLE_SECONDS)
-        header = server.call(workload.op, body, device="cpu", **workload.params).headers[
-            "server-timing"
-        ]
-        ours.append(float(re.findall(r"compute;dur=([\d.]+)", header)[0]) / 1000)
+        ours.append(
+            compute_seconds(server.call(workload.op, body, device="cpu", **workload.params))
+        )
     traffic = sum(array.nbytes for array in (*tensors.values(), *results.values()))
     return Timing(min(ours), min(theirs), traffic)

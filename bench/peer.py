@@ -24,11 +24,12 @@ def prepare(
 
     def convert(array: np.ndarray, like_values: bool) -> Any:
         if array.dtype.kind == "i":
-            return torch.from_numpy(array).to(device, copy=True)
+            # Not all of its ops take int32, and it is not charged for the conversion.
+            return torch.from_numpy(array).to(device, torch.int64, copy=True)
         readable = torch.from_numpy(np.asarray(array, at_least_float32(array.dtype)))
         tensor = readable.to(device, getattr(torch, dtype), copy=True)
         if workload.sparse_shape and like_values:
-            indices = torch.from_numpy(workload.tensors["indices"]).to(device)
+            indices = torch.from_numpy(workload.tensors["indices"]).to(device, torch.int64)
             return torch.sparse_coo_tensor(
                 indices, tensor, workload.sparse_shape, is_coalesced=True
             )

@@ -3,7 +3,7 @@
 import statistics
 from typing import NamedTuple
 
-_WAYS = ("forward", "with gradients")
+WAYS = ("forward", "with gradients")
 _HEADING = "   PyTorch     ours   ratio    GB/s limit"
 
 
@@ -36,9 +36,9 @@ class Table:
 
     def __init__(self, bandwidth: float) -> None:
         self._bandwidth = bandwidth
-        self._rows: list[list[Timing | None]] = []
-        print(" " * 22 + "".join(way.center(len(_HEADING)) for way in _WAYS))
-        print(" " * 22 + _HEADING * len(_WAYS))
+        self.rows: dict[str, list[Timing | None]] = {}
+        print(" " * 22 + "".join(way.center(len(_HEADING)) for way in WAYS))
+        print(" " * 22 + _HEADING * len(WAYS))
 
     def _cells(self, timing: Timing | None) -> str:
         if timing is None:
@@ -48,11 +48,11 @@ class Table:
         return f"{times}{timing.ratio:7.2f}x{rate / 1e9:8.1f}{rate / self._bandwidth:6.0%}"
 
     def add(self, name: str, timings: list[Timing | None]) -> None:
-        self._rows.append(timings)
+        self.rows[name] = timings
         print(f"{name:22}" + "".join(map(self._cells, timings)), flush=True)
 
     def close(self) -> None:
-        for way, timings in zip(_WAYS, zip(*self._rows, strict=True), strict=True):
+        for way, timings in zip(WAYS, zip(*self.rows.values(), strict=True), strict=True):
             if ratios := [timing.ratio for timing in timings if timing is not None]:
                 mean = statistics.geometric_mean(ratios)
                 print(f"{way}: geometric mean {mean:.2f}x, lowest {min(ratios):.2f}x")

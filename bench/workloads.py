@@ -27,11 +27,15 @@ class Workload:
 
 @dataclass
 class Maker:
-    """`scale` multiplies the first sizes. `skew` is the power of u in floor(buckets * u^skew)."""
+    """`scale` multiplies the first sizes. `skew` is the power of u in floor(buckets * u^skew).
+
+    `groups` puts other ids in place of skewed ones: `one` giant group, or groups of a `single` row.
+    """
 
     scale: float
     skew: float
     rng: np.random.Generator
+    groups: str = "skewed"
 
     def n(self, size: int) -> int:
         return max(round(size * self.scale), 1)
@@ -39,7 +43,14 @@ class Maker:
     def normal(self, *shape: int) -> np.ndarray:
         return self.rng.standard_normal(shape, np.float32)
 
+    def buckets(self, count: int, usual: int) -> int:
+        return count if self.groups == "single" else usual
+
     def skewed(self, count: int, buckets: int) -> np.ndarray:
+        if self.groups == "single":
+            return self.rng.permutation(buckets)[:count]
+        if self.groups == "one":
+            return np.zeros(count, np.int64)
         return (buckets * self.rng.random(count) ** self.skew).astype(np.int64)
 
 
@@ -49,11 +60,16 @@ def dense(op: str, shape: tuple[int, ...], axis: int, make: Maker) -> Workload:
 
 
 def sparse(entries: int, dense_shape: tuple[int, ...], axis: int, make: Maker) -> Workload:
-    size, entries = make.n(100_000), make.n(entries)
-    drawn = 2 * entries
-    cells = make.skewed(drawn, size) * size + make.rng.integers(0, size, drawn)
-    # The first distinct cells drawn, so that there are exactly as many entries as stated.
-    cells = np.sort(cells[np.sort(np.unique(cells, return_index=True)[1])[:entries]])
+    entries = make.n(entries)
+    size, drawn = make.n(100_000), 2 * entries
+    if make.groups == "skewed":
+        cells = make.skewed(drawn, size) * size + make.rng.integers(0, size, drawn)
+        # The first distinct cells drawn, so that there are exactly as many entries as stated.
+        cells = np.sort(cells[np.sort(np.unique(cells, return_index=True)[1])[:entries]])
+    else:
+        size = entries
+        groups, others = make.skewed(entries, size), make.rng.permutation(size)
+        cells = np.sort(groups * size + others if axis else others * size + groups)
     shape = (size, size, *dense_shape)
     tensors = {
         "indices": np.stack(np.divmod(cells, size)),
@@ -76,7 +92,7 @@ def _by_element(index: Any, like: Any) -> Any:
 
 
 def gather_rows(make: Maker) -> Workload:
-    rows = make.n(50_000)
+    rows = make.buckets(make.n(500_000), make.n(50_000))
     tensors = {"x": make.normal(rows, 32), "index": make.skewed(make.n(500_000), rows)}
     peers: list[Peer] = [
         lambda x, index: x.index_select(0, index),
@@ -98,7 +114,8 @@ def scatter_mean_elements(make: Maker) -> Workload:
 
 
 def scatter_rows(reduce: str, make: Maker) -> Workload:
-    rows, count = make.n(50_000), make.n(500_000)
+    count = make.n(500_000)
+    rows = make.buckets(count, make.n(50_000))
     tensors = {
         "x": make.normal(rows, 32),
         "index": make.skewed(count, rows),
@@ -117,7 +134,8 @@ def scatter_rows(reduce: str, make: Maker) -> Workload:
 
 
 def segment(reduce: str, make: Maker) -> Workload:
-    segments, count = make.n(50_000), make.n(500_000)
+    count = make.n(500_000)
+    segments = make.buckets(count, make.n(50_000))
     tensors = {"x": make.normal(count, 32), "segment_ids": np.sort(make.skewed(count, segments))}
 
     def zeros(x: Any) -> Any:
@@ -150,7 +168,8 @@ def segment(reduce: str, make: Maker) -> Workload:
 
 
 def segment_softmax(make: Maker) -> Workload:
-    segments, count = make.n(100_000), make.n(1_000_000)
+    count = make.n(1_000_000)
+    segments = make.buckets(count, make.n(100_000))
     tensors = {"x": make.normal(count, 8), "segment_ids": np.sort(make.skewed(count, segments))}
     peers = [lambda x, segment_ids: pyg_softmax(x, segment_ids, num_nodes=segments)]
     return Workload("segment_softmax", {}, tensors, peers)
@@ -182,9 +201,11 @@ WORKLOADS: dict[str, Callable[[Maker], Workload]] = {
 }
 
 
-def build(name: str, make: Maker, dtype: str) -> Workload:
+def build(name: str, make: Maker, dtype: str, index_dtype: str = "int64") -> Workload:
     workload = WORKLOADS[name](make)
     for key, array in workload.tensors.items():
         if array.dtype.kind == "f":
             workload.tensors[key] = array.astype(dtype_named(dtype), copy=False)
+        elif key != "shape":
+            workload.tensors[key] = array.astype(index_dtype, copy=False)
     return workload

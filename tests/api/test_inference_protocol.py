@@ -295,7 +295,7 @@ def test_programs_and_statistics_are_each_user_s_own(locked):
     assert (counts(ada), counts(bob)) == ((2, 2, 1), (1, 1, 0))
     assert server.client.delete("/v1/programs/take", headers=ada).is_success
     assert counts(ada) == (0, 0, 0)
-    metrics = server.client.get("/metrics", headers=ada).text
+    metrics = server.as_user("admin", admin=True).client.get("/metrics").text
     assert 'calls_total{op="program",outcome="ok"} 2' in metrics
     assert 'calls_total{op="program",outcome="invalid_parameter"} 1' in metrics
 

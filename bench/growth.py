@@ -1,0 +1,41 @@
+"""The server's peak memory in a call, and how that and the time grow with the size."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+
+from bench.measure import compute_seconds, memory_of
+from bench.report import Line
+from bench.suite import Variant, prepared
+from tests.support.server import Server, npz
+
+# One of each kind of kernel. At ten times the size they take a while to make.
+GROWN = ("softmax-rows", "sparse-columns", "gather-elements", "scatter-max-rows", "segment-softmax")
+_ROUNDS = 3
+
+
+def _measured(name: str, scale: float, threads: int, planner: Server) -> tuple[float, int, int]:
+    """On a fresh server: the time, the peak over idle, and the bytes of request and reply."""
+    workload, grad_out = prepared(planner, name, Variant(), scale, skew=3)
+    body = npz(**workload.tensors, grad_out=grad_out)
+    flags = ("--workers", 1, "--threads", threads)
+    with tempfile.TemporaryDirectory() as folder, Server(folder, *flags) as server:
+        front, worker = server.process.pid, server.workers[0].pid
+        idle = memory_of(front, "VmRSS") + memory_of(worker, "VmRSS")
+        times = []
+        for _ in range(_ROUNDS):
+            response = server.call(workload.op, body, device="cpu", **workload.params)
+            times.append(compute_seconds(response))
+        # Both map the buffers, which count once.
+        shared = min(memory_of(pid, "RssShmem") for pid in (front, worker))
+        peak = memory_of(front, "VmHWM") + memory_of(worker, "VmHWM") - shared - idle
+    return min(times), peak, len(body) + len(response.content)
+
+
+def lines(planner: Server, names: Sequence[str], scale: float, threads: int) -> Iterator[Line]:
+    for name in names:
+        seconds, peak, moved = _measured(name, scale, threads, planner)
+        yield Line(f"{name}: peak memory / request and reply", peak, moved, "MiB")
+        if name in GROWN:
+            later, higher, _ = _measured(name, 10 * scale, threads, planner)
+            yield Line(f"{name}: time at 10 times the size / at 1", later, seconds)
+            yield Line(f"{name}: memory at 10 times the size / at 1", higher, peak, "MiB")
