@@ -52,6 +52,12 @@ def check_shape(name: str, shape: Shape, dtype: DType) -> None:
         raise damaged(f"{name} claims the impossible shape {excerpt(shape)}", name)
 
 
+def ends_in_a_zero_byte(name: str) -> Problem:
+    """Two ids that differ only in that would become one."""
+    detail = f"{name} has a string that ends in a zero byte, which would be lost as padding"
+    return Problem(Code.INVALID_VALUE, detail, name)
+
+
 def item_of(name: str) -> tuple[str, str]:
     """`3/x` is the tensor `x` of a batch's item `3`. A name with no such prefix has the item ""."""
     item, slash, rest = name.partition("/")

@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from app.errors import Code, Problem, excerpt
-from app.formats.common import Selection, check_shape, damaged
+from app.formats.common import Selection, check_shape, damaged, ends_in_a_zero_byte
 from app.memory import Memory
 from app.tensors import (
     BOOL,
@@ -155,6 +155,8 @@ def _natural_dtype(items: list[Any], kinds: set[type], integral: bool, bare: boo
 def _converted(name: str, items: list[Any], kinds: set[type], shape: Shape, dtype: DType) -> Any:
     floats = is_float(dtype)
     allowed: set[type] = {int, float} if floats else {{"b": bool, "U": str}.get(dtype.kind, int)}
+    if dtype.kind == "U" and kinds == {str} and any(item.endswith("\0") for item in items):
+        raise ends_in_a_zero_byte(name)
     if floats and str in kinds:
         items = [_SPECIAL.get(item, item) if type(item) is str else item for item in items]
         kinds = set(map(type, items))

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from app.formats import json as json_format
+from app.formats.common import Selection
 from app.memory import Memory
 from app.tensors import BOOL, NUMBERS, dtype_named
+from tests.formats.files import refused
 from tests.support.bodies import read, refusal
 
 
@@ -83,3 +85,12 @@ def test_writing_what_json_has_no_number_for():
     x = np.float32([[np.nan, 0.1], [-np.inf, np.inf]])
     expected = {"x": [["NaN", 0.1], ["-Infinity", "Infinity"]], "one": "NaN", "ids": ["null"]}
     assert written(x=x, one=x[0, 0, ...], ids=np.array([b"null"])) == expected
+
+
+def test_ids_that_differ_by_a_last_zero_byte_are_not_merged():
+    refused(
+        b'{"ids": ["a", "a\\u0000"]}',
+        "invalid_value",
+        "zero byte",
+        selection=Selection((), None, frozenset({"ids"})),
+    )

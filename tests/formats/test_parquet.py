@@ -138,3 +138,12 @@ def test_text_whose_size_no_header_bounds_matters_only_if_it_is_taken(encoding):
     refused(body, "unsupported_format", "column ids", encoding, "with a dictionary")
     selection = ANY_NAMES._replace(columns={"x": "x", "index": "index"})
     assert_same(unpack(body, selection).tensors, tensors)
+
+
+@pytest.mark.parametrize("writer", ["write_parquet", "write_ipc", "write_ipc_stream"])
+def test_what_polars_can_hold_and_a_tensor_cannot_is_named(writer):
+    wide = pl.DataFrame({"x": pl.Series([1], dtype=pl.Int128)})
+    refused(written(getattr(wide, writer)), "invalid_dtype", "128-bit", "cast it")
+    for kind in (pl.String, pl.Categorical):
+        ids = pl.DataFrame({"ids": pl.Series(["a", "", "a\0"], dtype=kind)})
+        refused(written(getattr(ids, writer)), "invalid_value", "ids", "zero byte")

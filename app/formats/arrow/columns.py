@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from app.errors import Code, Problem
-from app.formats.common import check_shape, damaged
+from app.formats.common import check_shape, damaged, ends_in_a_zero_byte
 from app.memory import Memory
 from app.tensors import BOOL, INT64, NUMBERS, Array, DType, Shape, TensorSpec, dtype_named, is_float
 
@@ -228,7 +228,10 @@ class Column(NamedTuple):
             return np.full(len(chunk), np.nan if len(chunk) else 0).astype(dtype)
         if dtype.kind == "U":
             self.memory.require(len(chunk) * (2 * dtype.itemsize + _BYTES_A_STRING), self.name)
-            values = np.array(chunk.to_pylist(), dtype)
+            texts = chunk.to_pylist()
+            if any(text and text[-1] == "\0" for text in texts):
+                raise ends_in_a_zero_byte(self.name)
+            values = np.array(texts, dtype)
         elif dtype.kind == "b":
             self.memory.require(len(chunk), self.name)
             values = _bits(chunk, 1)

@@ -24,6 +24,13 @@ def damage_reported(format_name: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if "Integers with more than 64 bits" in str(error):
+            # PyArrow cannot open such a schema, so `columns` cannot leave the column out.
+            detail = (
+                f"the {format_name} body has a column of 128-bit integers, which cannot be read: "
+                "cast it to Int64, or drop it"
+            )
+            raise Problem(Code.INVALID_DTYPE, detail) from None
         raise damaged(f"the {format_name} body is damaged: {str(error)[:200]}") from None
 
 

@@ -4,8 +4,7 @@ import struct
 
 import numpy as np
 
-from app.errors import Code, Problem
-from app.formats.common import check_unpacked, damaged
+from app.formats.common import check_unpacked, damaged, ends_in_a_zero_byte
 from app.memory import Memory
 from app.tensors import BOOL, INTEGERS, STRING, Array, Shape
 
@@ -51,8 +50,7 @@ def string_tensor(
 ) -> Array:
     """All are padded to the longest, so a small body can make a huge tensor."""
     if any(string.endswith(b"\0") for string in strings):
-        detail = f"{name} has a string that ends in a zero byte, which would be lost as padding"
-        raise Problem(Code.INVALID_VALUE, detail, name)
+        raise ends_in_a_zero_byte(name)
     width = max(map(len, strings), default=1) or 1
     check_unpacked(width, _WIDEST_DTYPE)
     check_unpacked(width * len(strings), max_unpacked)
