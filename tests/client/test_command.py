@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 from tests.support import ROOT
@@ -64,6 +65,8 @@ def test_one_file(gradwire, client):
     [
         ("run softmax x.npy axis=5 -o y.npy", 1, "axis is 5"),
         ("run softmax x.npy -o y.parquet", 1, "must end in one of"),
+        ("run softmax x.npy -o results", 1, "in / for a folder"),
+        ("run softmax . -o results", 1, "name its files"),
         ("run softmax gone.npy", 1, "gone.npy: No such file"),
         ("run softmax x.npy -o link.npy", 1, "never overwritten"),
         ("run softmax x.npy link.npy format=npy -o .", 1, "never overwritten"),
@@ -96,9 +99,13 @@ def test_many_files_are_done_again_only_when_something_changed(gradwire, client,
     np.save("a.npy", -X)
     (tmp_path / "b.npy").write_text("spoiled")
     os.remove("out/sub/a.npz")
-    assert "2 done, 1 up to date, 2 failed" in gradwire(line, 1)
+    printed = gradwire(line, 1)
+    assert "2 done, 1 up to date, 2 failed" in printed
     assert_allclose(np.load("out/a.npz")["out"], 1 - X)
-    assert not os.path.exists("out/b.npy.npz")
+    assert "out/b.npy.npz is left as it was" in printed
+    assert_allclose(np.load("out/b.npy.npz")["out"], X + 1)
+    np.save("b.npy", X)
+    assert "0 done, 4 up to date, 1 failed" in gradwire(line, 1)
 
     gradwire("run add a.npy use=b:shift alpha=2 -o out")
     assert_allclose(np.load("out/a.npz")["out"], 2 - X)
@@ -123,6 +130,14 @@ def test_a_run_goes_on_after_ctrl_c_with_the_jobs_that_it_had_made(gradwire, cli
 
     client.trace(lambda x: 2 * x, "flip")
     assert "1 done" in gradwire("run flip 0.npy format=npy -o out")
+
+
+def test_many_scipy_files_give_scipy_files(gradwire):
+    for size in (1, 2):
+        scipy.sparse.save_npz(f"{size}.npz", scipy.sparse.csr_array(np.ones((size, size))))
+    line = "run sparse_softmax 1.npz 2.npz format=scipy -o out"
+    assert "2 done" in gradwire(line) and "2 up to date" in gradwire(line)
+    assert_allclose(scipy.sparse.load_npz("out/2.npz").toarray(), np.full((2, 2), 0.5))
 
 
 def test_listings(gradwire, client):

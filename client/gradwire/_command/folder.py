@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -55,7 +56,7 @@ class FolderRun:
         self._folder.mkdir(parents=True, exist_ok=True)
         with tqdm(total=len(files), unit="file", disable=None) as self._bar:
             for file, output in outputs.items():
-                with self._failing_alone(file):
+                with self._failing_alone(file, output):
                     self._begin(file, output)
                 self._finish_all_but(_JOBS_AHEAD - 1)
             self._finish_all_but(0)
@@ -85,13 +86,15 @@ class FolderRun:
                 raise
 
     @contextmanager
-    def _failing_alone(self, file: Path) -> Iterator[None]:
+    def _failing_alone(self, file: Path, output: Path) -> Iterator[None]:
         try:
             yield
         except _FATAL:
             raise
         except (Error, OSError, ValueError) as error:
             reason = one_line(error).removeprefix(f"{file}: ")
+            if os.path.isfile(output):
+                reason += f" ({output} is left as it was, and is not from this run)"
             self._bar.write(f"gradwire: {file}: {reason}", sys.stderr)
             self._count("failed")
 
@@ -108,13 +111,14 @@ class FolderRun:
         # With the output's name, equal files get a job each, and can each delete theirs.
         parts = [self._call, content, str(output.relative_to(self._folder))]
         work = _Work(file, output, _digest(parts), before)
-        earlier = self._journal.key_of(output)
-        if earlier == work.key:
+        if self._journal.key_of(output) == work.key:
             self._count("up to date")
             return
-        if earlier is not None:
-            # Should this run fail or stop, it must not leave the old result looking like its own.
-            output.unlink()
+        if self._query.get("format") == "scipy":
+            # A job's results cannot have this format, so it takes a plain call.
+            self._save(work, self._request(work))
+            self._count("done")
+            return
         try:
             job = self._submit(work)
         except LimitExceeded as error:
@@ -125,8 +129,12 @@ class FolderRun:
             job = self._submit(work)
         self._pending.append((work, job))
 
+    def _request(self, work: _Work) -> Request:
+        body = body_of(work.file)
+        return Request("POST", self._callee.path, self._query, body, _accept(work), True)
+
     def _submit(self, work: _Work) -> Job:
-        request = Request("POST", self._callee.path, self._query, body_of(work.file), _accept(work))
+        request = self._request(work)
         key = _digest([work.key, str(self._folder.resolve())])
         job = Job(self._transport, submit_job(self._transport, request, key))
         if job.status().state == "cancelled":
@@ -141,7 +149,7 @@ class FolderRun:
     def _finish_all_but(self, count: int) -> None:
         while len(self._pending) > count:
             work, job = self._pending.popleft()
-            with self._failing_alone(work.file):
+            with self._failing_alone(work.file, work.output):
                 self._finish(work, job)
 
     def _finish(self, work: _Work, job: Job) -> None:
@@ -150,14 +158,17 @@ class FolderRun:
             # So that the next run tries it afresh.
             job.delete()
             raise next(iter(status.errors.values()), Error("its job was cancelled", "cancelled"))
-        work.output.parent.mkdir(parents=True, exist_ok=True)
         query = {name: value for name, value in self._query.items() if name == "format"}
         request = Request("GET", f"{job_path(job.id)}/result", query, None, _accept(work), True)
-        self._transport.send(request, lambda response: save(response, work.output))
-        self._journal.record(work.output, work.key)
+        self._save(work, request)
         with suppress(NotFound):
             job.delete()
         self._count("done")
+
+    def _save(self, work: _Work, request: Request) -> None:
+        work.output.parent.mkdir(parents=True, exist_ok=True)
+        self._transport.send(request, lambda response: save(response, work.output))
+        self._journal.record(work.output, work.key)
 
 
 def _digest(parts: list[Any]) -> str:

@@ -19,6 +19,8 @@ def run(client: Client, name: str, words: list[str], out: str | None) -> bool:
     files, query = _files_and_query(words)
     if not files and "use" not in query:
         raise ValueError("name a file to send, or resident inputs with use=x:name")
+    if len(files) == 1 and files[0].is_dir():
+        raise ValueError(f"{files[0]} is a folder; name its files, as in {files[0] / '*.npz'}")
     if len(files) > 1 and out is None:
         raise ValueError("many files need a folder for their results: add -o OUT")
     callee, described = look_up(client._transport, name)
@@ -52,7 +54,7 @@ def _run_one(callee: Callee, files: list[Path], query: dict[str, str], out: Path
     extension = ".json" if out is None else out.suffix.lower()
     if extension not in MEDIA_TYPES and "format" not in query:
         known = ", ".join(MEDIA_TYPES)
-        raise ValueError(f"{out} must end in one of {known}; or else give format=")
+        raise ValueError(f"{out} must end in one of {known}, or in / for a folder; or give format=")
     if out is not None:
         refuse_to_overwrite(files, [out])
         out.parent.mkdir(parents=True, exist_ok=True)
