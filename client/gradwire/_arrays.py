@@ -29,6 +29,9 @@ def as_array(name: str, value: Any) -> Array:
         if value.dtype == torch.bfloat16:
             return as_array(name, value.detach().view(torch.int16)).view(BFLOAT16)
         value = value.numpy(force=True)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        detail = f"{name} has masked values, and the mask cannot be sent: use {name}.filled(value)"
+        raise InvalidRequest(detail, "invalid_value", None, name)
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -10,7 +10,7 @@ import numpy as np
 from gradwire._arrays import as_array, dtype_named
 from gradwire._errors import NotFound
 from gradwire._lists import with_dtypes
-from gradwire._query import query_of
+from gradwire._query import query_of, with_paired_axes
 from gradwire._tensors import Tensor, name_for
 from gradwire._transport import Request, Transport, read_json, segment
 from gradwire._wire import encoded, fetch_tensors, outlined
@@ -104,6 +104,8 @@ class Callee(NamedTuple):
             if isinstance(value, Tensor)
         }
         arrays = {name: as_array(name, value) for name, value in tensors.items() if name not in use}
+        if self.kind == "ops":
+            params = with_paired_axes(self.name, params)
         keep, dry = self._kept(params), params.get("dry_run")
         query = query_of(**{**params, "use": use or None, "keep": keep or None})
         body = None if not arrays else outlined(arrays) if dry else encoded(arrays)

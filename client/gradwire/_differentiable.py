@@ -100,3 +100,10 @@ class Differentiable:
                 detail = f"the value that {value.name} had in the forward pass is no longer kept"
                 raise NotFound(f"{detail}; run that pass again", "tensor_lost", 410, name)
         return from_inputs(tensors)
+
+
+def no_gradient_for(parameter: str) -> TypeError:
+    return TypeError(
+        f"{parameter} is a parameter, and only inputs get gradients: pass it as an input (in a "
+        "traced function, before the *), or detach it"
+    )

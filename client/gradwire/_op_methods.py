@@ -271,8 +271,6 @@ class Ops(ABC, Generic[Out]):
         **options: Unpack[Options],
     ) -> Out:
         """Contract axes of `a` with axes of `b`. `axes` is as in NumPy."""
-        if isinstance(axes, Sequence) and axes_a is None and axes_b is None:
-            (axes_a, axes_b), axes = axes, None
         return self._apply(
             "tensordot", {"a": a, "b": b}, axes_a=axes_a, axes_b=axes_b, axes=axes, **options
         )

@@ -35,3 +35,13 @@ def _text(value: Any) -> str:
 def query_of(**params: Any) -> dict[str, str]:
     """None stands for a parameter that is not given."""
     return {name: _text(plain(value)) for name, value in params.items() if value is not None}
+
+
+def with_paired_axes(op: str, params: Mapping[str, Any]) -> Mapping[str, Any]:
+    """NumPy's `tensordot(a, b, (axes_a, axes_b))`, in the server's parameters."""
+    axes = params.get("axes")
+    if op not in ("tensordot", "tensormmul") or not isinstance(axes, list | tuple):
+        return params
+    if len(axes) != 2 or params.get("axes_a") is not None or params.get("axes_b") is not None:
+        raise TypeError("axes is a number or the pair (axes_a, axes_b), and stands for both")
+    return {**params, "axes": None, "axes_a": axes[0], "axes_b": axes[1]}

@@ -17,12 +17,24 @@ class Recording:
         self.steps: list[dict[str, Any]] = []
         # Arrays and handles that the function closed over. They are inputs that each call adds.
         self.captured: dict[str, Any] = {}
+        # Steps that are computed from numbers and variables alone.
+        self.numbers: set[str] = set()
+        # For each `@`, the source of its right operand.
+        self.right_operands: list[str] = []
         self._counts = Counter[str]()
 
     def add_step(self, op: str, inputs: dict[str, Any], params: dict[str, Any]) -> str:
         name = self._new_name(op)
         self.steps.append({"name": name, "op": op, "inputs": inputs, "params": params})
+        if op != "cast" and "dtype" not in params and not any(map(self.is_tensor, inputs.values())):
+            self.numbers.add(name)
         return name
+
+    def is_tensor(self, source: str | float) -> bool:
+        """Whether it has a dtype of its own, which a number or a variable has not."""
+        if not isinstance(source, str) or source.startswith("$"):
+            return False
+        return source not in self.numbers and source not in ("NaN", "Infinity", "-Infinity")
 
     def constant(self, field: str, value: Any) -> str | float:
         """As a step's input: a number, or the name of a captured tensor."""

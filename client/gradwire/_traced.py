@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from gradwire._errors import TraceError
 from gradwire._op_methods import OP_NAMES, Axes, Input, Ops, Options, results_of
-from gradwire._query import plain
+from gradwire._query import plain, with_paired_axes
 from gradwire._recording import ACTIVE, Recording
 
 
@@ -48,10 +48,10 @@ class Traced:
         return TRACED_OPS.divide(other, self)
 
     def __matmul__(self, other: Input) -> "Traced":
-        return TRACED_OPS.tensordot(self, other, 1)
+        return _product(self, other)
 
     def __rmatmul__(self, other: Input) -> "Traced":
-        return TRACED_OPS.tensordot(other, self, 1)
+        return _product(other, self)
 
     def __neg__(self) -> "Traced":
         return self * -1
@@ -173,10 +173,33 @@ def record(op: str, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> dic
         if params.get(option) is not None:
             raise TraceError(f"{option} is for the call of the whole program, and not for a step")
     sources = {n: source_of(recording, n, v) for n, v in inputs.items() if v is not None}
+    params = with_paired_axes(op, params)
     given = {n: _parameter(recording, n, v) for n, v in params.items() if v is not None}
+    if sources.get("a") in recording.numbers and recording.is_tensor(sources.get("b", 0)):
+        sources = _led_by_b(recording, op, sources, given)
     step = recording.add_step(op, sources, given)
     first, *others = results_of(op, given)
     return {first: Traced(recording, step)} | {n: Traced(recording, f"{step}.{n}") for n in others}
+
+
+def _led_by_b(
+    recording: Recording, op: str, sources: dict[str, str | float], params: Mapping[str, Any]
+) -> dict[str, str | float]:
+    """Of two 0-d tensors the first gives the dtype, and a computed number would give float64."""
+    number, tensor = sources["a"], sources["b"]
+    if op == "multiply" or (op == "add" and params.get("alpha", 1) == 1):
+        return {"a": tensor, "b": number}
+    if op not in ("add", "divide", "where"):
+        return sources
+    # The number, in the tensor's dtype.
+    converted = recording.add_step("where", {"condition": 0, "a": tensor, "b": number}, {})
+    return sources | {"a": converted}
+
+
+def _product(a: Input, b: Input) -> Traced:
+    product = TRACED_OPS.tensordot(a, b, 1)
+    product._recording.right_operands.append(str(source_of(product._recording, "b", b)))
+    return product
 
 
 class _TracedOps(Ops[Traced]):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradwire._client import Client
-from gradwire._differentiable import TOKEN_BYTES, Differentiable
+from gradwire._differentiable import TOKEN_BYTES, Differentiable, no_gradient_for
 from gradwire._errors import TraceError
 from gradwire._leftovers import LEFTOVERS
 from gradwire._nesting import nested
@@ -44,6 +44,10 @@ def function(client: Client, name: str | Program, /, **params: Any) -> Callable[
 
 def _is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def _needs_gradient(marked: Any) -> bool:
+    return bool(marked.perturbed and jnp.issubdtype(jnp.result_type(marked.value), jnp.floating))
 
 
 def _is_staged(*operands: Any) -> bool:
@@ -83,14 +87,13 @@ class _Call:
         return _later(lambda *values: _fitted(now(*values), shapes), shapes, inputs, variables)
 
     def forward(self, marked_inputs: Arrays, marked_variables: Arrays) -> tuple[Any, Any]:
+        for name, each in marked_variables.items():
+            if _needs_gradient(each):
+                raise no_gradient_for(name)
         inputs = {name: each.value for name, each in marked_inputs.items()}
         variables = {name: each.value for name, each in marked_variables.items()}
         # As the keys of a dict, names can be part of the residuals.
-        wanted = {
-            name: None
-            for name, each in marked_inputs.items()
-            if each.perturbed and jnp.issubdtype(each.value.dtype, jnp.floating)
-        }
+        wanted = {name: None for name, each in marked_inputs.items() if _needs_gradient(each)}
         if _is_staged(inputs, variables):
             shapes = self._shapes(inputs, variables)
 

@@ -10,7 +10,7 @@ import torch
 
 from gradwire._arrays import BFLOAT16, Array
 from gradwire._client import Client
-from gradwire._differentiable import Differentiable
+from gradwire._differentiable import Differentiable, no_gradient_for
 from gradwire._leftovers import LEFTOVERS
 from gradwire._nesting import nested
 from gradwire._programs import Program
@@ -94,6 +94,9 @@ class _Call:
 def _results(
     remote: Differentiable, tensors: dict[str, Any], params: dict[str, Any]
 ) -> dict[str, Any]:
+    for name, value in params.items():
+        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise no_gradient_for(name)
     local = {name: value for name, value in tensors.items() if isinstance(value, torch.Tensor)}
     devices = [each.device for each in local.values() if each.device.type != "cpu"]
     device = devices[0] if devices else torch.device("cpu")

@@ -73,3 +73,12 @@ def test_a_size_that_the_data_decides(client):
     with pytest.raises(gradwire.TraceError, match=r"data decides.*num_segments"):
         jax.jit(f)(x, IDS)
     assert jax.jit(lambda x, ids: f(x, ids, num_segments=5))(x, IDS).shape == (5, 3)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_parameter_is_not_silently_given_the_gradient_0(client, wrap):
+    add = gradwire.jax.function(client, "add")
+    total = wrap(lambda x, alpha: add(x, x, alpha=alpha).sum())
+    assert_allclose(jax.grad(total)(X, 2.0), 3)
+    with pytest.raises(TypeError, match="alpha is a parameter"):
+        jax.grad(total, 1)(X, 2.0)

@@ -149,3 +149,20 @@ def test_threads_share_a_client(client):
     with ThreadPoolExecutor(6) as threads:
         outs = threads.map(lambda n: client.multiply(X, n), range(60))
     assert all(np.array_equal(out, X * n) for n, out in enumerate(outs))
+
+
+def test_a_mask_is_not_dropped(client):
+    with pytest.raises(gradwire.InvalidRequest, match="filled"):
+        client.sum(np.ma.masked_array([1.0, 2], [False, True]))
+    assert client.sum(np.ma.masked_array([1.0, 2])) == 3
+
+
+def test_tensordot_takes_numpys_pair_of_axes_everywhere(client):
+    axes, tensors = ([0, 2], [0, 2]), {"a": X, "b": X}
+    traced = client.trace(lambda a, b: client.call("tensordot", {"a": a, "b": b}, axes=axes))
+    for results in (
+        client.call("tensordot", tensors, axes=axes),
+        client.batch("tensormmul", [tensors], axes=axes)[0],
+        traced(X, X),
+    ):
+        assert_allclose(results["out"], np.tensordot(X, X, axes))

@@ -97,3 +97,11 @@ def test_backward_sees_the_value_that_a_resident_had(client):
     client.close()
     with pytest.raises(gradwire.NotFound, match="forward pass"):
         loss.backward()
+
+
+def test_a_parameter_is_not_silently_left_without_its_gradient(client):
+    f, alpha = gradwire.torch.function(client, "add"), torch.tensor(2.0, requires_grad=True)
+    with pytest.raises(TypeError, match="alpha is a parameter"):
+        f(leaf(2), leaf(2), alpha=alpha)
+    with torch.no_grad():
+        assert_close(f(leaf(2), leaf(2), alpha=alpha), 3 * leaf(2))

@@ -135,3 +135,47 @@ def test_traced_values_do_not_outlive_their_trace(client):
         client.trace(lambda x: x + leaked[0])
     with pytest.raises(gradwire.TraceError, match=r"client\.exp"):
         ops.exp(X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, *, b: (1 - b) * x.sum() + b * x.mean(),
+        lambda x, *, b: 2 * b + x.sum(),
+        lambda x, *, b: b**2 - x.sum(),
+        lambda x, *, b: (1 - b) / x.sum(),
+        lambda x, *, b: (1 - b) / x,
+    ],
+)
+def test_a_computed_number_does_not_widen_a_tensor(client, function):
+    out, grad = client.trace(function).value_and_grad(X, b=0.25, wrt="x")
+    assert_allclose(out, function(X, b=0.25), rtol=1e-5, strict=True)
+    wide, step = X.astype(float), 1e-6
+    slope = (function(wide + step, b=0.25) - function(wide, b=0.25)).sum() / step
+    assert_allclose(grad.sum(), slope, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k: q @ k,
+        lambda q, k: W @ (2 * k).T,
+        lambda q, k: q @ (k @ W).transpose(0, 2, 1),
+        lambda q, k: q @ k.sum(0)[[[0, 1, 2]] * 3],
+    ],
+)
+def test_a_batched_product_is_refused_and_not_answered_unlike_numpy(client, function):
+    program, cube = client.trace(function), np.stack([X, W, X])
+    with pytest.raises(gradwire.TraceError, match="no batched product"):
+        program(cube, cube)
+    for many in (client.batch, client.submit):
+        with pytest.raises(gradwire.TraceError, match="no batched product"):
+            many(program, [{"k": cube}], {"q": cube})
+
+
+def test_a_batch_times_a_matrix(client):
+    def function(q, k):
+        return q @ k[0] @ k.mean(1) @ k.reshape(3, -1)
+
+    cube = np.stack([X, W, X])
+    assert_allclose(client.trace(function)(cube, cube), function(cube, cube), rtol=1e-5)
