@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: serve test fuzz soak lint openapi bench example check-cuda test-gpu bench-gpu cupy
+.PHONY: cluster-setup cluster test-cluster bench-cluster
 
 serve: cupy
 	@exec $(BIN)/gradwire-server
@@ -47,6 +48,20 @@ test-gpu: cupy .venv/dev.stamp
 bench-gpu: cupy .venv/dev.stamp
 	$(BIN)/python -m bench.gpu $(ARGS)
 
+cluster-setup: .venv/ray.stamp
+
+# Two Ray nodes on loopback, and a server on them.
+cluster: .venv/ray.stamp
+	@exec $(BIN)/python -m tests.cluster $(ARGS)
+
+# The API's tests on a cluster, and those of its own. OFFLINE= runs them with no network namespace.
+OFFLINE ?= tests/cluster/offline
+test-cluster: .venv/ray.stamp
+	$(OFFLINE) $(BIN)/pytest --ray -rsfE $(or $(ARGS),tests/api tests/client tests/cluster)
+
+bench-cluster: .venv/ray.stamp
+	$(OFFLINE) $(BIN)/python -m bench.cluster
+
 # Names the extra with the CuPy for this machine's GPU, or nothing.
 GPU_EXTRA := $(BIN)/python -m app.kernels.cuda.driver
 
@@ -67,4 +82,8 @@ $(BIN)/pip:
 .venv/dev.stamp: .venv/server.stamp client/pyproject.toml
 	extra=$$($(GPU_EXTRA)) && $(BIN)/pip install --quiet --editable ".[dev,$${extra:-nvrtc}]" \
 	  --editable client
+	@touch $@
+
+.venv/ray.stamp: .venv/dev.stamp
+	$(BIN)/pip install --quiet --editable ".[ray]"
 	@touch $@

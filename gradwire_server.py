@@ -1,4 +1,4 @@
-"""Starts the server, or one of its workers.
+"""Starts the server, one of its workers, or its relay to a cluster.
 
 Our package is named `app`, as many users' own are. So it is loaded from beside this file, and not
 from wherever the working folder or PYTHONPATH would find one.
@@ -24,6 +24,10 @@ def main() -> None:
         from app.pool import worker
 
         worker.main(sys.argv[2:])
+    elif sys.argv[1:2] == ["relay"]:
+        from app.pool.cluster import relay
+
+        relay.main(sys.argv[2:])
     else:
         from app import cli
 

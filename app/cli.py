@@ -38,6 +38,13 @@ def _one_of(*words: str) -> Callable[[str], str]:
     return parse
 
 
+def _address(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 1 << 16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
+    return text
+
+
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
@@ -52,6 +59,7 @@ _FLAGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "log_requests": (_one_of("on", "off"), "on|off", "a line in the log for each request"),
     "workers": (_integer(1, 1024), "N", "CPU worker processes, each with one call at a time"),
     "threads": (_integer(1, 1024), "N", "threads that the running calls share"),
+    "ray": (_address, "HOST:PORT", "compute on this Ray cluster, with --workers on each node"),
     "max_body_bytes": (_integer(1), "N", "the largest request body, packed or unpacked"),
     "max_call_bytes": (_integer(1), "N", "results and working memory of one call"),
     "max_work_bytes": (_integer(1), "N", "the same, of all calls that run together"),
@@ -90,6 +98,14 @@ def _add_flag(parser: argparse.ArgumentParser, name: str, default: object) -> No
     )
 
 
+def _add_node_command(node: argparse.ArgumentParser) -> None:
+    role = node.add_mutually_exclusive_group(required=True)
+    role.add_argument("--head", type=_address, metavar="IP:PORT", help="start a cluster here")
+    role.add_argument("--join", type=_address, metavar="HOST:PORT", help="join that head's cluster")
+    node.add_argument("--ip", help="with --join: where other nodes reach this one")
+    node.add_argument("--cpus", type=_integer(0), metavar="N", help="cores to use (default: all)")
+
+
 def _parser() -> argparse.ArgumentParser:
     defaults = Settings()
     parser = argparse.ArgumentParser(
@@ -104,6 +120,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_flag(parser, name, next(getattr(h, name) for h in holders if hasattr(h, name)))
     commands = parser.add_subparsers(dest="command", title="commands, in place of serving")
     commands.add_parser("openapi", help="print the OpenAPI document")
+    _add_node_command(commands.add_parser("node", help="run a node of a Ray cluster"))
     keys = commands.add_parser("keys", help="make, list and revoke keys, also while a server runs")
     _add_flag(keys, "state_dir", defaults.state_dir)
     actions = keys.add_subparsers(dest="action", required=True)
@@ -156,6 +173,12 @@ def _run(arguments: argparse.Namespace) -> None:
         return
 
     # Imported late, so that `keys` and `--help` answer at once.
+    if arguments.command == "node":
+        from app.pool.cluster.launcher import become_a_node
+
+        head = arguments.head or arguments.join
+        become_a_node(head, bool(arguments.head), arguments.ip, arguments.cpus)
+
     from app.api.routes import create_app
     from app.api.server import serve
 

@@ -71,6 +71,8 @@ class Settings:
         default_factory=lambda: min(max(machine_cores(), 2), _MOST_DEFAULT_WORKERS)
     )
     threads: int = field(default_factory=machine_cores)
+    # The address of a Ray cluster's head, whose nodes then do the work.
+    ray: str | None = None
     drain_timeout: int = 30
     tls_cert: Path | None = None
     tls_key: Path | None = None

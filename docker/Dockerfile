@@ -3,11 +3,13 @@ FROM python:3.11-slim
 COPY pyproject.toml README.md gradwire_server.py /tmp/source/
 COPY app /tmp/source/app
 # cuda12 or cuda13 makes the GPU image. CUDA's libraries come as wheels, and the driver from the host.
+# ray makes that of a cluster, and ray,cuda12 one for both.
 ARG EXTRA=
 RUN pip install --no-cache-dir "/tmp/source${EXTRA:+[$EXTRA]}" && rm -r /tmp/source
 
 COPY docker/entrypoint.sh /usr/local/bin/gradwire-entrypoint
-RUN chmod 755 /usr/local/bin/gradwire-entrypoint \
+COPY docker/head.sh /usr/local/bin/gradwire-head
+RUN chmod 755 /usr/local/bin/gradwire-entrypoint /usr/local/bin/gradwire-head \
     && useradd --uid 10001 --no-create-home --home-dir /var/lib/gradwire gradwire \
     && install -d -o gradwire -g gradwire -m 700 /var/lib/gradwire
 

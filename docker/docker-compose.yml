@@ -44,5 +44,46 @@ services:
               count: all
               capabilities: [gpu]
 
+  # In place of the first: RAY_AUTH_TOKEN=... docker compose up gradwire-head gradwire-node
+  # Only the server's port is published. Ray's are open to this network alone, and need the token.
+  gradwire-head: &ray
+    <<: *server
+    profiles: [cluster]
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args:
+        EXTRA: ray
+    image: gradwire-server-ray
+    hostname: gradwire-head
+    entrypoint: [gradwire-head]
+    init: true
+    networks: [cluster]
+    environment:
+      - RAY_AUTH_MODE=token
+      - RAY_AUTH_TOKEN
+      - GRADWIRE_WORKERS
+      - GRADWIRE_HEAD_CPUS
+      - GRADWIRE_MAX_BODY_BYTES
+    # Ray's object store.
+    shm_size: ${GRADWIRE_SHM:-4gb}
+
+  gradwire-node:
+    <<: *ray
+    hostname: ""
+    entrypoint: [gradwire-server, node, --join, "gradwire-head:6379"]
+    depends_on: [gradwire-head]
+    deploy:
+      replicas: ${GRADWIRE_NODES:-2}
+    ports: []
+    # Its own, for compiled kernels.
+    volumes:
+      - /var/lib/gradwire
+    healthcheck:
+      disable: true
+
+networks:
+  cluster:
+
 volumes:
   state:

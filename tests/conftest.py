@@ -8,6 +8,24 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/cuda on a GPU, not emulated")
     parser.addoption("--all-ops", action="store_true", help="the whole op suite, when emulated too")
+    parser.addoption("--ray", action="store_true", help="servers compute on a two-node Ray cluster")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "cluster" and not config.getoption("--ray")) or None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cluster(request):
+    """With --ray, every server that names no cluster of its own uses this one."""
+    if not request.config.getoption("--ray"):
+        yield None
+        return
+    from tests.cluster.nodes import Cluster
+    from tests.support.server import Server
+
+    with Cluster() as Server.cluster:
+        yield Server.cluster
 
 
 @pytest.fixture
@@ -17,12 +35,13 @@ def clients():
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def server(tmp_path_factory, cluster):
     """One server for the tests that leave it as they found it."""
     # Imported late: the kernel tests also run where there is no HTTP client.
     from tests.support.server import Server
 
-    with Server(tmp_path_factory.mktemp("server"), "--workers", 2) as running:
+    # Two workers either way, as a cluster has this many on each node.
+    with Server(tmp_path_factory.mktemp("server"), "--workers", 1 if cluster else 2) as running:
         yield running
         assert running.metric("worker_restarts") == 0
         assert "Traceback" not in running.log

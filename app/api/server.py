@@ -18,6 +18,7 @@ from app.api.protocol import Protocol
 from app.api.routes import serving
 from app.errors import SetupError
 from app.kernels.cuda.driver import find_gpus
+from app.service.cluster import ClusterDevices
 from app.service.devices import Devices, local_devices
 from app.service.service import Service
 from app.settings import Settings
@@ -89,6 +90,8 @@ async def _drain_when_told(server: _Server, service: Service, patience: float) -
 
 
 def _devices(settings: Settings) -> Devices:
+    if settings.ray is not None:
+        return ClusterDevices(settings.ray, settings)
     gpus = find_gpus()
     level = logging.WARNING if gpus.extra and gpus.obstacle else logging.INFO
     _log.log(level, "GPUs in use: %d%s", gpus.usable, f"; {gpus.obstacle}" if gpus.obstacle else "")

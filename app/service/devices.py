@@ -23,6 +23,8 @@ _SECONDS_FOR_A_STEP_ON_A_GPU = 3e-4
 
 
 class Devices:
+    on_this_machine = True
+
     def __init__(self, pools: Mapping[str, Pool[Any, Any]], obstacle: str | None) -> None:
         """`obstacle` says why there is no GPU."""
         self.pools = pools
@@ -47,7 +49,7 @@ class Devices:
         return self.pools["cpu" if device in DEVICES else device]
 
     def keeps_in_shared_memory(self, device: str) -> bool:
-        return device in DEVICES
+        return self.on_this_machine and device in DEVICES
 
     def check_room(self, owner: str, wish: str, residents: Mapping[str, Resident]) -> None:
         """Before the body is read. Where `auto` has a choice, only the body can tell."""

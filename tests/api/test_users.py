@@ -44,8 +44,10 @@ def usage(team, name):
 def limited(team, name, **limits):
     path = f"/v1/users/{name}/limits"
     assert limits.items() <= team.boss.client.put(path, json=limits).json().items()
-    yield
-    assert team.boss.client.put(path, json=dict.fromkeys(limits)).is_success
+    try:
+        yield
+    finally:
+        assert team.boss.client.put(path, json=dict.fromkeys(limits)).is_success
 
 
 @contextmanager

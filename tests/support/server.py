@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import psutil
+import pytest
 
 from app.store import database
 from app.store.keys import Keys
@@ -38,10 +39,15 @@ def wait_for(condition, seconds=30):
 
 
 class Server:
+    # The Ray cluster that servers use, unless their flags name one.
+    cluster = None
+
     def __init__(self, folder, *flags, command=COMMAND, env=None, cwd=None, ready=True):
         self.state_dir = Path(folder, "state")
         self._log = Path(folder, "server.log")
         environment = clean_environment(GRADWIRE_PORT="0", GRADWIRE_STATE_DIR=str(self.state_dir))
+        if self.cluster and "--ray" not in flags:
+            environment |= self.cluster.env | {"GRADWIRE_RAY": self.cluster.address}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *map(str, flags)],
@@ -78,6 +84,8 @@ class Server:
 
     @property
     def workers(self):
+        if self.cluster:
+            pytest.skip("it handles local worker processes; tests/cluster does so with actors")
         return psutil.Process(self.process.pid).children()
 
     def metric(self, name):
@@ -131,7 +139,7 @@ class Server:
         return described
 
     def crash(self):
-        workers = self.workers
+        workers = psutil.Process(self.process.pid).children()
         self.process.kill()
         self.process.wait()
         # One that a test has suspended would never notice.

@@ -70,7 +70,7 @@ def status_of(request: Request) -> Status:
         devices=[
             DeviceStatus(
                 name=name,
-                model=model_of(name),
+                model=model_of(name) if service.devices.on_this_machine else None,
                 workers=pool.size,
                 live=pool.live,
                 busy=pool.busy,

@@ -1,0 +1,171 @@
+"""A worker on a node, from the inside. It does one task at a time."""
+
+import logging
+import pickle
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import ray
+
+import app
+from app.errors import SetupError
+from app.kernels import Resources
+from app.kernels.interface import Signal
+from app.memory import ALIGNMENT, Memory
+from app.pool import worker
+from app.pool.cluster.messages import Answer, Errand
+from app.pool.cluster.packing import Stored, lost
+from app.pool.holdings import Holdings
+from app.pool.messages import SIGNALS, Compute, ComputeItems, Export, Failure, Work
+from app.pool.performing import Performance, Space
+from app.pool.shared import SharedBuffer, anonymous_file
+from app.settings import Limits
+from app.tensors import Array
+
+
+class Actor:
+    def __init__(self, device: str, limits: Limits, version: str) -> None:
+        if version != app.__version__:
+            raise SetupError(f"the server is gradwire {version}, but this node {app.__version__}")
+        worker.prepare(device)
+        self._device, self._limits = device, limits
+        self._holdings = Holdings(limits.max_call_bytes // worker.MEMO_SHARE)
+        self._signals = np.zeros(SIGNALS, np.int64)
+        # For the reply, and then for each kept tensor. Ray copies out of them.
+        self._buffers: list[SharedBuffer] = []
+        self._faults = _Faults(logging.ERROR)
+        logging.getLogger("app").addHandler(self._faults)
+        self._switching = threading.Lock()
+        self._current = self._cancelled = -1
+
+    def perform(self, pickled: bytes, pieces: Sequence[Array | Stored]) -> object:
+        """Gives the answer with the reply's bytes, and then those of each tensor kept on a CPU."""
+        errand: Errand = pickle.loads(pickled)
+        with self._switching:
+            self._current = errand.number
+            self._signals[Signal.CANCEL] = self._cancelled == errand.number
+        work = self._in_own_terms(errand.work)
+        count = len(work.keeps) if isinstance(work, Compute) and self._device == "cpu" else 0
+        while len(self._buffers) <= count:
+            self._buffers.append(SharedBuffer(anonymous_file()))
+        reply = _Tail(self._buffers[0], errand.reply_start)
+        keeps = {place: _Tail(self._buffers[place], 0) for place in range(1, count + 1)}
+        inputs = _Pieces(errand, pieces)
+        outcome = worker.outcome_of(
+            lambda: self._compute(work, errand.threads, inputs, reply, keeps), errand.caller
+        )
+        failed = isinstance(outcome, Failure)
+        data, *kept = (
+            space.written()[: 0 if failed else None] for space in (reply, *keeps.values())
+        )
+        answer = (pickle.dumps(Answer(outcome, self._faults.take())), data)
+        return (answer, *kept) if kept else answer
+
+    def _in_own_terms(self, work: Work) -> Work:
+        if self._device != "cpu" and isinstance(work, Compute | ComputeItems):
+            return work._replace(order=work.order._replace(device=self._device))
+        if isinstance(work, Compute):
+            placed = enumerate(work.keeps.items(), 1)
+            return work._replace(keeps={n: keep._replace(lease=at) for at, (n, keep) in placed})
+        return work
+
+    def _compute(
+        self, work: Work, threads: int, inputs: "_Pieces", reply: Space, keeps: Mapping[int, Space]
+    ) -> object:
+        if isinstance(work, Export) and work.tensor.lease is not None:
+            reply.take(work.tensor.spec.nbytes)[1][:] = inputs[work.tensor.lease]
+            return None
+        memory = Memory(self._limits.max_call_bytes)
+        resources = Resources(memory, threads, self._signals, self._holdings.memos)
+        return Performance(
+            self._device, self._holdings, resources, self._limits, inputs, reply, keeps
+        ).of(work)
+
+    def forget(self, residents: list[int]) -> None:
+        self._holdings.forget(residents)
+
+    def rest(self) -> None:
+        while self._buffers:
+            self._buffers.pop().close()
+        worker.give_back_memory(self._device)
+
+    @ray.method(concurrency_group="control")
+    def cancel(self, errand: int) -> bool:
+        """It may overtake its errand. Tells whether a kernel is being compiled."""
+        with self._switching:
+            self._cancelled = errand
+            if errand == self._current:
+                self._signals[Signal.CANCEL] = True
+        return bool(self._signals[Signal.COMPILING])
+
+    @ray.method(concurrency_group="control")
+    def live(self) -> None:
+        """Never returns, so that its caller hears when an idle actor dies."""
+        threading.Event().wait()
+
+
+class _Tail(Space):
+    """The end of a buffer on the server's machine, whose offsets it gives."""
+
+    def __init__(self, buffer: SharedBuffer, start: int) -> None:
+        super().__init__(buffer, start)
+        self._start, self._origin = start, start - start % ALIGNMENT
+
+    def take(self, nbytes: int) -> tuple[int, memoryview]:
+        start = self.size + -self.size % ALIGNMENT
+        part = self.buffer.view(start + nbytes - self._origin)[start - self._origin :]
+        self.size = start + nbytes
+        return start, part
+
+    def written(self) -> Array:
+        if self.size == self._start:
+            return np.empty(0, np.uint8)
+        view = self.buffer.view(self.size - self._origin)
+        return np.frombuffer(view, np.uint8)[self._start - self._origin :]
+
+
+class _Pieces(Mapping[int, memoryview]):
+    """Each is fetched when it is first read, and so not at all if the GPU has it already."""
+
+    def __init__(self, errand: Errand, pieces: Sequence[Array | Stored]) -> None:
+        self._errand, self._pieces = errand, pieces
+        self._opened: dict[int, memoryview] = {}
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self)))
+
+    def __getitem__(self, place: int) -> memoryview:
+        if place not in self._opened:
+            data = self._fetched(place)
+            # Ray's arrays are read-only, and the small ones lie at any address.
+            if place in self._errand.bodies or data.ctypes.data % ALIGNMENT:
+                block = np.empty(len(data) + ALIGNMENT, np.uint8)
+                copy = block[-block.ctypes.data % ALIGNMENT :][: len(data)]
+                copy[:], data = data, copy
+            self._opened[place] = data.data
+        return self._opened[place]
+
+    def _fetched(self, place: int) -> Array:
+        piece = self._pieces[place]
+        try:
+            data: Array = ray.get(piece) if place in self._errand.names else piece
+        except ray.exceptions.ObjectLostError:
+            raise lost(self._errand.names[place]) from None
+        return data
+
+
+class _Faults(logging.Handler):
+    """Gathers what belongs in the server's log, which is on another machine."""
+
+    _lines: tuple[str, ...] = ()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines += (self.format(record),)
+
+    def take(self) -> list[str]:
+        lines, self._lines = self._lines, ()
+        return list(lines)

@@ -1,0 +1,117 @@
+"""The one way in which gradwire starts a Ray process: set up to contact only its own cluster."""
+
+import importlib.util
+import ipaddress
+import os
+import site
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from app.errors import SetupError
+from app.pool.process import ENTRY_POINT, ONE_THREAD
+from app.settings import machine_cores
+
+_NO_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Or Ray reports that reporting is off.
+    "RAY_USAGE_STATS_REPORT_URL": "",
+}
+# The operator's environment wins over these.
+_DEFAULTS = {
+    "RAY_AUTH_MODE": "token",
+    # A node is given up after 5 checks that fail, a second apart.
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "3000",
+    "RAY_health_check_failure_threshold": "5",
+}
+
+
+def ray_environment(head_host: str) -> dict[str, str]:
+    """For every process that imports Ray. Start it in the folder that `HOME` names."""
+    if importlib.util.find_spec("ray") is None:
+        raise SetupError("a cluster needs Ray: install gradwire-server with its extra, [ray]")
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    environment = _DEFAULTS | dict(os.environ) | ONE_THREAD | _NO_REPORTS
+    _find_token(environment)
+    search_path = [str(ENTRY_POINT.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment |= {
+        "HOME": str(_private_home(Path(cache, "gradwire", "ray-home").absolute())),
+        # These two would follow HOME.
+        "XDG_CACHE_HOME": cache,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONPATH": os.pathsep.join(search_path),
+    }
+    if _is_loopback(head_host):
+        # Or Ray takes the machine's network address in place of loopback.
+        environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    return environment
+
+
+def _find_token(environment: dict[str, str]) -> None:
+    given = environment.get("RAY_AUTH_TOKEN") or environment.get("RAY_AUTH_TOKEN_PATH")
+    if given or environment["RAY_AUTH_MODE"] != "token":
+        return
+    usual = os.path.expanduser("~/.ray/auth_token")
+    if not os.path.exists(usual):
+        raise SetupError("set RAY_AUTH_TOKEN to the cluster's secret, the same on every node")
+    environment["RAY_AUTH_TOKEN_PATH"] = usual
+
+
+def _private_home(folder: Path) -> Path:
+    """With no such file in its home, Ray probes the metadata addresses of three clouds."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    except OSError as error:
+        raise SetupError(f"Ray needs a folder: {error}; set XDG_CACHE_HOME") from None
+    return folder
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _own_address_towards(host: str, port: int, is_head: bool) -> str:
+    """Left to itself, Ray would look up the route to a public address."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(
+            host.strip("[]"), port, 0, socket.SOCK_DGRAM
+        )[0]
+        with socket.socket(family, kind) as probe:
+            if is_head:
+                probe.bind((str(address[0]), 0))
+            else:
+                probe.connect(address)
+            return str(probe.getsockname()[0])
+    except (OSError, UnicodeError) as error:
+        fault = "is no address of this machine" if is_head else "cannot be reached"
+        raise SetupError(f"{host} {fault}: {error}") from None
+
+
+def become_a_node(head: str, is_head: bool, ip: str | None, cpus: int | None) -> NoReturn:
+    """`head` is HOST:PORT, and `ip` is where the other nodes reach this one."""
+    host, _, port = head.rpartition(":")
+    environment = ray_environment(host)
+    ip = ip or _own_address_towards(host, int(port), is_head)
+    cpus = machine_cores() if cpus is None else cpus
+    role = ["--head", f"--port={port}", "--include-dashboard=false"]
+    command = [
+        sys.executable, "-m", "ray.scripts.scripts", "start", "--block",
+        *(role if is_head else [f"--address={head}"]),
+        f"--node-ip-address={ip}",
+        f"--num-cpus={cpus}",
+        "--disable-usage-stats",
+        # The search for TPUs asks a cloud's metadata address.
+        '--resources={"TPU":0}',
+        # Free ports, so that nodes can share a machine.
+        "--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0",
+    ]  # fmt: skip
+    if _is_loopback(host) and not is_head:
+        command = [sys.executable, "-m", "app.pool.cluster.loopback", head, ip, str(cpus)]
+    os.chdir(environment["HOME"])
+    os.execve(sys.executable, command, environment)
