@@ -56,8 +56,8 @@ class _Run:
         if slot not in self.live:
             assert not slot.step
             self.live[slot] = array = self.backend.upload(self._given[slot.name])
-            if array.dtype.kind in "iu" and len(self.plan.instructions) > 1:
-                # So that the steps and their gradients sort an index once.
+            if array.dtype.kind in "iu":
+                # So that checks, steps and gradients go over an index once.
                 self._watched.append((id(self), slot))
                 self.backend.memos.watch(self._watched[-1], array)
         return self.live[slot]

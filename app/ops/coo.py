@@ -1,5 +1,7 @@
 """Sparse tensors in coordinate form: their checks, and moving rows between patterns."""
 
+import numpy as np
+
 from app.errors import Code, Problem
 from app.kernels.interface import Backend, Scatter
 from app.ops.checks import as_int64, first_where, wrong_shape
@@ -36,8 +38,15 @@ def check_sizes(shape: Array, name: str, values: Array) -> None:
 
 def coordinates(backend: Backend, name: str, indices: Array, shape: Array) -> Array:
     """The indices as int64 keys, once each is known to lie inside the shape."""
+    keys = as_int64(backend, indices)
+    check_inside(backend, name, indices, keys, shape)
+    return keys
+
+
+def check_inside(backend: Backend, name: str, indices: Array, keys: Array, shape: Array) -> None:
+    exact = indices if indices.dtype == np.uint64 else keys
     for dimension, size in enumerate(shape.tolist()[: len(indices)] if indices.size else ()):
-        least, greatest = backend.bounds(indices[dimension])
+        least, greatest = backend.bounds(exact[dimension])
         if least < 0 or greatest >= size:
             row = backend.fetch(indices[dimension])
             entry = int(((row < 0) | (row >= size)).argmax())
@@ -47,7 +56,6 @@ def coordinates(backend: Backend, name: str, indices: Array, shape: Array) -> Ar
                 f"but dimension {dimension} has size {size}",
                 name,
             )
-    return as_int64(backend, indices)
 
 
 def without_row(backend: Backend, keys: Array, row: int) -> Array:

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from app.errors import Code, Problem
 from app.kernels.interface import Scatter, reshaped
 from app.ops.checks import as_int64, fill_with_zeros, segment_count, wrong_shape
@@ -75,6 +77,7 @@ def _reduce(step: Step) -> None:
     if params["compact"]:
         ids, count = _compacted(step, ids)
     else:
+        ids = ids if ids.dtype == np.uint64 else as_int64(backend, ids)
         count = segment_count(backend, ids, params["num_segments"])
     out, grad_x = step.result("out", open_size=count), step.result("grad_x")
     grad_out = step.grad_out((count, *x.shape[1:]), x.dtype)

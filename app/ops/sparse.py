@@ -4,7 +4,7 @@ from functools import partial
 
 from app.errors import Code, Problem
 from app.ops import coo
-from app.ops.checks import axis_of, check_grad_out, converted, wrong_shape
+from app.ops.checks import as_int64, axis_of, check_grad_out, converted, wrong_shape
 from app.ops.record import (
     GRAD_OUT,
     Example,
@@ -69,11 +69,13 @@ def _compute(form: Form, step: Step) -> None:
         backend.fetch(step.inputs["shape"]),
     )
     coo.check_sizes(shape, name, values)
-    keys = coo.coordinates(backend, "indices", indices, shape)
+    keys = as_int64(backend, indices)
+    # Any integers are safe to compare, and the same pass finds the bounds for the check.
+    classes = backend.duplicates(keys)
+    coo.check_inside(backend, "indices", indices, keys, shape)
     dtype = form.working_dtype(name, values.dtype, step.params)
     values = converted(backend, values if step.saved is None else step.saved, dtype)
 
-    classes = backend.duplicates(keys)
     if classes is not None and form.saved:
         raise _repeated_entry(*map(backend.fetch, classes))
     count = keys.shape[1] if classes is None else len(classes.first)

@@ -4,9 +4,11 @@ import secrets
 
 import numpy as np
 
-from app.kernels.cpu import grouping, schedule
-from app.kernels.cpu.grouping import row_at
+from app.kernels.cpu import grouping, indices, schedule
+from app.kernels.cpu.grouping import Groups
+from app.kernels.cpu.indices import Survey
 from app.kernels.cpu.lang import FLAG, Indices, Local, Work, claims, kernel
+from app.kernels.cpu.scanning import row_at, scan
 from app.kernels.cpu.schedule import END_GROUP, FIELDS, FIRST_GROUP
 from app.kernels.cpu.team import CHUNK, Team
 from app.kernels.interface import Classes
@@ -23,9 +25,13 @@ def duplicates(team: Team, keys: Array) -> Classes | None:
     if rank == 0:
         team.memory.require(8 * count)
         return Classes(np.zeros(1, np.int64), np.zeros(count, np.int64))
-    starts = team.empty((count + 1,), np.dtype(bool))
-    if not grouping.mark_starts(team, keys, None, starts) and starts.all():
-        return None
+    if (found := scan(team, keys, None, rank - 1)) is not None:
+        # A sparse op asks for these next.
+        grouping.by_keys(team, keys[:-1], known=Groups(found.offsets, None))
+        for row, bounds in enumerate(found.bounds):
+            indices.survey(team, keys[row], known=Survey(*bounds, ascending=row == 0))
+        if not found.repeats:
+            return None
 
     offsets, order = grouping.by_keys(team, keys[:-1])
     chunks = schedule.of_groups(team, offsets, CHUNK, count).chunks

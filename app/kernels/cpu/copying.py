@@ -5,8 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from app.kernels.cpu.lang import LANES, Indices, Items, Work, claims, kernel, transpose_block
-from app.kernels.cpu.team import CHUNK, Team, rows_in_chunk
+from app.kernels.cpu.lang import (
+    LANES,
+    Indices,
+    Items,
+    Words,
+    Work,
+    claims,
+    kernel,
+    load,
+    stream,
+    transpose_block,
+)
+from app.kernels.cpu.team import CHUNK, Team, rows_in_chunk, worth_streaming
 from app.kernels.numpy.elementwise import convert
 from app.tensors import Array, pieces
 
@@ -18,12 +29,31 @@ def copy(team: Team, source: Array, target: Array) -> None:
     if target.size <= CHUNK:
         convert(source, target)
         return
+    alike = (source.dtype, source.shape) == (target.dtype, target.shape) and target.nbytes % 4 == 0
+    if (
+        alike
+        and source.flags.c_contiguous
+        and target.flags.c_contiguous
+        and worth_streaming(target)
+    ):
+        read, write = (
+            array.reshape(-1).view(np.uint8).view(np.uint32) for array in (source, target)
+        )
+        team.launch(_stream_words, pieces(write.size, CHUNK), read, write, write.size)
+        return
     source = np.broadcast_to(source, target.shape).squeeze()
     target = target.squeeze()
     slowest_first = np.argsort(target.strides)[::-1]
     source, target = source.transpose(slowest_first), target.transpose(slowest_first)
     if not _transposed(team, source, target):
         in_blocks(team, lambda into, part: convert(part, into), target, source)
+
+
+@kernel
+def _stream_words(work: Work, source: Words, target: Words, count: int) -> None:
+    for chunk in claims(work):
+        for i in range(chunk * CHUNK, min((chunk + 1) * CHUNK, count), LANES):
+            stream(target + i, count - i, load(source + i, count - i, 0), True)
 
 
 def in_blocks(team: Team, fill: Callable[..., None], target: Array, *sources: Array) -> None:

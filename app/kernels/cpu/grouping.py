@@ -6,7 +6,8 @@ import numpy as np
 
 from app.kernels.cpu.gather import gather
 from app.kernels.cpu.indices import survey, wrapped
-from app.kernels.cpu.lang import FLAG, Bytes, Indices, Work, claims, inline, kernel, prefetch
+from app.kernels.cpu.lang import Indices, Work, claims, kernel, prefetch
+from app.kernels.cpu.scanning import row_at, scan
 from app.kernels.cpu.team import CHUNK, Team
 from app.tensors import Array, pieces
 
@@ -19,11 +20,6 @@ class Groups(NamedTuple):
 
     offsets: Array
     order: Array | None
-
-
-@inline
-def row_at(order: Indices, place: int) -> int:
-    return order[place] if order else place
 
 
 def taken(team: Team, values: Array, order: Array) -> Array:
@@ -54,31 +50,23 @@ def _by_position(team: Team, positions: Array, count: int, ascending: bool) -> G
     return Groups(offsets, None)
 
 
-def by_keys(team: Team, keys: Array) -> Groups:
-    """A group for each distinct column of `keys` (k, n), n > 0, in lexicographic order."""
+def by_keys(team: Team, keys: Array, known: Groups | None = None) -> Groups:
+    """A group for each distinct column of `keys` (k, n), n > 0, in lexicographic order.
+
+    A caller that has come by the answer gives it as `known`, for whoever asks next.
+    """
     tag = ("by keys", keys.shape)
-    return team.memos.recall(keys, tag, lambda: _by_keys(team, keys), is_index=True)
+    return team.memos.recall(keys, tag, lambda: known or _by_keys(team, keys), is_index=True)
 
 
 def _by_keys(team: Team, keys: Array) -> Groups:
-    rank, count = keys.shape
-    starts = team.empty((count + 1,), np.dtype(bool))
-    order = None
-    if mark_starts(team, keys, None, starts):
+    rank, order = len(keys), None
+    while (found := scan(team, keys, order, rank)) is None:
         for key in keys[::-1]:
             offsets, order = _sort_by(team, key, order)
         if rank == 1 and offsets is not None:
             return Groups(offsets[np.append(True, offsets[1:] != offsets[:-1])], order)
-        mark_starts(team, keys, order, starts)
-    team.memory.require(8 * int(np.count_nonzero(starts)))
-    return Groups(np.flatnonzero(starts), order)
-
-
-def mark_starts(team: Team, keys: Array, order: Array | None, starts: Array) -> bool:
-    """Mark the n + 1 places where a new key begins or all end. True if the keys ever descend."""
-    rank, count = keys.shape
-    starts[0] = starts[count] = True
-    return team.launch(_mark_starts, pieces(count, CHUNK), keys, rank, count, order, starts)
+    return Groups(found.offsets, order)
 
 
 def _sort_by(team: Team, key: Array, order: Array | None) -> tuple[Array | None, Array | None]:
@@ -114,35 +102,19 @@ def _counting_sort(
 def _find_offsets(work: Work, ids: Indices, count: int, groups: int, offsets: Indices) -> None:
     """A thread owns the offsets that fall in its run of sorted ids."""
     for chunk in claims(work):
-        start = chunk * CHUNK
-        group = ids[start - 1] + 1 if start else 0
-        for i in range(start, min(start + CHUNK, count + 1)):
-            reached = ids[i] if i < count else groups
-            while group <= reached:
-                offsets[group] = i
-                group += 1
-
-
-@kernel
-def _mark_starts(
-    work: Work, keys: Indices, rank: int, count: int, order: Indices, starts: Bytes
-) -> None:
-    """Stops early once any thread has seen a descent."""
-    for chunk in claims(work):
-        if work[FLAG]:
-            break
-        first, stop = max(chunk * CHUNK, 1), min((chunk + 1) * CHUNK, count)
-        for i in range(first, stop):
-            starts[i] = 0
-        descents = 0
-        for row in range(rank):
-            key = keys + row * count
-            for i in range(first, stop):
-                previous, current = key[row_at(order, i - 1)], key[row_at(order, i)]
-                descents += (starts[i] == 0) & (current < previous)
-                starts[i] = (starts[i] != 0) | (current != previous)
-        if descents:
-            work[FLAG] = 1
+        start, stop = chunk * CHUNK, min((chunk + 1) * CHUNK, count)
+        first = ids[start - 1] + 1 if start else 0
+        last = ids[stop - 1] if (chunk + 1) * CHUNK <= count else groups
+        while start < stop and ids[start] < first:
+            start += 1
+        # Three passes with no branch on the data are quicker than one with.
+        for group in range(first, last + 1):
+            offsets[group] = stop
+        for i in range(stop - 1, start - 1, -1):
+            offsets[ids[i]] = i
+        following = stop
+        for group in range(last, first - 1, -1):
+            following = offsets[group] = min(offsets[group], following)
 
 
 @kernel

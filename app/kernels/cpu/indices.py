@@ -17,9 +17,9 @@ class Survey(NamedTuple):
     ascending: bool
 
 
-def survey(team: Team, index: Array) -> Survey:
-    """One pass over an int64 array that is not empty."""
-    return team.memos.recall(index, "survey", lambda: _surveyed(team, index))
+def survey(team: Team, index: Array, known: Survey | None = None) -> Survey:
+    """One pass over an int64 array that is not empty, unless a caller gave the answer `known`."""
+    return team.memos.recall(index, "survey", lambda: known or _surveyed(team, index))
 
 
 def _surveyed(team: Team, index: Array) -> Survey:

@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from app.kernels.cpu import grouping, schedule
-from app.kernels.cpu.grouping import row_at
 from app.kernels.cpu.lang import (
     LINE_LANES,
     Indices,
@@ -27,6 +26,7 @@ from app.kernels.cpu.lang import (
     sum_across,
     widen,
 )
+from app.kernels.cpu.scanning import row_at
 from app.kernels.cpu.schedule import (
     END_GROUP,
     END_PLACE,
@@ -73,7 +73,7 @@ def pass_messages(team: Team, job: Messages) -> None:
         Local(LINE_LANES),
     )  # fmt: skip
     if job.out is not None and len(plan.parts):
-        split = plan.parts[plan.first_parts, FIRST_GROUP]
+        split = plan.merges[:, FIRST_GROUP]
         job.out.reshape(-1, width)[split] = np.add.reduceat(partials, plan.first_parts)
 
 

@@ -21,20 +21,20 @@ WHOLE = -1
 
 class Schedule(NamedTuple):
     chunks: Array
-    # The chunks that are parts of split groups, and where each split group begins among them.
+    # The chunks that are parts of split groups, and for each such group a chunk whose places are
+    # the numbers of its parts.
     parts: Array
-    first_parts: Array
+    merges: Array
+    longest: int
+    rows_in_parts: int
 
-    @classmethod
-    def of(cls, chunks: Array) -> "Schedule":
-        parts = chunks[chunks[:, PART] != WHOLE]
-        if len(parts) == 0:
-            return cls(chunks, parts, parts[:, PART])
-        return cls(chunks, parts, np.flatnonzero(np.diff(parts[:, FIRST_GROUP], prepend=-1)))
+    @property
+    def first_parts(self) -> Array:
+        return self.merges[:, FIRST_PLACE]
 
     @property
     def part_counts(self) -> Array:
-        return np.diff(self.first_parts, append=len(self.parts))
+        return self.merges[:, END_PLACE] - self.merges[:, FIRST_PLACE]
 
 
 def of_groups(team: Team, offsets: Array, chunk_rows: int, part_rows: int) -> Schedule:
@@ -44,10 +44,13 @@ def of_groups(team: Team, offsets: Array, chunk_rows: int, part_rows: int) -> Sc
 
 def _of_groups(team: Team, offsets: Array, chunk_rows: int, part_rows: int) -> Schedule:
     groups, rows = len(offsets) - 1, int(offsets[-1])
-    chunks = team.empty((3 * pieces(rows, part_rows) + (rows + groups) // chunk_rows + 1, FIELDS))
-    used = np.zeros(1, np.int64)
-    team.launch(_cut, 1, offsets, groups, chunk_rows, part_rows, chunks, used)
-    return Schedule.of(chunks[: used[0]])
+    split = 2 * pieces(rows, part_rows)
+    most = 2 * split + (rows + groups) // chunk_rows + 1
+    table, counts = team.empty((most + 2 * split, FIELDS)), np.zeros(5, np.int64)
+    lists = table[:most], table[most : most + split], table[most + split :]
+    team.launch(_cut, 1, offsets, groups, chunk_rows, part_rows, *lists, counts)
+    chunks, parts, merges, longest, rows_in_parts = counts.tolist()
+    return Schedule(lists[0][:chunks], lists[1][:parts], lists[2][:merges], longest, rows_in_parts)
 
 
 # Making one takes longer than a small softmax.
@@ -58,13 +61,17 @@ def of_equal_groups(groups: int, length: int, chunk_rows: int, part_rows: int) -
         first = np.arange(0, groups, step)
         end = np.minimum(first + step, groups)
         columns = [first, end, first * length, end * length, np.full_like(first, WHOLE)]
-    else:
-        each = pieces(length, part_rows)
-        part = np.arange(groups * each)
-        group, size = part // each, pieces(length, each)
-        start = group * length + part % each * size
-        columns = [group, group + 1, start, np.minimum(start + size, (group + 1) * length), part]
-    return Schedule.of(np.stack(columns, axis=1))
+        chunks = np.stack(columns, axis=1)
+        return Schedule(chunks, chunks[:0], chunks[:0], length, 0)
+    each = pieces(length, part_rows)
+    part = np.arange(groups * each)
+    group, size = part // each, pieces(length, each)
+    start = group * length + part % each * size
+    columns = [group, group + 1, start, np.minimum(start + size, (group + 1) * length), part]
+    parts = np.stack(columns, axis=1)
+    merges = parts[::each].copy()
+    merges[:, FIRST_PLACE], merges[:, END_PLACE] = part[::each], part[::each] + each
+    return Schedule(parts, parts, merges, length, groups * length)
 
 
 @inline
@@ -88,19 +95,26 @@ def _append(
 @kernel
 def _cut(
     work: Work, offsets: Indices, groups: int, chunk_rows: int, part_rows: int,
-    chunks: Indices, used: Indices,
+    chunks: Indices, parts: Indices, merges: Indices, counts: Indices,
 ) -> None:  # fmt: skip
-    first = parts = 0
+    """`counts` gets the lengths of the three lists, and the other fields of a `Schedule`."""
+    first = longest = 0
     for group in range(groups):
         start, end = offsets[group], offsets[group + 1]
+        longest = max(longest, end - start)
         if end - start > part_rows:
             if first < group:
-                _append(chunks, used, first, group, offsets[first], start, WHOLE)
+                _append(chunks, counts, first, group, offsets[first], start, WHOLE)
+            first_part = counts[1]
             for place in range(start, end, part_rows):
-                _append(chunks, used, group, group + 1, place, min(place + part_rows, end), parts)
-                parts += 1
+                stop, part = min(place + part_rows, end), counts[1]
+                _append(chunks, counts, group, group + 1, place, stop, part)
+                _append(parts, counts + 1, group, group + 1, place, stop, part)
+            _append(merges, counts + 2, group, group + 1, first_part, counts[1], first_part)
+            counts[4] += end - start
             first = group + 1
         # A group costs about a row even when it is empty.
         elif end - offsets[first] + group + 1 - first >= chunk_rows or group + 1 == groups:
-            _append(chunks, used, first, group + 1, offsets[first], end, WHOLE)
+            _append(chunks, counts, first, group + 1, offsets[first], end, WHOLE)
             first = group + 1
+    counts[3] = longest

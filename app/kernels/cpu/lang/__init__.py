@@ -7,6 +7,7 @@ of a fixed width that LLVM maps to whatever the machine has.
 
 from app.kernels.cpu.lang.access import (
     copy_bytes,
+    in_wide_vectors,
     is_double,
     lanes_of,
     load,
@@ -85,6 +86,7 @@ __all__ = [
     "exp_difference",
     "expm1_near_zero",
     "first_lane",
+    "in_wide_vectors",
     "inline",
     "is_double",
     "kernel",

@@ -18,6 +18,7 @@ from app.kernels.cpu.lang.types import (
     I32,
     I64,
     LANES,
+    WIDE_LANES,
     PointerType,
     bits_of,
     builtin,
@@ -265,6 +266,13 @@ def _known(kind: Any, value: float, pointer: PointerType) -> Any:
 def lowest(typing: Any, pointer: Any) -> Any:
     """The value that none of the pointer's elements is below."""
     return _known(pointer.scalar, -math.inf if "float" in pointer.element else -(1 << 63), pointer)
+
+
+@builtin
+def in_wide_vectors(typing: Any, pointer: Any) -> Any:
+    """The same address, for loads and stores of `WIDE_LANES`."""
+    wide = PointerType(pointer.element, WIDE_LANES)
+    return wide(pointer), lambda context, builder, signature, args: args[0]
 
 
 @builtin

@@ -13,7 +13,7 @@ from app.kernels.cpu.scatter.assign import assign_lanes, assign_rows
 from app.kernels.cpu.scatter.integers import MOST_IN_A_MEAN, integer_lanes
 from app.kernels.cpu.scatter.lanes import fold_lanes
 from app.kernels.cpu.scatter.product import multiply_lanes
-from app.kernels.cpu.scatter.reducer import rule_of
+from app.kernels.cpu.scatter.reducer import rule_of, streaming
 from app.kernels.cpu.scatter.rows import reduce_rows
 from app.kernels.cpu.team import Team, rows_in_chunk
 from app.kernels.interface import OutOfRange, Scatter
@@ -106,7 +106,8 @@ def _along_lanes(team: Team, job: Scatter, exact_integers: bool) -> None:
         chosen, extra = fold_lanes, (*gradients, slots, slots, lost)
     if team.launch(
         chosen, pieces(lanes, per_chunk), lanes, per_chunk, job.size, count,
-        job.index, count if len(job.index) > 1 else 0, job.padded, rule_of(job),
+        job.index, count if len(job.index) > 1 else 0, job.padded,
+        rule_of(job) | streaming(job.out, job.size),
         job.src, job.base, job.out, *extra,
     ):  # fmt: skip
         raise OutOfRange

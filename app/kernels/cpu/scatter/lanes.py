@@ -64,13 +64,15 @@ def fold_lanes(
     src: Values, base: Values, out: Values, grad_out: Values, grad_base: Values, grad_src: Values,
     values: Wides, counts: Wides, lost: Wides,
 ) -> None:  # fmt: skip
-    extreme = rule & EXTREME != 0
+    extreme, counted = rule & EXTREME != 0, rule & (COUNTING | UNREAD) != 0
+    none = load(counts, 0, 0)
     for chunk in claims(work):
         for lane in range(chunk * per_chunk, min((chunk + 1) * per_chunk, lanes)):
             picks, source = index + lane * index_step, src + lane * count
             for j in range(0, size + 1, LANES):
                 store(values + j, LANES, lowest(src) if extreme else 0)
-                store(counts + j, LANES, 0)
+                if counted:
+                    store(counts + j, LANES, 0)
                 if is_double(src):
                     store(lost + j, LANES, 0)
 
@@ -92,11 +94,13 @@ def fold_lanes(
             # From here `values` holds the results, and `counts` their sources' gradients.
             for j in range(0, size, LANES):
                 result, share = finish(
-                    rule, load(values + j, LANES, 0), load(counts + j, LANES, 0),
+                    rule, load(values + j, LANES, 0),
+                    load(counts + j, LANES, 0) if counted else none,
                     lane * size + j, size - j, base, out, grad_out, grad_base,
                 )  # fmt: skip
-                store(values + j, LANES, result)
-                store(counts + j, LANES, share)
+                if grad_src:
+                    store(values + j, LANES, result)
+                    store(counts + j, LANES, share)
 
             if grad_src:
                 counts[size] = 0

@@ -4,11 +4,15 @@ The sources of a position are first folded into a value and a count: their sum a
 extreme and its ties. A minimum is kept mirrored, as a maximum. `finish` then brings in `base`.
 """
 
-from app.kernels.cpu.lang import Values, Vec, inline, like, load, mirror, select, store, widen
+from app.kernels.cpu.lang import Values, Vec, inline, like, load, mirror, select, stream, widen
+from app.kernels.cpu.team import worth_streaming
 from app.kernels.interface import Scatter
+from app.tensors import Array
 
 # The bits of a kernel's `rule`. With UNREAD, the sources are only counted.
 MEAN, EXTREME, MINIMUM, INCLUDE_SELF, SPLIT_TIES, COUNTING, UNREAD = (1 << bit for bit in range(7))
+# `out` and `grad_base` go round the cache.
+STREAMING = 1 << 7
 
 _RULES = {"sum": 0, "mean": MEAN, "max": EXTREME, "min": EXTREME | MINIMUM}
 
@@ -17,6 +21,12 @@ def rule_of(job: Scatter) -> int:
     rule = _RULES.get(job.reduce, 0) | INCLUDE_SELF * job.include_self | SPLIT_TIES * job.split_ties
     plain_sum = job.reduce == "sum" and (job.include_self or job.base is None)
     return rule | COUNTING * (not plain_sum) | UNREAD * (not job.reads_values)
+
+
+def streaming(result: Array | None, run: int) -> int:
+    """For a result that is written in runs of this many elements, which must be whole lines."""
+    worth_it = result is not None and worth_streaming(result) and run * result.itemsize % 64 == 0
+    return STREAMING * worth_it
 
 
 @inline
@@ -68,7 +78,7 @@ def finish(
         result = select(untouched, own, result)
         own_weight = select(untouched, 1, own_weight)
     if out:
-        store(out + at, left, result)
+        stream(out + at, left, result, rule & STREAMING != 0)
 
     share = like(value, 0)
     if grad_out:
@@ -76,5 +86,5 @@ def finish(
         if rule & MEAN or (rule & EXTREME and rule & SPLIT_TIES):
             share = share / select(untouched, 1, count)
         if grad_base:
-            store(grad_base + at, left, select(own_weight == 0, 0, share))
+            stream(grad_base + at, left, select(own_weight == 0, 0, share), rule & STREAMING != 0)
     return result, share

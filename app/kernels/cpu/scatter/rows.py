@@ -2,8 +2,8 @@
 
 from app.kernels.cpu import grouping, indices, schedule
 from app.kernels.cpu.gather import gather
-from app.kernels.cpu.grouping import row_at
 from app.kernels.cpu.lang import (
+    LANES,
     Indices,
     Local,
     Values,
@@ -24,6 +24,7 @@ from app.kernels.cpu.lang import (
     stream,
     widen,
 )
+from app.kernels.cpu.scanning import row_at
 from app.kernels.cpu.scatter.reducer import (
     EXTREME,
     MINIMUM,
@@ -33,6 +34,7 @@ from app.kernels.cpu.scatter.reducer import (
     finish,
     higher,
     rule_of,
+    streaming,
     wins,
 )
 from app.kernels.cpu.schedule import (
@@ -50,6 +52,8 @@ from app.kernels.interface import Scatter
 from app.tensors import FLOAT64, INT64, Array, is_float, pieces
 
 _TILE = 1024
+# A group is gone through again for each vector of its rows, so it must stay in the cache.
+_WIDEST_HANDED_BACK = 256
 # Short enough that a float64 sum does not drift.
 _PART_ROWS = 2048
 _BAND_ROWS = 16
@@ -64,13 +68,21 @@ def reduce_rows(team: Team, job: Scatter) -> None:
     tile = min(width, _TILE)
     plan = schedule.of_groups(team, offsets, rows_in_chunk(tile), _PART_ROWS)
 
+    fold_rows = _fold_rows(width)
+    # Gradients go back while a group is in the cache, unless one thread would be left with many.
+    whole_vectors = width % fold_rows.lanes == 0 and width <= _WIDEST_HANDED_BACK
+    at_once = whole_vectors and not job.padded and plan.rows_in_parts <= count // 8
+    grad_src = job.grad_src if at_once else None
     out, shares = job.out, None
-    if job.grad_src is not None and job.reduce != "sum":
+    if job.grad_src is not None and job.reduce != "sum" and not at_once:
         shares = team.empty((outer, job.size, width), dtype)
         if out is None and rule & EXTREME:
             out = team.empty(shares.shape, dtype)
+    rule |= streaming(out, width) if shares is None else 0
+    bypass = bool(
+        streaming(grad_src, 2 * width if order is None and width == LANES else fold_rows.lanes)
+    )
     partials = team.empty((outer, len(plan.parts), 2, width), FLOAT64 if is_float(dtype) else INT64)
-    fold_rows = _fold_rows(width)
     held = Local(tile + fold_rows.lanes)
 
     def fold(chunks: Array, merging: bool) -> None:
@@ -78,16 +90,14 @@ def reduce_rows(team: Team, job: Scatter) -> None:
             fold_rows, outer * len(chunks) * pieces(width, tile), chunks, len(chunks),
             offsets, order, rule, job.size, count, width, job.src, job.base, out,
             job.grad_out, job.grad_base, shares, partials, len(plan.parts), merging, held, held,
+            grad_src, bypass,
         )  # fmt: skip
 
     fold(plan.chunks, merging=False)
     if len(plan.parts):
-        merges = plan.parts[plan.first_parts]
-        merges[:, FIRST_PLACE] = plan.first_parts
-        merges[:, END_PLACE] = plan.first_parts + plan.part_counts
-        fold(merges, merging=True)
+        fold(plan.merges, merging=True)
 
-    if job.grad_src is None or job.grad_out is None:
+    if job.grad_src is None or job.grad_out is None or at_once:
         return
     if rule & EXTREME:
         positions, _ = indices.wrapped(team, job.index, job.size, job.padded)
@@ -134,12 +144,28 @@ def _fold_band(
     return contest(value, count, widen(best), widen(ties))
 
 
+@inline
+def _hand_back(
+    rule: int, source: Values, grad_src: Values, order: Indices, start: int, end: int, width: int,
+    result: Vec, share: Vec, bypass: bool,
+) -> None:  # fmt: skip
+    """One whole vector of the gradient of each row of a group."""
+    lanes, zero = lanes_of(source), load(source, 0, 0)
+    extreme, grad = like(zero, result), like(zero, share)
+    for place in range(start, end):
+        at = row_at(order, place) * width
+        won = grad
+        if rule & EXTREME:
+            won = select(wins(load(source + at, lanes, 0), extreme), grad, 0)
+        stream(grad_src + at, lanes, won, bypass)
+
+
 @kernel_in_two_widths
 def _fold_rows(
     work: Work, chunks: Indices, chunk_count: int, offsets: Indices, order: Indices,
     rule: int, size: int, rows: int, width: int, src: Values, base: Values, out: Values,
     grad_out: Values, grad_base: Values, shares: Values, partials: Wides, parts: int, merging: bool,
-    values: Wides, counts: Wides,
+    values: Wides, counts: Wides, grad_src: Values, bypass: bool,
 ) -> None:  # fmt: skip
     """A thread owns a tile of columns in whole groups, or in a part of a long one.
 
@@ -185,17 +211,23 @@ def _fold_rows(
                         store(partial + ((2 * chunk[PART] + 1) * width + j), span - j, count)
                     else:
                         at = (plane * size + group) * width + left + j
-                        _, share = finish(
+                        result, share = finish(
                             rule, value, count, at, span - j, base, out, grad_out, grad_base
                         )
                         if shares:
                             store(shares + at, span - j, share)
+                        elif grad_src:
+                            _hand_back(
+                                rule, source + j, grad_src + (plane * rows * width + left + j),
+                                order, offsets[group], offsets[group + 1], width, result, share,
+                                bypass,
+                            )  # fmt: skip
 
 
 @kernel_in_two_widths
 def _reward_winners(
     work: Work, positions: Indices, src: Values, out: Values, shares: Values, grad_src: Values,
-    rows: int, size: int, count: int, width: int, per_chunk: int, streaming: bool,
+    rows: int, size: int, count: int, width: int, per_chunk: int, bypass: bool,
 ) -> None:  # fmt: skip
     """The gradient of max and min. A thread owns rows of `grad_src`."""
     lanes, lead = lanes_of(src), min(width, _PREFETCHED_COLUMNS)
@@ -212,7 +244,7 @@ def _reward_winners(
                 value = load(src + (here + j), width - j, 0)
                 won = wins(value, load(out + (at + j), width - j, 0))
                 grad = select(won, load(shares + (at + j), width - j, 0), 0)
-                stream(grad_src + (here + j), width - j, grad, streaming)
+                stream(grad_src + (here + j), width - j, grad, bypass)
             i += 1
             if i == count:
                 plane, i = plane + 1, 0

@@ -10,6 +10,7 @@ from app.kernels.cpu.lang import LANES, Indices, Items, Local, Work, claims, ker
 from app.kernels.cpu.softmax.across import softmax_across
 from app.kernels.cpu.softmax.along import softmax_along
 from app.kernels.cpu.softmax.formulas import RESUME, STREAMING, SUMMARY, merged
+from app.kernels.cpu.softmax.narrow import BATCH_ROWS, softmax_narrow
 from app.kernels.cpu.team import CHUNK, Team, rows_in_chunk, worth_streaming
 from app.kernels.interface import Softmax
 from app.tensors import FLOAT64, Array, pieces
@@ -17,7 +18,9 @@ from app.tensors import FLOAT64, Array, pieces
 # The most elements of a slice that are held between the passes over it.
 _HELD_ALONG = 1 << 17
 _HELD_ACROSS = 1 << 16
-_NARROWEST_TILE, _WIDEST_TILE = 64, 256
+# In rows.
+_HELD_NARROW = 1 << 11
+_NARROWEST_TILE, _WIDEST_TILE = 64, 512
 _LINE_BYTES = 64
 # Streaming pays only where few cache lines are written in part, as at the ends of a row.
 _LONG_ROW = 1024
@@ -70,6 +73,11 @@ def _normalise(team: Team, job: Softmax, groups: Groups | None, longest: int) ->
         chosen, tile, part_rows = softmax_along(typical), 1, _HELD_ALONG
         extra = (Local(min(longest, part_rows) + chosen.lanes),)
         whole_lines = groups is None and (longest % chosen.lanes == 0 or longest >= _LONG_ROW)
+    elif width <= LANES:
+        chosen, tile, part_rows = softmax_narrow, width, _HELD_NARROW
+        held = Local((max(min(longest, part_rows), BATCH_ROWS) + LANES) * LANES)
+        extra = (order, width, job.x.size, held, held, held)
+        whole_lines = order is None and width == LANES
     else:
         fitting = _HELD_ACROSS // longest // _NARROWEST_TILE * _NARROWEST_TILE
         tile = min(width, max(min(fitting, _WIDEST_TILE), _NARROWEST_TILE))

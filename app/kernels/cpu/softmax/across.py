@@ -2,7 +2,6 @@
 
 import math
 
-from app.kernels.cpu.grouping import row_at
 from app.kernels.cpu.lang import (
     Indices,
     Reals,
@@ -18,6 +17,7 @@ from app.kernels.cpu.lang import (
     store,
     widen,
 )
+from app.kernels.cpu.scanning import row_at
 from app.kernels.cpu.schedule import (
     END_GROUP,
     END_PLACE,

@@ -72,24 +72,37 @@ def origin(top: Vec) -> Vec:
 
 
 @inline
+def term_of(form: int, value: Vec, top: Vec) -> Vec:
+    """A value's share of its slice, before it is scaled."""
+    if form & SAVED:
+        return exp(value) if form & LOG else value
+    return exp_difference(value, top)
+
+
+@inline
+def tally(
+    form: int, value: Vec, term: Vec, grad: Vec, top: Vec, total: Vec, ties: Vec, pull: Vec
+) -> tuple[Vec, Vec, Vec]:
+    """The three sums with one more value."""
+    if form & LOG:
+        if form & SAVED:
+            # Here `total` only tells whether anything is not masked.
+            return select(value == -math.inf, total, 1), ties, pull + grad
+        at_top = value - top == 0
+        return total + select(at_top, 0, term), ties + select(at_top, term, 0), pull + grad
+    if form & GRADIENT:
+        pull += select(term == 0, 0, term * grad)
+    return total + term, ties, pull
+
+
+@inline
 def absorb(
     form: int, value: Vec, grad: Vec, top: Vec, total: Vec, ties: Vec, pull: Vec
 ) -> tuple[Vec, Vec, Vec, Vec]:
     """One value's term, and the three sums with it."""
-    if form & SAVED:
-        if form & LOG:
-            # Here `total` only tells whether anything is not masked.
-            return exp(value), select(value == -math.inf, total, 1), ties, pull + grad
-        term = value
-    else:
-        term = exp_difference(value, top)
-        if form & LOG:
-            at_top = value - top == 0
-            total += select(at_top, 0, term)
-            return term, total, ties + select(at_top, term, 0), pull + grad
-    if form & GRADIENT:
-        pull += select(term == 0, 0, term * grad)
-    return term, total + term, ties, pull
+    term = term_of(form, value, top)
+    total, ties, pull = tally(form, value, term, grad, top, total, ties, pull)
+    return term, total, ties, pull
 
 
 @inline
