@@ -36,7 +36,7 @@ class Epoch(NamedTuple):
 
 
 def attend(x: Any, graph: Tensors, w: Tensors, layer: int, nodes: int, p: float, seed: int) -> Any:
-    h = ops.dropout(x, p=p, seed=seed) @ w[f"project{layer}"]
+    h = ops.tensordot(ops.dropout(x, p=p, seed=seed), w[f"project{layer}"], 1)
     sent = (h * w[f"source{layer}"]).sum(-1, keepdims=True)
     received = (h * w[f"target{layer}"]).sum(-1, keepdims=True)
     scores = ops.leaky_relu(sent[graph["source"]] + received[graph["target"]], slope=0.2)

@@ -230,7 +230,7 @@ class Backend(Protocol):
         """The equal integers or strings of `ids` (n,), in sorted order, and each class's size."""
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
-        """The product of float32 or float64 matrices, each in C or Fortran order."""
+        """For float32 or float64 matrices, each in C or Fortran order, or equal stacks of them."""
 
 
 def reshaped(array: Array | None, shape: Shape) -> Array | None:

@@ -6,6 +6,7 @@ from app.ops import (
     arithmetic,
     gather,
     layout,
+    matmul,
     scatter,
     segment,
     softmax,
@@ -16,7 +17,8 @@ from app.ops import (
 from app.ops.record import Op
 
 _FAMILIES = (
-    softmax, sparse, segment, gather, scatter, tensordot, arithmetic, activations, totals, layout,
+    softmax, sparse, segment, gather, scatter, tensordot, matmul,
+    arithmetic, activations, totals, layout,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 _ALIASES = {alias: op for op in OPS.values() for alias in op.aliases}

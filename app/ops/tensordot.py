@@ -13,7 +13,7 @@ from app.tensors import FLOATS, Array, DType, Shape, TensorSpec, at_least_float3
 Axes = tuple[int, ...]
 
 # By one core with AVX2.
-_BYTES_MULTIPLIED_A_SECOND = 150e9
+BYTES_MULTIPLIED_A_SECOND = 150e9
 
 
 class _Split(NamedTuple):
@@ -94,7 +94,7 @@ def _arithmetic(specs: Specs, params: Params) -> float:
         math.prod(a.shape)
         * columns
         * at_least_float32(a.dtype).itemsize
-        / _BYTES_MULTIPLIED_A_SECOND
+        / BYTES_MULTIPLIED_A_SECOND
     )
 
 

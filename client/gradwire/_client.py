@@ -72,7 +72,6 @@ class Client(Ops[Array | Any]):
     ) -> list[dict[str, Any]]:
         """Many calls in one request. Each item also gets the `shared` tensors, sent once."""
         listed = list(items)
-        _check_products(name, listed, shared)
         return self._route(name, shared or {}, params, lambda to, s, p: to.batch(listed, s, p))
 
     def submit(
@@ -87,7 +86,6 @@ class Client(Ops[Array | Any]):
     ) -> Job:
         """Make a job of a call, or with a list of a batch. A repeated key gives the same job."""
         work = tensors if isinstance(tensors, Mapping) else list(tensors)
-        _check_products(name, [work] if isinstance(work, Mapping) else work, shared)
         job_id = self._route(
             name, shared or {}, params, lambda to, s, p: to.submit(work, s, p, idempotency_key)
         )
@@ -231,9 +229,3 @@ class Client(Ops[Array | Any]):
     def _program(self, name: str, source: Mapping[str, Any]) -> Program:
         callee = Callee(self._transport, "programs", name)
         return Program(callee, source, Signature.of_program(name, source))
-
-
-def _check_products(name: str | Program, items: list[Tensors], shared: Tensors | None) -> None:
-    for item in items:
-        if isinstance(name, Program) and isinstance(item, Mapping):
-            name._signature.completed({**(shared or {}), **item}, {})

@@ -277,6 +277,10 @@ class Ops(ABC, Generic[Out]):
 
     tensormmul = tensordot
 
+    def matmul(self, a: Input, b: Input, **options: Unpack[Options]) -> Out:
+        """`a @ b`, as in NumPy."""
+        return self._apply("matmul", {"a": a, "b": b}, **options)
+
     def add(self, a: Input, b: Input, *, alpha: float = 1.0, **options: Unpack[Options]) -> Out:
         """`a + alpha * b`, with broadcasting."""
         return self._apply("add", {"a": a, "b": b}, alpha=alpha, **options)

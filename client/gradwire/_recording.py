@@ -19,8 +19,6 @@ class Recording:
         self.captured: dict[str, Any] = {}
         # Steps that are computed from numbers and variables alone.
         self.numbers: set[str] = set()
-        # For each `@`, the source of its right operand.
-        self.right_operands: list[str] = []
         self._counts = Counter[str]()
 
     def add_step(self, op: str, inputs: dict[str, Any], params: dict[str, Any]) -> str:

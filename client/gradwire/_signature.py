@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradwire._nesting import Layout, flattened
-from gradwire._products import Products
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,6 @@ class Signature:
     default_variables: Mapping[str, Any] = field(default_factory=dict)
     # Keyword-only parameters that no step reads, which the server would refuse.
     unused_variables: frozenset[str] = frozenset()
-    products: Products = field(default_factory=Products)
 
     @classmethod
     def of_program(cls, name: str, source: Mapping[str, Any]) -> "Signature":
@@ -50,6 +48,4 @@ class Signature:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         every = {**self.default_variables, **params}
         used = {name: value for name, value in every.items() if name not in self.unused_variables}
-        tensors = {**self.default_tensors, **tensors}
-        self.products.check(tensors)
-        return tensors, used
+        return {**self.default_tensors, **tensors}, used

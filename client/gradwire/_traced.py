@@ -48,10 +48,10 @@ class Traced:
         return TRACED_OPS.divide(other, self)
 
     def __matmul__(self, other: Input) -> "Traced":
-        return _product(self, other)
+        return TRACED_OPS.matmul(self, other)
 
     def __rmatmul__(self, other: Input) -> "Traced":
-        return _product(other, self)
+        return TRACED_OPS.matmul(other, self)
 
     def __neg__(self) -> "Traced":
         return self * -1
@@ -194,12 +194,6 @@ def _led_by_b(
     # The number, in the tensor's dtype.
     converted = recording.add_step("where", {"condition": 0, "a": tensor, "b": number}, {})
     return sources | {"a": converted}
-
-
-def _product(a: Input, b: Input) -> Traced:
-    product = TRACED_OPS.tensordot(a, b, 1)
-    product._recording.right_operands.append(str(source_of(product._recording, "b", b)))
-    return product
 
 
 class _TracedOps(Ops[Traced]):

@@ -9,7 +9,6 @@ from typing import Any
 
 from gradwire._errors import TraceError
 from gradwire._nesting import Layout, flattened, layout_of, names_in, nested
-from gradwire._products import Products
 from gradwire._recording import ACTIVE, Recording
 from gradwire._signature import Signature
 from gradwire._traced import TRACED_OPS, Traced, source_of
@@ -48,7 +47,6 @@ def trace(
         default_tensors=tensors | recording.captured,
         default_variables={n: default for n, default in defaults.items() if n in variables},
         unused_variables=frozenset(each for each in variables if f'"${each}"' not in text),
-        products=Products(recording.steps, recording.right_operands),
     )
 
 

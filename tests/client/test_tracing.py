@@ -164,13 +164,9 @@ def test_a_computed_number_does_not_widen_a_tensor(client, function):
         lambda q, k: q @ k.sum(0)[[[0, 1, 2]] * 3],
     ],
 )
-def test_a_batched_product_is_refused_and_not_answered_unlike_numpy(client, function):
-    program, cube = client.trace(function), np.stack([X, W, X])
-    with pytest.raises(gradwire.TraceError, match="no batched product"):
-        program(cube, cube)
-    for many in (client.batch, client.submit):
-        with pytest.raises(gradwire.TraceError, match="no batched product"):
-            many(program, [{"k": cube}], {"q": cube})
+def test_a_batched_product_is_numpys(client, function):
+    cube = np.stack([X, W, X])
+    assert_allclose(client.trace(function)(cube, cube), function(cube, cube), rtol=1e-5)
 
 
 def test_a_batch_times_a_matrix(client):

@@ -5,6 +5,7 @@ import numpy as np
 from tests.support.compute import assert_close, run
 from tests.support.gpu import GPU
 from tests.support.graphs import attention, attention_inputs, random_graph
+from tests.support.products import SHAPES, check_matmul
 
 
 def test_random_graphs():
@@ -20,3 +21,8 @@ def test_fused_is_as_unfused():
     expected = run(attention({"also": "messages"}), tensors, GPU)
     for name, value in run(attention(), tensors, GPU).items():
         assert_close(value, expected[name], name, scale=np.abs(expected[name]).max())
+
+
+def test_matmul():
+    for shapes in SHAPES:
+        check_matmul(shapes, GPU)

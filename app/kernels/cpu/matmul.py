@@ -15,6 +15,8 @@ from app.tensors import FLOAT64, Array, pieces
 _TILE = 512
 _WORTH_CUTTING = 1 << 23
 _MULTIPLICATIONS_A_MOVE = 16
+# However small, a product takes as long as this many multiplications.
+_LEAST_WORK = 1 << 12
 _FEW_TILES = 4
 _DEPTH_STEP = 1 << 12
 _MOST_DEPTHS = 32
@@ -27,6 +29,17 @@ def keep_blas_on_one_thread() -> None:
 
 def matmul(team: Team, a: Array, b: Array, out: Array) -> None:
     keep_blas_on_one_thread()
+    if a.ndim == 2:
+        _in_tiles(team, a, b, out)
+    elif (step := _WORTH_CUTTING // max(a[0].size * b.shape[2], _LEAST_WORK)) and len(a) > 1:
+        parts = [slice(start, start + step) for start in range(0, len(a), step)]
+        team.each(lambda n: np.matmul(a[parts[n]], b[parts[n]], out=out[parts[n]]), len(parts))
+    else:
+        for matrices in zip(a, b, out, strict=True):
+            _in_tiles(team, *matrices)
+
+
+def _in_tiles(team: Team, a: Array, b: Array, out: Array) -> None:
     if not out.flags.c_contiguous:
         a, b, out = b.T, a.T, out.T
     (rows, depth), columns = a.shape, b.shape[1]

@@ -120,4 +120,6 @@ class CudaBackend:
         return grouping.rank(self._gpu, keys)
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
-        self._gpu.matmul(a, b, out)
+        stacks = [array if array.ndim == 3 else array[None] for array in (a, b, out)]
+        for number in range(len(stacks[0])):
+            self._gpu.matmul(*(stack[number] for stack in stacks))
