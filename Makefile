@@ -80,8 +80,8 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/dev.stamp: .venv/server.stamp client/pyproject.toml
-	extra=$$($(GPU_EXTRA)) && $(BIN)/pip install --quiet --editable ".[dev,$${extra:-nvrtc}]" \
-	  --editable client
+	extra=$$($(GPU_EXTRA)) && $(BIN)/pip install --quiet --no-compile \
+	  --editable ".[dev,$${extra:-nvrtc}]" --editable client
 	@touch $@
 
 .venv/ray.stamp: .venv/dev.stamp

@@ -21,9 +21,13 @@ class Ledger(NamedTuple):
     slot: int
     limit: int
 
-    def check(self, own: int) -> None:
-        others = int(self.used.sum() - self.used[self.slot])
+    def grow(self, own: int) -> None:
+        # Written first, so that of two calls that grow at once at least one sees the other.
+        self.used[self.slot] = own
+        others = int(self.used.sum()) - own
         if others and others + own > self.limit:
+            # This call ends now, and must not take another with it.
+            self.used[self.slot] = 0
             detail = f"the calls that are running use {in_units(others)} of the workers' "
             detail += f"{in_units(self.limit)}, and this one needs {in_units(own)}"
             raise Problem(Code.MEMORY_FULL, f"{detail}; try again shortly")
@@ -45,9 +49,7 @@ class Memory:
                 field,
             )
         if self._ledger is not None and nbytes >= _WORTH_SHARING:
-            # Written first, so that of two calls that grow at once at least one sees the other.
-            self._ledger.used[self._ledger.slot] = self.used + nbytes
-            self._ledger.check(self.used + nbytes)
+            self._ledger.grow(self.used + nbytes)
 
     def charge(self, shape: Shape, dtype: DType, field: str | None = None) -> int:
         """Count an array that the caller places itself, and return its size in bytes."""

@@ -9,6 +9,9 @@ import sysconfig
 import venv
 from pathlib import Path
 
+from numba.core.caching import UserProvidedCacheLocator
+
+from app.kernels.cpu.lang import cache
 from tests.support import ROOT
 from tests.support.server import Server
 
@@ -52,15 +55,26 @@ def installed_files(folder):
     }
 
 
+def lend_compiled_kernels(packages, target):
+    """Numba files them by their source's path. Compiling them once more would take a minute."""
+    subfolder = UserProvidedCacheLocator.get_suitable_cache_subpath
+    for source in ROOT.glob("app/kernels/cpu/**/__init__.py"):
+        if (compiled := cache.directory() / subfolder(source)).exists():
+            installed = subfolder(packages / source.relative_to(ROOT))
+            finished = shutil.ignore_patterns("*.tmp*")
+            shutil.copytree(compiled, target / cache.directory().name / installed, ignore=finished)
+
+
 def test_the_installed_command_serves(tmp_path):
     command = install(tmp_path / "wheel", "wheel") / "gradwire-server"
-    # Each installation compiles the kernels anew, so only one of two equal ones is started.
     run(install(tmp_path / "git", "git") / "gradwire-server", "--version")
     assert installed_files(tmp_path / "git") == installed_files(tmp_path / "wheel")
     project = tmp_path / "project"
     (project / "app").mkdir(parents=True)
     (project / "app/__init__.py").write_text("raise SystemExit('the wrong app')")
-    options = {"command": [command], "cwd": project, "env": {"PYTHONPATH": str(project)}}
+    environment = {"PYTHONPATH": str(project), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    lend_compiled_kernels(next(tmp_path.glob("wheel/env/lib/*/site-packages")), tmp_path / "cache")
+    options = {"command": [command], "cwd": project, "env": environment}
     with Server(tmp_path, **options) as server:
         reply = server.call("softmax", b'{"x": [0, 0], "grad_out": [1, 0]}').json()
         assert reply == {"out": [0.5, 0.5], "grad_x": [0.25, -0.25]}

@@ -16,6 +16,7 @@ gather = _OPS.gather
 take = _OPS.take
 scatter = _OPS.scatter
 tensordot = _OPS.tensordot
+matmul = _OPS.matmul
 tensormmul = _OPS.tensormmul
 add = _OPS.add
 multiply = _OPS.multiply

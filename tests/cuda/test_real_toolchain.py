@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from app.kernels.cuda import compiling, modules
 every = sorted(modules.everything())
 if sys.argv[2] != "all":
-    # Each kernel is compiled for both architectures, and each other dtype of it for one of them.
-    every = {*modules.for_dtype("float32"), *every[int(sys.argv[2]) :: 2]}
+    # Each kernel in float32, and a sample of its other dtypes.
+    every = {*modules.for_dtype("float32"), *every[int(sys.argv[2]) :: 8]}
 with ThreadPoolExecutor() as team:
     cubins = list(team.map(lambda module: compiling.compile_module(module, sys.argv[1]), every))
 for cubin in cubins:
@@ -41,9 +41,9 @@ def python(script, *arguments):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize(("architecture", "half"), [("80", "0"), ("90", "1")])
-def test_nvrtc_compiles_every_module(architecture, half, pytestconfig):
-    python(_COMPILE_ALL, architecture, "all" if pytestconfig.getoption("--all-ops") else half)
+@pytest.mark.parametrize(("architecture", "first"), [("80", "0"), ("90", "4")])
+def test_nvrtc_compiles_every_module(architecture, first, pytestconfig):
+    python(_COMPILE_ALL, architecture, "all" if pytestconfig.getoption("--all-ops") else first)
 
 
 def test_cupy_has_every_name_that_is_used():

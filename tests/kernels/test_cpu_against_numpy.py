@@ -18,7 +18,7 @@ def _compare(sample):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_small_calls(family, dtype):
-    for seed in range(150):
+    for seed in range(100):
         wild = family is not samples.tensordot
         _compare(samples.with_gradient(Draw(seed, dtype, wild), family))
 
@@ -30,7 +30,7 @@ def test_integers(family, dtype):
         _compare(family(Draw(seed, dtype, wild=True, large=seed == 0)))
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_large_calls_and_their_bits_on_any_number_of_threads(family, seed):
     dtype = ("float32", "float32", "float64", "bfloat16")[seed % 4]

@@ -19,9 +19,25 @@ ENDLESS = npz(np.savez_compressed, a=np.zeros((9000, 9000), "f2"))
 ENDLESS_PARAMS = {"columns": "a:a,b:a", "axes": 1, "outputs": "out"}
 
 
+LONE = ("--workers", 1, "--threads", 1, "--max-queue", 2)
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("lone"), *LONE) as running:
+        yield running
+
+
 @pytest.fixture
-def lone(tmp_path):
-    with Server(tmp_path, "--workers", 1, "--threads", 1, "--max-queue", 2) as running:
+def lone(shared):
+    """With its one worker idle."""
+    wait_for(lambda: (shared.metric("workers_live"), shared.metric("workers_busy")) == (1, 0), 120)
+    return shared
+
+
+@pytest.fixture
+def doomed(tmp_path):
+    with Server(tmp_path, *LONE) as running:
         yield running
 
 
@@ -97,11 +113,11 @@ def test_a_client_that_hangs_up_leaves_the_queue(lone, clients):
 
 
 def test_a_worker_that_dies_fails_only_its_own_call(lone, clients):
-    doomed, worker = start_a_long_call(lone, clients)
+    lost, worker = start_a_long_call(lone, clients)
     queued = clients.submit(lone.call, "softmax", SMALL)
     wait_for(lambda: lone.metric("queued_calls") == 1)
     worker.kill()
-    assert_problem(doomed.result(), 500, "worker_died", "Killed")
+    assert_problem(lost.result(), 500, "worker_died", "Killed")
     assert queued.result().status_code == 200
     assert len(lone.workers) == 1 and lone.metric("buffer_bytes_in_use") == 0
 
@@ -113,28 +129,28 @@ def test_a_call_that_a_dead_worker_never_saw_goes_to_the_next(lone, clients):
 
 
 @pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_drains(lone, clients, sign):
-    workers = lone.workers
-    calls = [hold_a_call(lone, clients), clients.submit(lone.call, "softmax", SMALL)]
-    wait_for(lambda: lone.metric("queued_calls") == 1)
+def test_a_signal_drains(doomed, clients, sign):
+    workers = doomed.workers
+    calls = [hold_a_call(doomed, clients), clients.submit(doomed.call, "softmax", SMALL)]
+    wait_for(lambda: doomed.metric("queued_calls") == 1)
     # To the whole group, as a terminal sends it.
-    os.killpg(lone.process.pid, sign)
-    wait_for(lambda: lone.client.get("/readyz").status_code == 503)
-    assert_problem(lone.call("softmax", SMALL), 503, "draining")
+    os.killpg(doomed.process.pid, sign)
+    wait_for(lambda: doomed.client.get("/readyz").status_code == 503)
+    assert_problem(doomed.call("softmax", SMALL), 503, "draining")
 
     workers[0].resume()
     assert [call.result().status_code for call in calls] == [200, 200]
-    assert lone.process.wait(20) == 0
-    assert all(map(is_gone, workers)) and "Traceback" not in lone.log
+    assert doomed.process.wait(20) == 0
+    assert all(map(is_gone, workers)) and "Traceback" not in doomed.log
 
 
-def test_a_second_ctrl_c_stops_at_once(lone, clients):
-    call = hold_a_call(lone, clients)
-    lone.process.send_signal(signal.SIGINT)
-    wait_for(lambda: lone.client.get("/readyz").status_code == 503)
-    lone.process.send_signal(signal.SIGINT)
+def test_a_second_ctrl_c_stops_at_once(doomed, clients):
+    call = hold_a_call(doomed, clients)
+    doomed.process.send_signal(signal.SIGINT)
+    wait_for(lambda: doomed.client.get("/readyz").status_code == 503)
+    doomed.process.send_signal(signal.SIGINT)
     assert_problem(call.result(), 503, "draining")
-    assert lone.process.wait(20) == 0
+    assert doomed.process.wait(20) == 0
 
 
 def test_an_upload_that_outlasts_the_drain_is_told_so(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from app.engine import Call, execute, plan
 from app.errors import Code, Problem
 from app.kernels import Resources, open_backend
+from app.kernels.memos import Memos
 from app.memory import Memory
 from app.tensors import TensorSpec, is_float, name_of
 
@@ -46,7 +47,7 @@ def run(op, tensors, device="cpu", threads=2, outputs=None, **params):
     results = execute(
         planned,
         inputs,
-        open_backend(device, Resources(memory, threads)),
+        open_backend(device, Resources(memory, threads, memos=Memos(1 << 30))),
         lambda name, spec: memory.empty(spec.shape, spec.dtype, name),
     )
     for name, array in inputs.items():
