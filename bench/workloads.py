@@ -137,6 +137,8 @@ def segment(reduce: str, make: Maker) -> Workload:
     count = make.n(500_000)
     segments = make.buckets(count, make.n(50_000))
     tensors = {"x": make.normal(count, 32), "segment_ids": np.sort(make.skewed(count, segments))}
+    # PyTorch halves the gradient of a maximum that equals the 0 which it starts from.
+    tensors["x"][tensors["x"] == 0] = 1
 
     def zeros(x: Any) -> Any:
         return x.new_zeros(segments, x.shape[1])
