@@ -2,11 +2,13 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from urllib.parse import urlencode
 
 from bench.measure import compute_seconds, memory_of
 from bench.report import Line
 from bench.suite import Variant, prepared
-from tests.support.server import Server, npz
+from bench.wire import Poster
+from tests.support.server import Server, as_query, npz
 
 # One of each kind of kernel. At ten times the size they take a while to make.
 GROWN = ("softmax-rows", "sparse-columns", "gather-elements", "scatter-max-rows", "segment-softmax")
@@ -21,14 +23,16 @@ def _measured(name: str, scale: float, threads: int, planner: Server) -> tuple[f
     with tempfile.TemporaryDirectory() as folder, Server(folder, *flags) as server:
         front, worker = server.process.pid, server.workers[0].pid
         idle = memory_of(front, "VmRSS") + memory_of(worker, "VmRSS")
-        times = []
+        # httpx takes so long over a gigabyte that the server would free its buffers meanwhile.
+        poster, times = Poster(server.port), []
+        query = urlencode(as_query({**workload.params, "device": "cpu"}))
         for _ in range(_ROUNDS):
-            response = server.call(workload.op, body, device="cpu", **workload.params)
-            times.append(compute_seconds(response))
+            reply = poster.post(f"/v1/ops/{workload.op}?{query}", body)
+            times.append(compute_seconds(poster.timing))
         # Both map the buffers, which count once.
         shared = min(memory_of(pid, "RssShmem") for pid in (front, worker))
         peak = memory_of(front, "VmHWM") + memory_of(worker, "VmHWM") - shared - idle
-    return min(times), peak, len(body) + len(response.content)
+    return min(times), peak, len(body) + len(reply)
 
 
 def lines(planner: Server, names: Sequence[str], scale: float, threads: int) -> Iterator[Line]:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import httpx
 import numpy as np
 
 from bench import peer
@@ -23,8 +22,7 @@ def seconds_of(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def compute_seconds(response: httpx.Response) -> float:
-    timing = response.raise_for_status().headers["server-timing"]
+def compute_seconds(timing: str) -> float:
     return float(re.findall(r"compute;dur=([\d.]+)", timing)[0]) / 1000
 
 

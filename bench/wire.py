@@ -28,11 +28,13 @@ class Poster:
     def __init__(self, port: int) -> None:
         self._connection = http.client.HTTPConnection("127.0.0.1", port)
         self._buffer = memoryview(bytearray())
+        # The last reply's Server-Timing.
+        self.timing = ""
 
     def post(self, path: str, body: bytes) -> memoryview:
         self._connection.request("POST", path, body)
         response = self._connection.getresponse()
-        size = response.length or 0
+        size, self.timing = response.length or 0, response.getheader("server-timing", "")
         if len(self._buffer) < size:
             self._buffer = memoryview(bytearray(size))
         response.readinto(self._buffer[:size])

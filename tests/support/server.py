@@ -30,6 +30,10 @@ def clean_environment(**variables):
     return {k: v for k, v in os.environ.items() if not k.startswith("GRADWIRE_")} | variables
 
 
+def as_query(params):
+    return {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in params.items()}
+
+
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -107,7 +111,7 @@ class Server:
     def send(self, method, path, body=b"", headers=None, **params):
         """`body` is bytes, or tensors to send as npz."""
         content = npz(**body) if isinstance(body, dict) else body
-        query = {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in params.items()}
+        query = as_query(params)
         return self.client.request(method, path, content=content, params=query, headers=headers)
 
     def call(self, op, body, headers=None, **params):
