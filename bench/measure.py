@@ -47,8 +47,8 @@ def measure(
     for _ in range(rounds):
         theirs.append(seconds_of(fastest))
         time.sleep(SETTLE_SECONDS)
-        ours.append(
-            compute_seconds(server.call(workload.op, body, device="cpu", **workload.params))
-        )
+        response = server.call(workload.op, body, device="cpu", **workload.params)
+        ours.append(compute_seconds(response.headers["server-timing"]))
+        del response  # Else two replies are held at once.
     traffic = sum(array.nbytes for array in (*tensors.values(), *results.values()))
     return Timing(min(ours), min(theirs), traffic)
