@@ -67,8 +67,8 @@ def test_a_batch(client):
 
 
 def test_a_job(client):
-    job, seen = client.submit("exp", {"x": X}, idempotency_key="once"), []
-    assert client.submit("exp", {"x": X}, idempotency_key="once").id == job.id
+    job, seen = client.submit("exp", {"x": X}, idempotency_key="test_a_job"), []
+    assert client.submit("exp", {"x": X}, idempotency_key="test_a_job").id == job.id
     assert job.wait(progress=seen.append) == seen[-1]
     assert (seen[-1].state, seen[-1].finished) == ("done", 1)
     assert_allclose(client.job(job.id).result()["out"], np.exp(X), rtol=1e-6)
