@@ -16,28 +16,10 @@ from torch_geometric.utils import scatter, softmax
 
 from bench.measure import SETTLE_SECONDS, memory_of, seconds_of
 from bench.workloads import Maker
+from tests.support.layer import LAYER
 from tests.support.server import Server
 
 NAME = "attention-layer"
-PROGRAM = {
-    "inputs": ["scores", "h", "source", "target"],
-    "steps": [
-        {
-            "name": "weight",
-            "op": "segment_softmax",
-            "inputs": {"x": "scores", "segment_ids": "target"},
-        },
-        {"name": "sent", "op": "gather", "inputs": {"x": "h", "index": "source"}},
-        {"name": "messages", "op": "multiply", "inputs": {"a": "weight", "b": "sent"}},
-        {
-            "name": "pooled",
-            "op": "segment_reduce",
-            "inputs": {"x": "messages", "segment_ids": "target"},
-            "params": {"num_segments": "$nodes"},
-        },
-    ],
-    "outputs": {"out": "pooled"},
-}
 _RESULTS = ("out", "grad_scores", "grad_h")
 _HEADS, _DEPTH = 4, 16
 
@@ -79,7 +61,7 @@ def report(scale: float, skew: float, threads: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder, Server(folder, *flags) as server:
         pids = [server.process.pid, *(worker.pid for worker in server.workers)]
         idle = sum(memory_of(pid, "VmRSS") for pid in pids)
-        server.client.put("/v1/programs/layer", json=PROGRAM).raise_for_status()
+        server.client.put("/v1/programs/layer", json=LAYER).raise_for_status()
         for name, array in inputs.items():
             server.put(name, array).raise_for_status()
 

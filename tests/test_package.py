@@ -3,46 +3,23 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
-import sysconfig
-import venv
 from pathlib import Path
 
 from numba.core.caching import UserProvidedCacheLocator
 
 from app.kernels.cpu.lang import cache
 from tests.support import ROOT
+from tests.support.installing import install_source, run
 from tests.support.server import Server
-
-OFFLINE = ("--quiet", "--no-deps", "--no-build-isolation", "--no-index")
-
-
-def run(*command, cwd=None):
-    subprocess.run(list(map(str, command)), cwd=cwd, check=True)
 
 
 def install(folder, origin):
-    """Into a new environment that borrows its dependencies from this one. Gives its `bin`."""
     source = folder / "source"
     shutil.copytree(ROOT / "app", source / "app", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "gradwire_server.py"):
         shutil.copy(ROOT / name, source)
-    if origin == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", folder, source)
-        package = next(folder.glob("gradwire_server-*.whl"))
-    else:
-        run("git", "init", "-q", cwd=source)
-        run("git", "add", ".", cwd=source)
-        run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-qm", "Test", cwd=source)
-        package = f"git+{source.as_uri()}"
-
-    venv.create(folder / "env")
-    packages = next(folder.glob("env/lib/*/site-packages"))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    run(folder / "env/bin/python", "-m", "pip", "install", "--ignore-installed", *OFFLINE, package)
-    shutil.rmtree(source)
-    return folder / "env/bin"
+    return install_source(folder, origin, "gradwire_server")
 
 
 def installed_files(folder):

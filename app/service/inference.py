@@ -16,7 +16,7 @@ from app.pool.messages import ReadInference, Work, WriteInference
 from app.pool.placement import Part, arrays_of
 from app.schemas.calls import Callee, selection_of
 from app.schemas.inference import order_of
-from app.service.calls import CallInFlight
+from app.service.calls import CallInFlight, specs_of
 from app.service.moving import UNKNOWN, Body, Mover, Reply, Timing
 from app.service.residents import Residents
 from app.service.waiting import off_the_loop
@@ -118,7 +118,7 @@ class InferenceInFlight:
             self._framing.reply_encoding,
         )
         pieces: list[Piece]
-        if form.needs_a_worker({name: part.spec for name, part in tensors.items()}):
+        if form.needs_a_worker(specs_of(tensors)):
             work = WriteInference(form, {name: part.ref for name, part in tensors.items()})
             space, (length, place), self._encode = await self._in_a_worker(
                 work, list(tensors.values())

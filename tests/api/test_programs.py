@@ -9,27 +9,8 @@ import torch
 from torch_geometric.utils import scatter, softmax
 
 from tests.support.graphs import attention_inputs
+from tests.support.layer import LAYER
 from tests.support.server import assert_problem, tensors_of
-
-LAYER = {
-    "inputs": ["scores", "h", "source", "target"],
-    "steps": [
-        {
-            "name": "weight",
-            "op": "segment_softmax",
-            "inputs": {"x": "scores", "segment_ids": "target"},
-        },
-        {"name": "sent", "op": "gather", "inputs": {"x": "h", "index": "source"}},
-        {"name": "messages", "op": "multiply", "inputs": {"a": "weight", "b": "sent"}},
-        {
-            "name": "pooled",
-            "op": "segment_reduce",
-            "inputs": {"x": "messages", "segment_ids": "target"},
-            "params": {"reduce": "sum", "num_segments": "$nodes"},
-        },
-    ],
-    "outputs": {"out": "pooled"},
-}
 
 
 def put(server, name, program):

@@ -266,7 +266,6 @@ class Jobs:
             return tensors, shares_rows and stored[0][0] == ""
 
         tensors, shares_rows = await off_the_loop(locate, 1024 * len(stored))
-        specs = {name: part.spec for name, part in tensors.items()}
         wish = wish if any(wish) else job.heading.wish
-        chosen = wish.settle(Format(job.heading.body_format), specs, shares_rows)
+        chosen = wish.settle(Format(job.heading.body_format), specs_of(tensors), shares_rows)
         return Reply(chosen, await mover.framed(chosen, tensors))
