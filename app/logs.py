@@ -47,22 +47,22 @@ def _second(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 
 
-def _now() -> str:
-    second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
+def _spelled(moment: float) -> str:
+    second, millisecond = divmod(int(moment * 1000), 1000)
     return f"{_second(second)}.{millisecond:03}Z"
 
 
-def _as_json(level: str, message: str, fields: Fields) -> str:
-    return _encode({"time": _now(), "level": level, "message": message, **fields})
+def _as_json(level: str, message: str, fields: Fields, moment: float) -> str:
+    return _encode({"time": _spelled(moment), "level": level, "message": message, **fields})
 
 
 def _printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: _encode(found[0])[1:-1], text)
 
 
-def _as_text(level: str, message: str, fields: Fields) -> str:
+def _as_text(level: str, message: str, fields: Fields, moment: float) -> str:
     """Only an event starts at the margin, and no character can move a terminal's cursor."""
-    words = [_now(), f"{level.upper():7}", _printable(message)]
+    words = [_spelled(moment), f"{level.upper():7}", _printable(message)]
     for name, value in fields.items():
         if value not in (None, "") and name not in ("traceback", "logger"):
             text = str(value)
@@ -82,12 +82,14 @@ class Log:
         self.dropped = self._dropped_and_told = 0
         threading.Thread(target=self._write_forever, name="log", daemon=True).start()
 
-    def write(self, level: str, message: str, fields: Fields, urgent: bool = False) -> None:
+    def write(
+        self, level: str, message: str, fields: Fields, urgent: bool = False, moment: float = 0
+    ) -> None:
         """Never waits. Urgent lines have room of their own, so requests cannot crowd them out."""
         if len(self._waiting) >= _MOST_WAITING_LINES * (1.1 if urgent else 1):
             self._drop(1)
         else:
-            self._queue(self._render(level, message, fields), urgent)
+            self._queue(self._render(level, message, fields, moment or time.time()), urgent)
 
     def flush(self) -> None:
         """Waits a little for what was written so far, unless the reader is behind already."""
@@ -118,7 +120,7 @@ class Log:
                 elif not self._send(lines := self._take_lines()):
                     self._drop(len(lines))
             if (untold := self.dropped - self._dropped_and_told) and self._send(
-                [self._render("warning", "log lines were dropped", {"lines": untold})]
+                [self._render("warning", "log lines were dropped", {"lines": untold}, time.time())]
             ):
                 self._dropped_and_told += untold
 
@@ -173,10 +175,10 @@ class _Handler(logging.Handler):
 _log: Log | None = None
 
 
-def write_request(level: str, fields: Fields) -> None:
+def write_request(level: str, fields: Fields, moment: float) -> None:
     """Goes round `logging`, which would double the cost."""
     if _log is not None and _log.wants_requests:
-        _log.write(level, "request", fields)
+        _log.write(level, "request", fields, moment=moment)
 
 
 def dropped_lines() -> int:

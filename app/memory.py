@@ -14,6 +14,11 @@ _TINY = 256
 _WORTH_SHARING = 1 << 20
 
 
+def aligned(offset: int) -> int:
+    """The first cache-line border at or after it."""
+    return offset + -offset % ALIGNMENT
+
+
 class Ledger(NamedTuple):
     """What the calls in all workers use, in memory that they share. Each writes its own slot."""
 
@@ -55,7 +60,7 @@ class Memory:
         """Count an array that the caller places itself, and return its size in bytes."""
         nbytes = math.prod(shape) * dtype.itemsize
         self.require(nbytes, field)
-        if span_of(shape) * dtype.itemsize >= 1 << 63:
+        if (nbytes or span_of(shape) * dtype.itemsize) >= 1 << 63:
             raise Problem(Code.RESULT_TOO_LARGE, f"no array can have the shape {shape}", field)
         self.used += nbytes
         return nbytes

@@ -37,6 +37,15 @@ class Direct:
         direct: Direct | None = scope.get(SCOPE_KEY)
         return direct
 
+    @property
+    def body_has_come(self) -> bool:
+        return not self._cycle.more_body
+
+    @property
+    def can_send_at_once(self) -> bool:
+        """Nothing waits to be sent, so a head and one piece after it will not have to."""
+        return not self._protocol.transport.get_write_buffer_size()
+
     @contextmanager
     def opened(self) -> Iterator[None]:
         """The event loop lets only the transport wait on its own descriptor."""

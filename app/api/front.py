@@ -5,13 +5,12 @@ Plain ASGI, since Starlette's middleware class halves the throughput and hides d
 
 import asyncio
 import logging
-import secrets
+import os
 import time
 from contextlib import suppress
 from functools import cache
 
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -19,9 +18,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.api import served
 from app.api.access import Gate
 from app.api.direct import Direct
+from app.api.metrics import Metrics
 from app.api.problems import response_for
+from app.api.requests import Headers, read_headers
 from app.errors import Code, Problem
 from app.service.service import Service
+from app.store.keys import LOCAL_USER
 
 # The bounds on reading a body that was refused, and on a pause in it.
 _DRAIN_SECONDS = 10
@@ -51,12 +53,12 @@ class _Exchange:
     """One request's two channels, watched."""
 
     def __init__(self, headers: Headers, receive: Receive, send: Send) -> None:
-        self.id = secrets.token_hex(12)
+        self.id = os.urandom(12).hex()
         self.responded = False
         self.status = served.HUNG_UP
         self.code: Code | None = None
         self._started = time.perf_counter()
-        self._phases = b""
+        self._reply_headers: list[tuple[bytes, bytes]] = []
         self._bytes_in = self._bytes_out = 0
         self._receive, self._send = receive, send
         self._body_pending = (
@@ -76,7 +78,7 @@ class _Exchange:
         self._bytes_out += len(message.get("body", b""))
         if message["type"] == "http.response.start":
             self.responded, self.status = True, message["status"]
-            self._phases = dict(message["headers"]).get(b"server-timing", b"")
+            self._reply_headers = message["headers"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
             if self._body_pending:
                 message["headers"].append((b"connection", b"close"))
@@ -110,33 +112,37 @@ class _Exchange:
             status=self.status,
             code=self.code or _ROUTING_CODES.get(self.status),
             seconds=time.perf_counter() - self._started,
-            phases=self._phases.decode(),
+            phases=dict(self._reply_headers).get(b"server-timing", b"").decode(),
             bytes_in=self._bytes_in,
             bytes_out=self._bytes_out,
         )
 
 
 class Front:
-    def __init__(self, app: ASGIApp, gate: Gate, service: Service) -> None:
+    def __init__(self, app: ASGIApp, gate: Gate, service: Service, metrics: Metrics) -> None:
         self._app = app
         self._gate = gate
         self._service = service
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
+        headers = read_headers(scope)
         exchange = _Exchange(headers, receive, send)
         try:
             await self._answer(scope, headers, exchange)
         finally:
-            summary = exchange.summary(scope)
-            scope["app"].state.metrics.count_request(summary)
-            served.log(summary)
+            self._metrics.backlog.add(self._record, exchange.summary(scope), time.time())
+
+    def _record(self, summary: served.Served, ended: float) -> None:
+        self._metrics.count_request(summary)
+        served.log(summary, ended)
 
     async def _answer(self, scope: Scope, headers: Headers, exchange: _Exchange) -> None:
         try:
             scope["request_id"] = exchange.id
             scope["user"] = self._gate.admit(scope["path"], headers)
-            await self._service.settle_inheritance()
+            if scope["user"] is not LOCAL_USER:
+                await self._service.settle_inheritance()
             await self._app(scope, exchange.receive, exchange.send)
             return
         except ClientDisconnect:
@@ -144,7 +150,7 @@ class Front:
             return
         except Problem as refusal:
             if "op" in scope:
-                scope["app"].state.metrics.count_refusal(scope["op"], refusal.code)
+                self._metrics.count_refusal(scope["op"], refusal.code)
             exchange.code = refusal.code
             response = response_for(refusal, scope["path"])
         except Exception:

@@ -15,9 +15,10 @@ from prometheus_client import (
 from prometheus_client.registry import Collector
 
 from app.api import gauges
+from app.api.backlog import Backlog
 from app.api.history import History
 from app.api.served import Served
-from app.api.status import Status
+from app.api.status import Chart, Status
 from app.errors import Code
 from app.service.moving import Timing
 from app.service.service import Service
@@ -38,7 +39,8 @@ class _Fixed(Collector):
 class Metrics:
     def __init__(self, service: Service) -> None:
         self.started = time.monotonic()
-        self.history = History()
+        self.backlog = Backlog()
+        self._history = History()
         self._service = service
         # Only an admin sees what is in here.
         self._registry = registry = CollectorRegistry()
@@ -62,6 +64,9 @@ class Metrics:
         )
 
     def count_reply(self, op: str, timing: Timing | None) -> None:
+        self.backlog.add(self._count_reply, op, timing)
+
+    def _count_reply(self, op: str, timing: Timing | None) -> None:
         self._calls.labels(op, "ok").inc()
         self._compute.labels(op).observe(timing.compute if timing else 0)
         self._queue.observe(timing.queue if timing else 0)
@@ -79,10 +84,15 @@ class Metrics:
             self._user_calls.labels(served.user, "ok" if served.status < 400 else "failed").inc()
         # Or the page would chart its own polling.
         if served.route != "/v1/status":
-            self.history.add(served)
+            self._history.add(served)
+
+    def chart(self, user: str | None) -> Chart:
+        self.backlog.work_off()
+        return self._history.of(user)
 
     def exposition(self, status: Status) -> bytes:
         """What the user whom `status` was made for may see."""
+        self.backlog.work_off()
         return generate_latest(_Fixed(self._families(status)))
 
     def _families(self, status: Status) -> Iterator[Metric]:

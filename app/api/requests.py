@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
+from starlette.types import Scope
 
 from app.errors import Code, Problem
 from app.formats.reply import MEDIA_TYPES, Format
@@ -11,7 +12,31 @@ from app.schemas.query import Model, as_mapping, parse_query
 from app.service.service import Service
 from app.store.keys import User
 
+# By lower-case name. A lookup in Starlette's costs as much as making one of these.
+Headers = dict[str, str]
+
+_HEADERS_KEY = "gradwire.headers"
+# Several lines of these make one list. Of any other, the first counts.
+_LISTS = ("accept", "prefer")
 _BY_MEDIA_TYPE = {media: chosen for chosen, media in reversed(MEDIA_TYPES.items())}
+
+
+def read_headers(scope: Scope) -> Headers:
+    """Once for each request, before `headers_of`."""
+    headers: Headers = {}
+    for raw_name, raw_value in scope["headers"]:
+        name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
+        if name not in headers:
+            headers[name] = value
+        elif name in _LISTS:
+            headers[name] += f",{value}"
+    scope[_HEADERS_KEY] = headers
+    return headers
+
+
+def headers_of(scope: Scope) -> Headers:
+    headers: Headers = scope[_HEADERS_KEY]
+    return headers
 
 
 @lru_cache(maxsize=64)
@@ -31,8 +56,8 @@ def _best(header: str) -> Format | None:
     return best
 
 
-def accepted(request: Request) -> Format | None:
-    return _best(request.headers.get("accept", ""))
+def accepted(scope: Scope) -> Format | None:
+    return _best(headers_of(scope).get("accept", ""))
 
 
 def service_of(request: Request) -> Service:
@@ -50,8 +75,8 @@ def require_admin(request: Request, what: str) -> None:
         raise Problem(Code.FORBIDDEN, f"only an admin may {what}")
 
 
-def raw_query(request: Request) -> dict[str, str]:
-    return dict(_parsed(request.scope["query_string"]))
+def raw_query(scope: Scope) -> dict[str, str]:
+    return dict(_parsed(scope["query_string"]))
 
 
 @lru_cache(maxsize=64)
@@ -60,4 +85,4 @@ def _parsed(query: bytes) -> dict[str, str]:
 
 
 def query_of(request: Request, model: type[Model]) -> Model:
-    return parse_query(model, raw_query(request), "this route")
+    return parse_query(model, raw_query(request.scope), "this route")

@@ -35,7 +35,8 @@ class Served(NamedTuple):
     bytes_out: int
 
 
-def log(served: Served) -> None:
+def log(served: Served, ended: float) -> None:
+    """`ended` is in seconds since 1970."""
     status = served.status
     if served.route in _POLLED and status not in _NOTABLE:
         return
@@ -54,4 +55,5 @@ def log(served: Served) -> None:
         name, _, milliseconds = phase.partition(";dur=")
         fields[f"{name}_ms"] = float(milliseconds)
     fields["bytes_in"], fields["bytes_out"] = served.bytes_in, served.bytes_out
-    logs.write_request("info" if status < 400 else "warning" if status < 500 else "error", fields)
+    level = "info" if status < 400 else "warning" if status < 500 else "error"
+    logs.write_request(level, fields, ended)

@@ -11,13 +11,14 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from app.api.direct import WORTH_IT, Direct
-from app.api.requests import service_of, user_of
+from app.api.requests import headers_of, service_of
 from app.errors import Code, Problem, excerpt, in_units
 from app.formats.common import Piece
 from app.formats.reply import MEDIA_TYPES, Format
 from app.pool.buffers import Lease
 from app.service.admission import Upload
-from app.service.moving import Mover, Reply
+from app.service.moving import Mover, Reply, Timing
+from app.service.service import Service
 
 # What is moved between two turns of the event loop.
 _BLOCK_BYTES = 1 << 20
@@ -25,29 +26,32 @@ _JOINED_BYTES = 1 << 18
 _UNWATCHED_SECONDS = 0.01
 # A compressed body is told by its first bytes, like any other.
 ENCODINGS = ("identity", "gzip", "x-gzip", "zstd")
+_SERVER_TIMING = ", ".join(f"{phase};dur=%.3f" for phase in Timing._fields).encode()
 
 Read = TypeVar("Read")
+Serve = Callable[["Transfer"], Awaitable[None]]
 
 
 class Transfer:
-    def __init__(self, request: Request, mover: Mover, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, mover: Mover, receive: Receive, send: Send) -> None:
         self.mover = mover
-        self._request, self._receive, self._send = request, receive, send
+        self._headers, self._receive, self._send = headers_of(scope), receive, send
         self._admission, self._limits = mover.admission, mover.limits
+        self._deadline = mover.admission.deadline
         self._watcher: asyncio.Task[None] | None = None
-        self._direct = Direct.of(request.scope)
+        self._direct = Direct.of(scope)
 
     @asynccontextmanager
     async def body(
         self, timeout: float | None = None, encodings: tuple[str, ...] = ENCODINGS
     ) -> AsyncIterator[Lease]:
         """What runs in here is stopped by the deadline, by an admin, or if the client hangs up."""
-        headers = self._request.headers
+        headers = self._headers
         if (encoding := headers.get("content-encoding", "identity")).lower() not in encodings:
             detail = f"Content-Encoding {excerpt(encoding)} is not read; use gzip or zstd"
             raise Problem(Code.UNSUPPORTED_FORMAT, detail)
         size = int(headers["content-length"]) if "content-length" in headers else None
-        async with self._admission.within(timeout or self._limits.default_timeout):
+        with self._deadline.within(timeout or self._limits.default_timeout):
             upload = self._admission.room_for_a_body(size, self._limits.max_body_bytes)
             await self._upload(upload, size or 0)
             # Most calls are done before watching would be worth its task.
@@ -64,7 +68,7 @@ class Transfer:
 
     async def small_body(self, limit: int, too_large: Code = Code.BODY_TOO_LARGE) -> bytes:
         text, more = b"", True
-        async with self._admission.within(self._limits.default_timeout):
+        with self._deadline.within(self._limits.default_timeout):
             while more:
                 chunk, more = await self._next_chunk()
                 if len(text := text + chunk) > limit:
@@ -85,11 +89,12 @@ class Transfer:
     async def _watch_for_a_hang_up(self) -> None:
         # Once the body is read, the only message left to receive is a disconnect.
         await self._receive()
-        self._admission.interrupt(ClientDisconnect())
+        self._deadline.interrupt(ClientDisconnect())
 
     async def _next_chunk(self) -> tuple[bytes, bool]:
         """And whether more follow."""
-        message = await self._unless_stalled(self._receive())
+        at_hand = self._direct is not None and self._direct.body_has_come
+        message = await (self._receive() if at_hand else self._unless_stalled(self._receive()))
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         return message["body"], message.get("more_body", False)
@@ -118,16 +123,17 @@ class Transfer:
             headers["content-length"] = str(remaining)
         if reply.device is not None:
             headers["gradwire-device"] = reply.device
-        if reply.timing is not None:
-            times = reply.timing._asdict().items()
-            headers["server-timing"] = ", ".join(f"{n};dur={1000 * s:.3f}" for n, s in times)
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        if reply.timing is not None:
+            encoded.append((b"server-timing", _SERVER_TIMING % (*[1e3 * s for s in reply.timing],)))
         start = {"type": "http.response.start", "status": status, "headers": encoded}
         if remaining < WORTH_IT:
             # A copy: the transport may hold it after the buffer has gone to another call.
-            await self._unless_blocked(self._send_whole(start, b"".join(reply.pieces)))
+            sending = self._send_whole(start, b"".join(reply.pieces))
+            at_once = self._direct is not None and self._direct.can_send_at_once
+            await (sending if at_once else self._unless_blocked(sending))
             return
-        async with self._admission.within(None):
+        with self._deadline.within(None):
             await self._unless_blocked(self._send(start))
             if self._direct is None:
                 await self._in_blocks(
@@ -158,22 +164,23 @@ class Transfer:
             await asyncio.sleep(0)
 
 
+async def serve_admitted(
+    service: Service, serve: Serve, scope: Scope, receive: Receive, send: Send, counted: bool = True
+) -> None:
+    with service.admit(scope["user"], scope["request_id"], counted) as admission:
+        mover = Mover(admission, service.devices, service.limits)
+        await serve(Transfer(scope, mover, receive, send))
+
+
 class Transferring(Response):
     """All the work happens as this is sent, so that its buffers live exactly that long."""
 
-    def __init__(
-        self, request: Request, serve: Callable[[Transfer], Awaitable[None]], counted: bool = True
-    ) -> None:
+    def __init__(self, request: Request, serve: Serve, counted: bool = True) -> None:
         self.background = None
-        self._request = request
-        self._serve = serve
-        self._counted = counted
+        self._service, self._serve, self._counted = service_of(request), serve, counted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = self._request
-        service, user = service_of(request), user_of(request)
-        with service.admit(user, scope["request_id"], self._counted) as mover:
-            await self._serve(Transfer(request, mover, receive, send))
+        await serve_admitted(self._service, self._serve, scope, receive, send, self._counted)
 
 
 def _body(data: bytes, more: bool) -> Message:

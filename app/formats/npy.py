@@ -14,6 +14,8 @@ from app.tensors import Array, DType, Shape, TensorSpec, dtype_named, name_of
 MAGIC = b"\x93NUMPY"
 # NumPy's own reader stops at 10,000.
 LONGEST_HEADER = 1 << 14
+# The bytes that tell the length of the header.
+SHORTEST = 12
 
 # A Python dict in form, but Python's parser is slow for a batch's thousands of headers.
 _FIELDS = re.compile(
@@ -40,7 +42,7 @@ class Header(NamedTuple):
 
 
 def header_length(start: memoryview | bytes) -> int:
-    """As the first 12 bytes claim it."""
+    """As the first bytes claim it."""
     prefix = _prefix_length(start)
     return prefix + int.from_bytes(start[8:prefix], "little")
 
@@ -53,7 +55,7 @@ def read_header(name: str, start: memoryview | bytes, file_size: int) -> Header:
     """`start` is the beginning of a file of `file_size` bytes."""
     if file_size >= len(MAGIC) and start[: len(MAGIC)] != MAGIC:
         raise damaged(f"{name} does not begin as an npy file does", name)
-    if len(start) < 12:
+    if len(start) < SHORTEST:
         raise damaged(f"{name} ends inside its npy header", name)
     if start[6] not in (1, 2, 3):
         raise damaged(f"{name} claims npy version {start[6]}; versions 1 to 3 exist", name)

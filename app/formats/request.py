@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from app.errors import Code, Problem, excerpt
@@ -95,7 +96,14 @@ def _of_members(found: Format, members: dict[str, npz.Member]) -> Outline:
     return Outline(found, {name: member.header.spec for name, member in members.items()}, members)
 
 
-def _npy_members(body: memoryview, selection: Selection) -> dict[str, npz.Member]:
+def _npy_outline(body: memoryview, selection: Selection) -> Outline:
+    length = npy.header_length(body) if len(body) >= npy.SHORTEST else len(body)
+    start = bytes(body[: min(max(length, npy.SHORTEST), npy.LONGEST_HEADER)])
+    read = _npy_outline_again if selection.columns is None else _read_npy_outline
+    return read(start, len(body), selection)
+
+
+def _read_npy_outline(start: bytes, size: int, selection: Selection) -> Outline:
     if not selection.positional and selection.columns is None:
         detail = (
             "an npy body is the first input that is still open, but this call has none; "
@@ -104,9 +112,12 @@ def _npy_members(body: memoryview, selection: Selection) -> dict[str, npz.Member
         raise Problem(Code.UNKNOWN_TENSOR, detail)
     members = {}
     for name in selection.choose(["arr_0"]):
-        header = npy.read_header(name, body, len(body))
+        header = npy.read_header(name, start, size)
         members[name] = npz.Member(header, header.length, header.spec.nbytes)
-    return members
+    return _of_members(Format.NPY, members)
+
+
+_npy_outline_again = lru_cache(maxsize=256)(_read_npy_outline)
 
 
 def _safetensors_members(body: memoryview, selection: Selection) -> dict[str, npz.Member]:
@@ -147,7 +158,7 @@ def _is_parquet(body: memoryview) -> bool:
 
 
 def outline(body: memoryview, selection: Selection, limits: Limits) -> Outline:
-    """May rearrange the body in place, so call it once."""
+    """May rearrange the body in place, so call it once. Callers must not change the outline."""
     if not body:
         return Outline(Format.NPZ, {}, {})
     found = _sniff(body)
@@ -156,7 +167,7 @@ def outline(body: memoryview, selection: Selection, limits: Limits) -> Outline:
     if found is Format.NPZ:
         return _zip_outline(body, selection, limits.max_body_bytes)
     if found is Format.NPY:
-        return _of_members(found, _npy_members(body, selection))
+        return _npy_outline(body, selection)
     if found is Format.SAFETENSORS:
         if safetensors.header_length(body) > _SMALL_HEADER:
             return Outline(found, None)

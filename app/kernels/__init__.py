@@ -3,6 +3,9 @@
 Imports are late, so that a process loads Numba or CuPy only if it computes with it.
 """
 
+from collections.abc import Callable
+from functools import cache, partial
+
 from app.kernels.interface import Backend, Resources
 
 __all__ = ["DEVICES", "Backend", "Resources", "gpu_number", "open_backend", "rest", "warm_up"]
@@ -18,18 +21,23 @@ def gpu_number(device: str) -> int | None:
 
 def open_backend(device: str, resources: Resources) -> Backend:
     """The back end for one call. `device` is `cpu`, `numpy` or `cuda:N`."""
+    return _opener(device)(resources)
+
+
+@cache
+def _opener(device: str) -> Callable[[Resources], Backend]:
     if (number := gpu_number(device)) is not None:
         from app.kernels.cuda.backend import CudaBackend
 
-        return CudaBackend(number, resources)
+        return partial(CudaBackend, number)
     if device == "cpu":
         from app.kernels.cpu import CpuBackend
 
-        return CpuBackend(resources)
+        return CpuBackend
     if device == "numpy":
         from app.kernels.numpy import NumpyBackend
 
-        return NumpyBackend(resources)
+        return NumpyBackend
     raise ValueError(f"no back end for the device {device!r}")
 
 

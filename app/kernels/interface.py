@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -93,9 +93,11 @@ class Softmax(NamedTuple):
         )
 
     def reshaped(self, shape: Shape) -> "Softmax":
-        x, out, grad_out, grad_x = (reshaped(array, shape) for array in self[:4])
-        assert x is not None
-        return Softmax(x, out, grad_out, grad_x, self.log, self.zero_masked, self.saved)
+        arrays: list[Any] = [
+            None if each is None else each.reshape(shape)
+            for each in (self.x, self.out, self.grad_out, self.grad_x)
+        ]
+        return Softmax._make((*arrays, *self[4:]))
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,11 @@ class Allowance:
         self._within = within
 
     def check(self, more: int) -> None:
-        if more > 0 and self.used + more > self.limit:
-            raise self._refusal(self, more)
-        if self._within is not None:
-            self._within.check(more)
+        level = self if more > 0 else None
+        while level is not None:
+            if level.used + more > level.limit:
+                raise level._refusal(level, more)
+            level = level._within
 
     def check_replacing(self, more: int, freed: int) -> None:
         """Unlike `check`, this refuses even an even swap while the limit is passed."""
@@ -46,6 +47,7 @@ class Allowance:
 
     def count(self, more: int) -> None:
         """For what is there already, whatever the limit."""
-        self.used += more
-        if self._within is not None:
-            self._within.count(more)
+        level: Allowance | None = self
+        while level is not None:
+            level.used += more
+            level = level._within

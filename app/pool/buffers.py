@@ -71,18 +71,19 @@ class Lease:
     def resize(self, size: int) -> None:
         """Count this many bytes against the allowance, or refuse."""
         assert self._allowance is not None
-        self._allowance.take(size - self.size)
-        self.size = size
-        self._stock.trim()
+        if size != self.size:
+            self._allowance.take(size - self.size)
+            self.size = size
+            self._stock.trim()
 
     def detach(self) -> None:
         """Its bytes are no longer those of a call in flight."""
         if self._allowance is not None:
-            self._allowance.take(-self.size)
+            self._allowance.count(-self.size)
             self._allowance = None
 
     def view(self) -> memoryview:
-        return self.buffer.view(self.size)
+        return self.buffer.view(self.size) if self.size else memoryview(b"")
 
     def hold(self) -> "Lease":
         self._holders += 1

@@ -34,14 +34,18 @@ class Holdings:
     def on_host(
         self, refs: Mapping[str, Ref], buffers: Mapping[int, memoryview]
     ) -> dict[str, Array]:
-        passing = {n: ref for n, ref in refs.items() if ref.file and ref.resident is None}
-        arrays = arrays_in_files(passing)
+        arrays, passing = {}, {}
         for name, ref in refs.items():
             if ref.lease is not None:
                 space = buffers[ref.lease].toreadonly()[ref.offset :]
                 arrays[name] = np.ndarray(ref.spec.shape, ref.spec.dtype, space)
             elif ref.resident is not None:
                 arrays[name] = self._in_file(ref.resident, name, ref)
+            else:
+                passing[name] = ref
+        if not passing:
+            return arrays
+        arrays |= arrays_in_files(passing)
         return {name: arrays[name] for name in refs}
 
     def _in_file(self, number: int, name: str, ref: Ref) -> Array:

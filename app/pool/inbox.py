@@ -33,9 +33,10 @@ class Inbox:
         fds = self._descriptors(len(assignment.new_buffers))
         for number, fd in zip(assignment.new_buffers, fds, strict=True):
             self._buffers[number] = SharedBuffer(fd)
-        buffers = {lease: self._buffers[ref.number] for lease, ref in assignment.buffers.items()}
-        for lease, ref in assignment.buffers.items():
-            buffers[lease].committed = ref.committed
+        buffers = {}
+        for lease, (number, _, committed) in assignment.buffers.items():
+            buffers[lease] = self._buffers[number]
+            buffers[lease].committed = committed
         return buffers
 
     def close(self) -> None:

@@ -16,7 +16,6 @@ from app.pool.messages import (
     SIGNALS,
     TAKEN_SIGNAL,
     Assignment,
-    BufferRef,
     Caller,
     Forget,
     Report,
@@ -106,14 +105,16 @@ class Worker(ABC):
         self._tell_what_ended()
         new, dropped = self._remap(buffers.values())
         refs = {
-            lease.number: BufferRef(buffer.number, lease.size, buffer.committed)
+            lease.number: (buffer.number, lease.size, buffer.committed)
             for lease, buffer in buffers.items()
         }
         numbers = [buffer.number for buffer in new]
         self._signals[Signal.CANCEL] = self._signals[ITEM_SIGNAL] = self._signals[TAKEN_SIGNAL] = 0
         self._busy = True
         self._send(
-            Assignment(caller, work, threads, refs, reply.number, reply_start, numbers, dropped),
+            Assignment(
+                str(caller), work, threads, refs, reply.number, reply_start, numbers, dropped
+            ),
             [buffer.fd for buffer in new],
         )
 

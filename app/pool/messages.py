@@ -145,14 +145,13 @@ class Results(NamedTuple):
     text: slice | None = None
 
 
-class BufferRef(NamedTuple):
-    number: int
-    size: int
-    committed: int
+# A buffer's number, the bytes that are used of it, and those committed.
+BufferRef = tuple[int, int, int]
 
 
 class Assignment(NamedTuple):
-    caller: Caller
+    # For the log.
+    caller: str
     work: Work
     threads: int
     # By the number of its lease.

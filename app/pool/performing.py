@@ -12,7 +12,7 @@ from app.formats import request
 from app.formats.common import Piece, item_of
 from app.formats.inference import reading, writing
 from app.kernels import Backend, Resources, gpu_number, open_backend, rest
-from app.memory import ALIGNMENT
+from app.memory import aligned
 from app.pool.holdings import Holdings
 from app.pool.messages import (
     ITEM_SIGNAL,
@@ -47,7 +47,7 @@ class Space:
         self.size = start
 
     def take(self, nbytes: int) -> tuple[int, memoryview]:
-        start = self.size + -self.size % ALIGNMENT
+        start = aligned(self.size)
         part = self.buffer.view(start + nbytes)[start:]
         self.size = start + nbytes
         return start, part

@@ -97,12 +97,19 @@ Placed = Part | Resident
 
 def arrays_of(tensors: Mapping[str, Placed]) -> dict[str, Array]:
     """Views of tensors that are on the host. For a thread, as it waits for the disk."""
-    arrays = arrays_in_files({name: each.ref for name, each in tensors.items() if not each.lease})
-    for array in arrays.values():
+    arrays, in_files = {}, {}
+    for name, each in tensors.items():
+        part = each if isinstance(each, Part) else each.part
+        assert part is not None
+        if part.lease is None:
+            in_files[name] = part.ref
+        else:
+            space = part.lease.view()[part.offset :]
+            arrays[name] = np.ndarray(each.spec.shape, each.spec.dtype, space)
+    if not in_files:
+        return arrays
+    for name, array in arrays_in_files(in_files).items():
         # Or the event loop would wait for these pages as it sends them.
         array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].any()
-    for name, each in tensors.items():
-        if each.lease is not None:
-            space = each.lease.view()[each.ref.offset :]
-            arrays[name] = np.ndarray(each.spec.shape, each.spec.dtype, space)
+        arrays[name] = array
     return {name: arrays[name] for name in tensors}

@@ -39,6 +39,8 @@ class SharedBuffer:
 
     def view(self, size: int) -> memoryview:
         """The first `size` bytes, made to exist if they do not."""
+        if size <= self.committed and size <= len(self._view):
+            return self._view[:size]
         try:
             self.map(size)
             if size > self.committed:

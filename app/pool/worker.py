@@ -26,7 +26,6 @@ from app.pool.messages import (
     SIGNALS,
     TAKEN_SIGNAL,
     Assignment,
-    Caller,
     Compute,
     Failure,
     Forget,
@@ -96,7 +95,7 @@ def give_back_memory(device: str) -> None:
     rest(device)
 
 
-def outcome_of(perform: Callable[[], object], caller: Caller) -> object:
+def outcome_of(perform: Callable[[], object], caller: str) -> object:
     """What it gives, or else a `Failure`."""
     try:
         return perform()
@@ -140,11 +139,11 @@ class _Worker:
         memory = Memory(self._limits.max_call_bytes, self._ledger)
         resources = Resources(memory, assignment.threads, self._signals, self.holdings.memos)
         inputs = {}
-        for lease, ref in assignment.buffers.items():
+        for lease, (_, size, _) in assignment.buffers.items():
             if lease in spaces:
-                buffers[lease].map(ref.size)
+                buffers[lease].map(size)
             else:
-                inputs[lease] = buffers[lease].view(ref.size)
+                inputs[lease] = buffers[lease].view(size)
         reply = spaces[assignment.reply]
         return Performance(
             self._device, self.holdings, resources, self._limits, inputs, reply, spaces

@@ -1,9 +1,9 @@
 """The checks of a call. The front process runs them on headers, and a worker on what it unpacks."""
 
 import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache, lru_cache
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cache, cached_property, lru_cache
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, create_model
@@ -28,6 +28,7 @@ _MOST_CACHED = 256
 
 Callee = Op | Program
 Thing = TypeVar("Thing")
+_Pairs = tuple[tuple[str, TensorSpec], ...]
 
 
 class TensorDescription(BaseModel):
@@ -39,8 +40,13 @@ class TensorDescription(BaseModel):
         return cls(dtype=name_of(spec.dtype), shape=list(spec.sizes))
 
 
-class Order(NamedTuple):
-    """All that a caller asked for, beside the tensors."""
+@dataclass(frozen=True, eq=False)
+class Order:
+    """All that a caller asked for, beside the tensors.
+
+    An op's order is made once for each query, so what follows from it is cached by its identity.
+    A program's is not: it would keep a large graph alive.
+    """
 
     call: Call
     selection: Selection
@@ -59,25 +65,33 @@ class Order(NamedTuple):
         make = _order_of_an_op if isinstance(callee, Op) else _order
         return make(callee, tuple(given.items()), accepted)
 
+    @property
+    def is_of_an_op(self) -> bool:
+        return isinstance(self.call.target, str)
+
+    def on(self, device: str) -> "Order":
+        if device == self.device:
+            return self
+        return (_replaced if self.is_of_an_op else replace)(self, device=device)
+
+    @property
+    def _fields(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, each.name) for each in fields(self))
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps(self._fields)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """The order of an op comes again and again, and would take as long to pickle as to fill."""
-        if not isinstance(self.call.target, str):
-            return Order, tuple(self)
-        # The entry keeps the fields alive, so no other objects can have their ids.
-        key = tuple(map(id, self))
-        if key not in _PICKLED:
-            if len(_PICKLED) >= _MOST_CACHED:
-                _PICKLED.clear()
-            _PICKLED[key] = self, pickle.dumps(tuple(self))
-        return _unpickled, (_PICKLED[key][1],)
+        return (_unpickled, (self._pickled,)) if self.is_of_an_op else (Order, self._fields)
 
 
-_PICKLED: dict[tuple[int, ...], tuple[Order, bytes]] = {}
+_replaced: Callable[..., Order] = lru_cache(maxsize=_MOST_CACHED)(replace)
 
 
 @lru_cache(maxsize=_MOST_CACHED)
-def _unpickled(fields: bytes) -> Order:
-    return Order(*pickle.loads(fields))
+def _unpickled(pickled: bytes) -> Order:
+    return Order(*pickle.loads(pickled))
 
 
 def _order(callee: Callee, pairs: tuple[tuple[str, str], ...], accepted: Format | None) -> Order:
@@ -166,17 +180,9 @@ def of_item(item: str, problem: Problem) -> Problem:
     return Problem(problem.code, f"item {item}: {problem}", in_item(item, problem.field or ""))
 
 
-@contextmanager
-def naming_item(item: str) -> Iterator[None]:
-    try:
-        yield
-    except Problem as problem:
-        raise of_item(item, problem) from None
-
-
 @cache
 def inputs_model(op_name: str) -> type[BaseModel]:
-    fields: dict[str, Any] = {}
+    inputs: dict[str, Any] = {}
     for name, each in find_op(op_name).tensors.items():
         dtypes: Any = Literal.__getitem__(each.dtypes)
         description = create_model(
@@ -184,12 +190,11 @@ def inputs_model(op_name: str) -> type[BaseModel]:
             dtype=(dtypes, ...),
             shape=(tuple[NonNegativeInt, ...], Field(max_length=MAX_RANK)),
         )
-        fields[name] = (description, ... if each.required else None)
-    return create_model(f"{op_name}_inputs", __config__=ConfigDict(extra="forbid"), **fields)
+        inputs[name] = (description, ... if each.required else None)
+    return create_model(f"{op_name}_inputs", __config__=ConfigDict(extra="forbid"), **inputs)
 
 
-@lru_cache(maxsize=_MOST_CACHED)
-def _check_inputs(op_name: str, specs: tuple[tuple[str, TensorSpec], ...]) -> None:
+def _check_inputs(op_name: str, specs: _Pairs) -> None:
     described = {name: {"dtype": name_of(s.dtype), "shape": s.shape} for name, s in specs}
     try:
         inputs_model(op_name).model_validate(described)
@@ -211,14 +216,22 @@ def _check_inputs(op_name: str, specs: tuple[tuple[str, TensorSpec], ...]) -> No
 
 def checked_plan(order: Order, specs: Specs, limits: Limits) -> Plan:
     """For one item."""
+    make = _plan_of_an_op if order.is_of_an_op else _checked_plan
+    return make(order, tuple(specs.items()), limits.max_call_bytes)
+
+
+def _checked_plan(order: Order, specs: _Pairs, max_bytes: int) -> Plan:
     if isinstance(order.call.target, str):
-        _check_inputs(order.call.target, tuple(specs.items()))
-    planned = plan(order.call, specs)
+        _check_inputs(order.call.target, specs)
+    planned = plan(order.call, dict(specs))
     if not order.dry_run:
-        budget = Memory(limits.max_call_bytes)
+        budget = Memory(max_bytes)
         for name, spec in planned.results.items():
             budget.charge(spec.shape, spec.dtype, name)
     return planned
+
+
+_plan_of_an_op = lru_cache(maxsize=4 * _MOST_CACHED)(_checked_plan)
 
 
 def reply_format(order: Order, request: Format, planned: Plan) -> Format | None:

@@ -35,7 +35,7 @@ def order_of(callee: Callee, envelope: Envelope) -> Order:
     if envelope.outputs:
         query["outputs"] = ",".join(dict.fromkeys(item_of(name)[1] for name in envelope.outputs))
     timeout = _seconds(envelope.parameters.get("timeout", "0"))
-    return Order.of(callee, query, None)._replace(timeout=timeout or None)
+    return Order.of(callee, query | ({"timeout": str(timeout)} if timeout else {}), None)
 
 
 def _seconds(microseconds: str) -> float:

@@ -54,6 +54,11 @@ def _refusal(
     return refuse
 
 
+_TOO_LARGE_ALONE = _refusal(
+    Code.RESULT_TOO_LARGE, "call's body and results", "split the call, or ask an admin for more"
+)
+
+
 class Account:
     def __init__(self, owner: str, limits: UserLimits, buffers: Allowance) -> None:
         self.owner = owner
@@ -81,9 +86,7 @@ class Account:
 
     def allowance_of_a_call(self) -> Allowance:
         """A call that is too large alone must not be told to try again."""
-        advice = "split the call, or ask an admin for more"
-        refusal = _refusal(Code.RESULT_TOO_LARGE, "call's body and results", advice)
-        return Allowance(self.buffers.limit, refusal, self.buffers)
+        return Allowance(self.buffers.limit, _TOO_LARGE_ALONE, self.buffers)
 
 
 class Accounts:

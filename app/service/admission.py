@@ -1,8 +1,5 @@
 """A request that has been let in: its body, the memory that it holds, and its deadline."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
 from typing import TypeVar
 
 from app.errors import Code, Problem, in_units
@@ -10,6 +7,7 @@ from app.pool.buffers import BufferStock, Lease
 from app.pool.messages import Caller
 from app.pool.placement import Resident
 from app.service.accounts import Account
+from app.service.deadline import Deadline
 from app.store.keys import User
 
 Held = TypeVar("Held", Lease, Resident)
@@ -22,22 +20,39 @@ def check_body_size(size: int, limit: int) -> None:
 
 
 class Admission:
+    """It counts among `in_flight`, and keeps what it owns, until its `with` block ends."""
+
     def __init__(
-        self, user: User, request_id: str, account: Account, stock: BufferStock, held: ExitStack
+        self,
+        user: User,
+        request_id: str,
+        account: Account,
+        stock: BufferStock,
+        in_flight: set["Admission"],
+        counted: bool,
     ) -> None:
         self.user = user
         self.caller = Caller(user.name, request_id)
         self.account = account
         self.allowance = account.allowance_of_a_call()
-        self._stock = stock
-        self._held = held
-        self._deadline: asyncio.Timeout | None = None
-        self._interruption: Exception | None = None
-        self._began, self._seconds = 0.0, 0.0
+        self.deadline = Deadline()
+        self._stock, self._in_flight, self._counted = stock, in_flight, counted
+        self._held: list[Lease | Resident] = []
+
+    def __enter__(self) -> "Admission":
+        self.account.calls.take(self._counted)
+        self._in_flight.add(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._in_flight.remove(self)
+        self.account.calls.count(-self._counted)
+        while self._held:
+            self._held.pop().release()
 
     def own(self, held: Held) -> Held:
         """Takes over a hold, until the request ends."""
-        self._held.callback(held.release)
+        self._held.append(held)
         return held
 
     def lease(self, expected: int | None, snug: bool = False) -> Lease:
@@ -45,35 +60,6 @@ class Admission:
         lease = self.own(Lease(self._stock, self.allowance, expected, snug))
         lease.resize(expected or 0)
         return lease
-
-    @asynccontextmanager
-    async def within(self, seconds: float | None) -> AsyncIterator[None]:
-        """What runs in here is stopped by the deadline, or by `interrupt`."""
-        self._began, self._seconds = asyncio.get_running_loop().time(), seconds or 0
-        try:
-            async with asyncio.timeout(seconds) as self._deadline:
-                yield
-        except TimeoutError:
-            if self._interruption is not None:
-                raise self._interruption from None
-            detail = f"the call was not done within its deadline of {self._seconds:g} s"
-            raise Problem(Code.DEADLINE_EXCEEDED, detail, "timeout") from None
-        finally:
-            self._deadline = self._interruption = None
-
-    def move_deadline(self, seconds: float) -> None:
-        """For a timeout that only the body tells. It counts from the start of `within`."""
-        if self._deadline and not self._deadline.expired() and self._interruption is None:
-            self._seconds = seconds
-            self._deadline.reschedule(self._began + seconds)
-
-    def interrupt(self, reason: Exception) -> bool:
-        """Brings the deadline forward to now, with another error. False if it is too late."""
-        if self._deadline is None or self._deadline.expired():
-            return False
-        self._interruption = reason
-        self._deadline.reschedule(0)
-        return True
 
     def room_for_a_body(self, size: int | None, limit: int) -> "Upload":
         check_body_size(size or 0, limit)

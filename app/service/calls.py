@@ -9,7 +9,7 @@ from app.engine import Graph, Plan
 from app.errors import Code, Problem
 from app.formats.common import Piece, in_item, item_of
 from app.formats.reply import Format
-from app.memory import ALIGNMENT, Memory
+from app.memory import Memory, aligned
 from app.ops.record import Specs
 from app.pool.buffers import Lease
 from app.pool.messages import Compute, Keep, Results, Unpacked
@@ -22,7 +22,6 @@ from app.schemas.calls import (
     checked_plan,
     items_of,
     joined,
-    naming_item,
     of_item,
     reply_format,
 )
@@ -74,8 +73,10 @@ class CallInFlight:
 
     async def plan(self, item: str, specs: Specs) -> Plan:
         def check() -> Plan:
-            with naming_item(item):
+            try:
                 return checked_plan(self.order, specs, self.mover.limits)
+            except Problem as problem:
+                raise of_item(item, problem) from None
 
         started = time.perf_counter()
         plan = await off_the_loop(check, self._steps * _BYTES_FOR_A_STEP)
@@ -118,7 +119,7 @@ class CallInFlight:
         parts = body.parts
         inputs: dict[str, Placed] = {**(parts or {}), **self.residents}
         work = Compute(
-            order._replace(device=device),
+            order.on(device),
             body.outline.format,
             {name: tensor.ref for name, tensor in inputs.items()},
             body.packed if parts is None else None,
@@ -188,7 +189,7 @@ class CallInFlight:
         return await self._framed(chosen, tensors, lanes[0])
 
     async def _lane(self, device: str, chunks: Chunks, results: "_Gathered") -> None:
-        order, space = self.order._replace(device=device), self._admission.lease(None)
+        order, space = self.order.on(device), self._admission.lease(None)
         while chunk := chunks.take():
             work, reads = chunks.work(order, chunk)
             completed = await self.mover.run(device, work, space, reads, reply_start=space.size)
@@ -244,10 +245,12 @@ class _Gathered:
 
 
 def _room_for(results: Specs) -> int | None:
-    if any(spec.open_axes for spec in results.values()):
-        return None
-    *others, last = [0, *(spec.nbytes for spec in results.values())]
-    return sum(size + -size % ALIGNMENT for size in others) + last
+    end = 0
+    for spec in results.values():
+        if spec.open_axes:
+            return None
+        end = aligned(end) + spec.nbytes
+    return end
 
 
 def _described(specs: Specs) -> bytes:

@@ -65,7 +65,7 @@ class InferenceInFlight:
 
     async def _read(self, lease: Lease) -> Body:
         length, selection = self._framing.header_length, self._selection
-        view, started = lease.view() if lease.size else memoryview(b""), time.perf_counter()
+        view, started = lease.view(), time.perf_counter()
         envelope, layout = await off_the_loop(
             lambda: reading.glance(view, length, selection), lease.size
         )
@@ -85,7 +85,7 @@ class InferenceInFlight:
     def _begin(self, envelope: Envelope) -> None:
         order = order_of(self._callee, envelope)
         if order.timeout is not None:
-            self._mover.admission.move_deadline(order.timeout)
+            self._mover.admission.deadline.move(order.timeout)
         self._envelope = envelope
         self._call = CallInFlight(order, self._mover, self._residents, self._framed)
 

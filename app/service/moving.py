@@ -92,7 +92,7 @@ class Mover:
         return completed
 
     async def outlined(self, lease: Lease, selection: Selection) -> Body:
-        view = lease.view() if lease.size else memoryview(b"")
+        view = lease.view()
         outline = await off_the_loop(
             lambda: request.outline(view, selection, self.limits), lease.size
         )

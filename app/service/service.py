@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable
 
 from app.errors import Code, Problem
 from app.pool.buffers import BufferStock
@@ -12,7 +11,6 @@ from app.service.admission import Admission
 from app.service.devices import Devices
 from app.service.jobs import Jobs
 from app.service.models import Models
-from app.service.moving import Mover
 from app.service.programs import Programs
 from app.service.residents import Residents
 from app.service.waiting import THREAD_SHARE, uninterrupted
@@ -63,7 +61,7 @@ class Service:
             chore.cancel()
         for admission in self.in_flight:
             reason = Problem(Code.DRAINING, "the server stopped before this call was done")
-            admission.interrupt(reason)
+            admission.deadline.interrupt(reason)
         await asyncio.gather(*self._chores, return_exceptions=True)
         await self.jobs.close()
         await self.devices.close()
@@ -76,24 +74,17 @@ class Service:
         if self.draining:
             raise Problem(Code.DRAINING, "the server is shutting down and takes no new calls")
 
-    @contextmanager
-    def admit(self, user: User, request_id: str, counted: bool = True) -> Iterator[Mover]:
+    def admit(self, user: User, request_id: str, counted: bool = True) -> Admission:
         """For a request that moves tensors, before any of its body is read."""
         self._check_not_draining()
         account = self.accounts[user.name]
-        account.calls.take(counted)
         THREAD_SHARE.set(account.threads)
-        with ExitStack() as held:
-            held.callback(account.calls.take, -counted)
-            admission = Admission(user, request_id, account, self.buffers, held)
-            self.in_flight.add(admission)
-            held.callback(self.in_flight.remove, admission)
-            yield Mover(admission, self.devices, self.limits)
+        return Admission(user, request_id, account, self.buffers, self.in_flight, counted)
 
     async def stop_user(self, owner: str, jobs_too: bool) -> tuple[int, int]:
         """Gives the numbers of calls and of jobs that were stopped."""
         calls = sum(
-            admission.interrupt(Problem(Code.STOPPED, "an admin stopped this call"))
+            admission.deadline.interrupt(Problem(Code.STOPPED, "an admin stopped this call"))
             for admission in self.in_flight
             if admission.user.name == owner
         )
@@ -128,7 +119,7 @@ class Service:
             return
         for admission in self.in_flight:
             if admission.user.key in revoked:
-                admission.interrupt(Problem(Code.UNAUTHORIZED, "the key has been revoked"))
+                admission.deadline.interrupt(Problem(Code.UNAUTHORIZED, "the key has been revoked"))
         jobs = [job for job in self.jobs.unfinished if job.row.key in revoked]
         await asyncio.gather(*map(self.jobs.cancel, jobs))
 

@@ -32,7 +32,7 @@ def create_app(service: Service | None) -> FastAPI:
     )
     if service is not None:
         api.state.service, api.state.metrics = service, Metrics(service)
-        api.add_middleware(Front, gate=Gate(service.keys), service=service)
+        api.add_middleware(Front, Gate(service.keys), service, api.state.metrics)
     for name in OPS:
         query_model(name)
         inputs_model(name)
@@ -47,7 +47,7 @@ def create_app(service: Service | None) -> FastAPI:
 def serving(service: Service) -> ASGIApp:
     """The application, with a short way for calls: FastAPI's layers would add a tenth to one."""
     api = create_app(service)
-    for_calls = Front(calls.Calls(), Gate(service.keys), service)
+    for_calls = Front(calls.Calls(api), Gate(service.keys), service, api.state.metrics)
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = api

@@ -1,19 +1,21 @@
 """Calls of an op or a program: plain, as a batch, or as a job."""
 
 import re
+from functools import cached_property
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
 from app.api.metrics import Metrics
-from app.api.requests import accepted, raw_query, service_of, user_of
+from app.api.requests import accepted, headers_of, raw_query
 from app.api.routes.jobs import in_full
-from app.api.transfers import Transfer, Transferring
+from app.api.transfers import Transfer, serve_admitted
 from app.errors import Code, Problem
 from app.ops import find_op
 from app.schemas.calls import Callee, Order
 from app.service.calls import CallInFlight, refuse_keep
 from app.service.programs import SLOWNESS
+from app.service.service import Service
 from app.service.waiting import off_the_loop
 
 _PATH = re.compile(r"/v1/(ops|programs)/([^/]+)")
@@ -29,38 +31,46 @@ def is_a_call(scope: Scope) -> bool:
 def add_routes(api: FastAPI) -> None:
     """So that the router knows their methods. `openapi.add_calls` describes them."""
     for kind in ("ops", "programs"):
-        api.add_route(f"/v1/{kind}/{{name}}", Calls(), ["POST"], include_in_schema=False)  # type: ignore[arg-type]
+        api.add_route(f"/v1/{kind}/{{name}}", Calls(api), ["POST"], include_in_schema=False)  # type: ignore[arg-type]
 
 
 class Calls:
     """A plain ASGI application, which needs none of FastAPI's layers before it."""
 
+    def __init__(self, api: FastAPI) -> None:
+        self._api = api
+
+    @cached_property
+    def _parts(self) -> tuple[Service, Metrics]:
+        return self._api.state.service, self._api.state.metrics
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         _, _, kind, name = scope["path"].split("/")
         scope["template"], scope["path_params"] = f"/v1/{kind}/{{name}}", {"name": name}
-        request = Request(scope)
-        call = _Call(request, name, is_op=kind == "ops")
-        await Transferring(request, call.as_a_job if call.is_a_job else call.now)(
-            scope, receive, send
-        )
+        service, metrics = self._parts
+        call = _Call(service, metrics, scope, name, is_op=kind == "ops")
+        serve = call.as_a_job if call.is_a_job else call.now
+        await serve_admitted(service, serve, scope, receive, send)
 
 
 class _Call:
-    def __init__(self, request: Request, name: str, is_op: bool) -> None:
-        self._request, self._name = request, name
-        self._service, self._owner = service_of(request), user_of(request).name
+    def __init__(
+        self, service: Service, metrics: Metrics, scope: Scope, name: str, is_op: bool
+    ) -> None:
+        self._service, self._metrics, self._scope, self._name = service, metrics, scope, name
+        self._owner, self._headers = scope["user"].name, headers_of(scope)
         self._op = find_op(name) if is_op else None
         # A label for each program would let users grow the metrics without bound.
-        self._label = request.scope["op"] = self._op.name if self._op else "program"
-        self._query = raw_query(request)
+        self._label = scope["op"] = self._op.name if self._op else "program"
+        self._query = raw_query(scope)
 
     @property
     def is_a_job(self) -> bool:
-        asked = any(map(_RESPOND_ASYNC.search, self._request.headers.getlist("prefer")))
+        asked = "prefer" in self._headers and bool(_RESPOND_ASYNC.search(self._headers["prefer"]))
         return asked and self._query.get("dry_run", "").lower() not in _TRUE
 
     async def _order(self) -> tuple[Callee, Order]:
-        wished = accepted(self._request)
+        wished = accepted(self._scope)
         if self._op is not None:
             return self._op, Order.of(self._op, self._query, wished)
         program = await self._service.programs.find(self._owner, self._name)
@@ -77,11 +87,10 @@ class _Call:
         try:
             await transfer.send(reply)
         finally:
-            metrics: Metrics = self._request.app.state.metrics
-            metrics.count_reply(self._label, reply.timing)
+            self._metrics.count_reply(self._label, reply.timing)
 
     async def as_a_job(self, transfer: Transfer) -> None:
-        service, key = self._service, self._request.headers.get("idempotency-key") or None
+        service, key = self._service, self._headers.get("idempotency-key") or None
         if len(key or "") > _LONGEST_IDEMPOTENCY_KEY:
             detail = f"Idempotency-Key may have {_LONGEST_IDEMPOTENCY_KEY} characters at most"
             raise Problem(Code.INVALID_PARAMETER, detail, "Idempotency-Key")

@@ -90,7 +90,7 @@ async def describe_job(request: Request, job_id: str) -> Response | JobDescripti
 async def fetch_result(request: Request, job_id: str) -> Response:
     """The tensors of the items that succeeded, by default in the format that the call asked for."""
     jobs = service_of(request).jobs
-    wish = Wish(query_of(request, FetchQuery).format, accepted(request))
+    wish = Wish(query_of(request, FetchQuery).format, accepted(request.scope))
 
     async def serve(transfer: Transfer) -> None:
         job = jobs.find(user_of(request).name, job_id)

@@ -86,7 +86,7 @@ def status_of(request: Request) -> Status:
             described(service, job, dict(islice(job.errors.items(), 1)))
             for job in _worth_showing(jobs)
         ],
-        history=metrics.history.of(whose),
+        history=metrics.chart(whose),
     )
 
 

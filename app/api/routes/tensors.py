@@ -119,7 +119,7 @@ async def store_tensor(request: Request, name: str) -> Response:
 )
 async def fetch_tensor(request: Request, name: str) -> Response:
     """As npy by default. One that another user shares is `owner/name`."""
-    wish = Wish(query_of(request, FetchQuery).format, accepted(request) or Format.NPY)
+    wish = Wish(query_of(request, FetchQuery).format, accepted(request.scope) or Format.NPY)
 
     async def serve(transfer: Transfer) -> None:
         mover, residents = transfer.mover, service_of(request).residents

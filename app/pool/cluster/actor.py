@@ -64,7 +64,7 @@ class Actor:
 
     def _in_own_terms(self, work: Work) -> Work:
         if self._device != "cpu" and isinstance(work, Compute | ComputeItems):
-            return work._replace(order=work.order._replace(device=self._device))
+            return work._replace(order=work.order.on(self._device))
         if isinstance(work, Compute):
             placed = enumerate(work.keeps.items(), 1)
             return work._replace(keeps={n: keep._replace(lease=at) for at, (n, keep) in placed})

@@ -125,7 +125,7 @@ class Courier:
     ) -> tuple[object, int]:
         """Gives the outcome, and where the reply now ends."""
         leases = {
-            n: buffers[n].view(ref.size) for n, ref in task.buffers.items() if n != task.reply
+            n: buffers[n].view(size) for n, (_, size, _) in task.buffers.items() if n != task.reply
         }
         parcel = Parcel(leases, self._store, self._request.gpu)
         work, number = parcel.pack(task.work), next(self._numbers)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from app.pool.messages import Caller, Work
+from app.pool.messages import Work
 
 # The relay lists the nodes this often, which also shows that the cluster answers.
 CENSUS_SECONDS = 0.5
@@ -33,7 +33,7 @@ class Errand(NamedTuple):
     """A task as an actor gets it. Where `work` names a lease, it means a piece sent along."""
 
     number: int
-    caller: Caller
+    caller: str
     work: Work
     threads: int
     reply_start: int

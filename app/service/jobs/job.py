@@ -45,7 +45,7 @@ class Request(NamedTuple):
 
     def order(self, name: str) -> Order:
         callee = find_op(name) if self.program is None else parsed(name, self.program)
-        return Order.of(callee, self.query, None)._replace(device=self.device)
+        return Order.of(callee, self.query, None).on(self.device)
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from app.errors import Code, Problem
-from app.memory import ALIGNMENT
+from app.memory import aligned
 from app.pool.buffers import BufferStock, Lease
 from app.pool.messages import Caller, Results
 from app.pool.placement import Placed, Resident
@@ -69,7 +69,7 @@ class JobRun:
         # One more than there are workers, so that writing to disk idles none.
         lanes = [*lanes, lanes[0]][: len(pending)]
         chunks = Chunks(items, pending, len(lanes))
-        await side_by_side(self._lane(order._replace(device=d), chunks, changes) for d in lanes)
+        await side_by_side(self._lane(order.on(d), chunks, changes) for d in lanes)
 
     async def _lane(self, order: Order, chunks: Chunks, changes: int) -> None:
         while changes == self._devices.changes and (chunk := chunks.take()):
@@ -120,7 +120,7 @@ class JobRun:
     async def _write(self, outcomes: Mapping[str, Results | Problem], data: memoryview) -> None:
         job = self._job
         async with job.lock:
-            start = job.results_end + -job.results_end % ALIGNMENT
+            start = aligned(job.results_end)
             end = start + len(data) if data else job.results_end
             if data:
                 with self._accounts[job.row.owner].storage.reserving(end - job.results_end):

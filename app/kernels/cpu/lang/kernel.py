@@ -8,6 +8,7 @@ import inspect
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args
 
 import numba
@@ -68,21 +69,19 @@ class Kernel:
     def bind(self, dtype: str, args: Sequence[Any], memory: Memory) -> Callable[[], None]:
         """One thread's call, with its own `Local` arrays."""
         entry, elements = self.compiled[dtype]
-        arrays, native = [], []
-        for arg, element, kind in zip(args, elements, self._kinds, strict=True):
+        bound = list(args)
+        for place, (arg, element, kind) in enumerate(zip(args, elements, self._kinds, strict=True)):
             if element is None or arg is None:
-                native.append(0 if arg is None else arg)
                 continue
-            array = memory.empty((arg.size,), np.dtype(element)) if type(arg) is Local else arg
-            found = f"uint{8 * array.itemsize}" if kind is Items else name_of(array.dtype)
+            if type(arg) is Local:
+                bound[place] = memory.empty((arg.size,), np.dtype(element))
+                continue
+            if not (isinstance(arg, np.ndarray) and arg.flags.c_contiguous):
+                raise TypeError(f"{self._function.__name__} got no contiguous array")
+            found = f"uint{8 * arg.itemsize}" if kind is Items else name_of(arg.dtype)
             if not (found == element or kind is Bytes):
                 raise TypeError(f"{self._function.__name__} got {found} for {element}")
-            if not array.flags.c_contiguous:
-                raise TypeError(f"{self._function.__name__} got an array that is not contiguous")
-            arrays.append(array)
-            native.append(array.ctypes.data)
-        # The default argument keeps the arrays alive for as long as their addresses are in use.
-        return lambda alive=arrays: entry(*native)  # type: ignore[misc]
+        return partial(entry, *bound)
 
     def dtype_of(self, args: Sequence[Any]) -> str:
         for arg, kind in zip(args, self._kinds, strict=True):

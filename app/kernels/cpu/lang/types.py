@@ -90,9 +90,14 @@ class _VecModel(models.PrimitiveModel):
 
 
 @unbox(PointerType)
-def _pointer_from_address(kind: PointerType, address: Any, c: Any) -> Any:
-    pointer = c.pyapi.long_as_voidptr(address)
-    return NativeValue(c.builder.bitcast(pointer, c.context.get_value_type(kind)))
+def _pointer_from_array(kind: PointerType, array: Any, c: Any) -> Any:
+    """Null for None. An array's first field is its data, which is slow to ask for in Python."""
+    pointer = c.context.get_value_type(kind)
+    result = cgutils.alloca_once_value(c.builder, ir.Constant(pointer, None))
+    with c.builder.if_then(c.builder.icmp_unsigned("!=", array, c.pyapi.borrow_none())):
+        field = cgutils.pointer_add(c.builder, array, object.__basicsize__, pointer.as_pointer())
+        c.builder.store(c.builder.load(field), result)
+    return NativeValue(c.builder.load(result))
 
 
 def shaped(element: ir.Type, model: Any) -> ir.Type:
