@@ -35,13 +35,20 @@ def clients():
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory, cluster):
-    """One server for the tests that leave it as they found it."""
+def session_server(tmp_path_factory, cluster):
     # Imported late: the kernel tests also run where there is no HTTP client.
-    from tests.support.server import Server
+    from tests.support.server import PATIENT, Server
 
     # Two workers either way, as a cluster has this many on each node.
-    with Server(tmp_path_factory.mktemp("server"), "--workers", 1 if cluster else 2) as running:
+    flags = ("--workers", 1 if cluster else 2)
+    with Server(tmp_path_factory.mktemp("server"), *flags, command=PATIENT) as running:
         yield running
         assert running.metric("worker_restarts") == 0
         assert "Traceback" not in running.log
+
+
+@pytest.fixture(scope="module")
+def server(session_server):
+    """One process for all files. Each finds it empty, so their order cannot matter."""
+    yield session_server
+    session_server.clear()

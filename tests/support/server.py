@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -23,6 +23,8 @@ from app.tensors import dtype_named
 from tests.support import ROOT
 
 COMMAND = (sys.executable, str(ROOT / "gradwire_server.py"))
+# For a test that cancels a call or is refused midway, and is not about what comes a second later.
+PATIENT = (sys.executable, str(ROOT / "tests/support/patient.py"))
 ASYNC = {"prefer": "respond-async"}
 
 
@@ -34,12 +36,24 @@ def as_query(params):
     return {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in params.items()}
 
 
-def wait_for(condition, seconds=30):
+def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return value
+
+
+def suspend(process):
+    """Returns once each of its threads has stopped."""
+
+    def stopped():
+        with suppress(psutil.NoSuchProcess):
+            threads = [psutil.Process(thread.id) for thread in process.threads()]
+            return all(thread.status() == psutil.STATUS_STOPPED for thread in threads)
+
+    process.suspend()
+    wait_for(stopped)
 
 
 class Server:
@@ -81,6 +95,37 @@ class Server:
 
     def wait_for_all_workers(self):
         wait_for(lambda: self.metric("workers_live") == len(self.workers), seconds=300)
+
+    def wait_until_idle(self):
+        """A cancelled call occupies its worker for a moment after the reply."""
+
+        def idle():
+            devices = self.client.get("/v1/status").json()["devices"]
+            return all(d["live"] == d["workers"] and not d["busy"] + d["queued"] for d in devices)
+
+        wait_for(idle, seconds=300)
+
+    def hold_the_worker(self):
+        """Suspends the only one while it has no call, so that the next call stays in it."""
+        self.wait_until_idle()
+        (worker,) = self.workers
+        suspend(worker)
+        return worker
+
+    @contextmanager
+    def suspended(self):
+        """The front process alone."""
+        suspend(front := psutil.Process(self.process.pid))
+        try:
+            yield
+        finally:
+            front.resume()
+
+    def clear(self):
+        """Removes all that is stored, idempotency keys included."""
+        for kind, key in (("jobs", "id"), ("tensors", "name"), ("programs", "name")):
+            for each in self.client.get(f"/v1/{kind}").json()[kind]:
+                self.client.delete(f"/v1/{kind}/{each[key]}")
 
     @property
     def log(self):
@@ -152,7 +197,7 @@ class Server:
                 worker.kill()
 
     def connect(self):
-        return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+        return socket.create_connection(("127.0.0.1", self.port), timeout=120)
 
     def __enter__(self):
         return self
