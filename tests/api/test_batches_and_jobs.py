@@ -106,6 +106,7 @@ def test_a_repeated_idempotency_key_gives_the_same_job(server, clients):
     assert submit("once") == job != submit("other")
     folders = {path.name for path in (server.state_dir / "jobs").iterdir()}
     assert folders == {each["id"] for each in server.client.get("/v1/jobs").json()["jobs"]}
+    server.ended(job)
     server.client.delete(job)
     assert submit("once") != job
 

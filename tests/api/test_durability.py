@@ -2,6 +2,8 @@
 
 import sqlite3
 import subprocess
+import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -12,9 +14,11 @@ from app.store.keys import Keys
 from tests.support.server import (
     ASYNC,
     COMMAND,
+    PATIENT,
     Server,
     assert_problem,
     clean_environment,
+    suspend,
     tensors_of,
     wait_for,
 )
@@ -39,6 +43,23 @@ HEAVY = {
     ],
     "outputs": {"out": "total"},
 }
+# The same with many more products, so that HUGE_W takes minutes on any machine.
+ENDLESS = HEAVY | {
+    "steps": [
+        {"name": "p0", "op": "multiply", "inputs": {"a": "w", "b": "x"}},
+        *(
+            {
+                "name": f"p{n + 1}",
+                "op": "tensordot",
+                "inputs": {"a": f"p{n}", "b": "w"},
+                "params": {"axes": 1},
+            }
+            for n in range(300)
+        ),
+        {"name": "total", "op": "sum", "inputs": {"x": "p300"}},
+    ]
+}
+SMALL_W, HUGE_W = np.eye(2, dtype=np.float32), np.zeros((4000, 4000), np.float32)
 WEIGHTS = np.random.default_rng(0).standard_normal((700, 700), np.float32)
 ONE_WORKER = ("--workers", 1, "--threads", 1)
 
@@ -48,16 +69,20 @@ def items(count):
 
 
 def paused_midway(server, job):
-    """Lets the worker run in short spurts until some items are finished. Gives their number."""
+    """Lets the held worker run in spurts until some items are finished. Gives their number.
+
+    The server is suspended meanwhile, so a spurt of any length finishes one chunk at most.
+    """
     (worker,) = server.workers
 
     def spurt():
-        worker.resume()
-        finished = server.client.get(job).json()["finished"]
-        worker.suspend()
-        return finished
+        with server.suspended():
+            worker.resume()
+            time.sleep(0.05)
+            suspend(worker)
+        return server.client.get(job).json()["finished"]
 
-    return wait_for(spurt, 120)
+    return wait_for(spurt)
 
 
 def bytes_of_inputs_read(worker):
@@ -77,7 +102,7 @@ def test_tensors_programs_and_jobs_survive_kill_9(tmp_path):
         expected = first.run("heavy", items(40), use="w:w").content
         first.ended(done := first.submit("relu", {"x": [-1, 1]}))
 
-        first.workers[0].suspend()
+        first.hold_the_worker()
         jobs = [
             first.run("heavy", items(40), ASYNC | {"idempotency-key": name}, use=f"w:{name}")
             for name in ("w", "kept")
@@ -128,20 +153,20 @@ class TestWorkersThatDie:
     @pytest.fixture(scope="class")
     @staticmethod
     def lone(tmp_path_factory):
-        with Server(tmp_path_factory.mktemp("lone"), *ONE_WORKER) as server:
+        with Server(tmp_path_factory.mktemp("lone"), *ONE_WORKER, command=PATIENT) as server:
             server.client.put("/v1/programs/heavy", json=HEAVY)
+            server.client.put("/v1/programs/endless", json=ENDLESS)
             yield server
 
     def test_an_item_that_kills_its_worker_twice_fails_alone(self, lone):
         lone.call("relu", {"x": [3.0]}, keep="out:kept")
-        endless = np.zeros((6000, 6000), np.float32)
-        body = {"w": np.eye(2, dtype="f4"), "2/w": endless} | items(5)
-        job = lone.run("heavy", body, ASYNC).headers["location"]
+        body = {"w": SMALL_W, "2/w": HUGE_W} | items(5)
+        job = lone.run("endless", body, ASYNC).headers["location"]
         for death in range(2):
             wait_for(lambda death=death: lone.metric("worker_restarts") == death, 120)
             wait_for(lambda: lone.metric("workers_busy") == 1, 120)
             (worker,) = lone.workers
-            wait_for(lambda w=worker: bytes_of_inputs_read(w) > endless.nbytes / 2, 120)
+            wait_for(lambda w=worker: bytes_of_inputs_read(w) > HUGE_W.nbytes / 2, 120)
             worker.kill()
         ended = lone.ended(job)
         assert {item: each["code"] for item, each in ended["errors"].items()} == {
@@ -152,11 +177,12 @@ class TestWorkersThatDie:
         assert lone.fetch("kept").tolist() == [3]
 
     def test_a_cancel_keeps_the_items_that_finished(self, lone):
-        job = lone.run("heavy", {"w": WEIGHTS} | items(2000), ASYNC).headers["location"]
+        body = {"w": SMALL_W, "39/w": HUGE_W} | items(40)
+        job = lone.run("endless", body, ASYNC).headers["location"]
         wait_for(lambda: lone.client.get(job).json()["finished"])
         cancelled = lone.client.post(f"{job}/cancel").json()
-        assert cancelled["state"] == "cancelled" and 0 < cancelled["finished"] < 2000
-        wait_for(lambda: lone.metric("workers_busy") == lone.metric("queued_calls") == 0)
+        assert cancelled["state"] == "cancelled" and 0 < cancelled["finished"] < 40
+        lone.wait_until_idle()
         assert len(tensors_of(lone.client.get(f"{job}/result"))) == cancelled["finished"]
 
     def test_a_jobs_deadline_fails_the_items_that_are_left(self, lone):
@@ -166,14 +192,15 @@ class TestWorkersThatDie:
 
     def test_a_running_call_keeps_the_value_that_it_began_with(self, lone, clients):
         lone.put("w", [1.0])
-        lone.workers[0].suspend()
+        worker = lone.hold_the_worker()
         call = clients.submit(lone.call, "relu", b"", use="x:w")
         wait_for(lambda: lone.metric("workers_busy") == 1)
         lone.put("w", [2.0])
         lone.client.delete("/v1/tensors/w")
-        lone.workers[0].resume()
+        worker.resume()
         assert tensors_of(call.result())["out"].tolist() == [1]
-        assert not list((lone.state_dir / "tensors").iterdir())
+        # A call lets go of its inputs after its reply.
+        wait_for(lambda: not list((lone.state_dir / "tensors").iterdir()))
 
 
 def test_a_full_disk_is_a_507_that_harms_nothing(tmp_path):
@@ -195,9 +222,16 @@ def test_a_full_disk_is_a_507_that_harms_nothing(tmp_path):
 
         job = server.submit("relu", b"", use="x:first")
         wait_for(lambda: (server.client.get(job).json()["waiting_for"] or {}).get("status") == 507)
-        with open(f"{disk}/filler", "wb", buffering=0) as filler, pytest.raises(OSError):
-            while True:
-                filler.write(bytes(4096))
+
+        def fill_for_good():
+            """Each attempt of the job takes the free room for a moment, and then gives it back."""
+            with server.suspended(), open(f"{disk}/filler", "ab", buffering=0) as filler:
+                with pytest.raises(OSError):
+                    while True:
+                        filler.write(bytes(4096))
+                return not Path(disk, job.removeprefix("/v1/"), "results").stat().st_size
+
+        wait_for(fill_for_good)
         assert_problem(server.client.put("/v1/programs/p", json=DOUBLE), 507, "disk_full")
         assert (tensors_of(server.call("relu", b"", use="x:first"))["out"] == value).all()
 

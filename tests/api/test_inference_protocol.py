@@ -15,7 +15,7 @@ from app.store.database import connect
 from app.store.keys import Keys
 from app.tensors import BOOL, NUMBERS, dtype_named
 from tests.support import ROOT
-from tests.support.server import Server, npy, tensors_of
+from tests.support.server import PATIENT, Server, npy, tensors_of
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 SCALED = {
@@ -241,7 +241,7 @@ def test_the_example_in_the_manual(server, capsys):
 def locked(tmp_path_factory):
     """A server with a small limit on bodies, and the headers of its two users."""
     folder = tmp_path_factory.mktemp("locked")
-    with Server(folder, "--workers", 1, "--max-body-bytes", 1 << 20) as server:
+    with Server(folder, "--workers", 1, "--max-body-bytes", 1 << 20, command=PATIENT) as server:
         with closing(connect(server.state_dir)) as database:
             keys = [Keys(database).create(name, admin=False) for name in ("ada", "bob")]
         with InferenceServerClient(f"127.0.0.1:{server.port}") as client:

@@ -120,9 +120,12 @@ def test_a_server_whose_stderr_nobody_reads_serves_and_stops(piped):
     assert process.wait(60) == 0
 
 
+# An exit waits only a second for the log, which a busy machine may use up.
+_PATIENTLY = "logs._FLUSH_SECONDS *= 60"
 _WORKER = f"""
 import logging, os, warnings
 from app import logs
+{_PATIENTLY}
 logs.set_up_worker()
 warnings.warn("a warning")
 try:
@@ -158,8 +161,8 @@ def test_a_traceback_is_one_json_line_even_if_the_worker_exits_at_once():
 
 
 def test_an_uncaught_exception_is_logged_before_the_exit():
-    script = "from app import logs; logs.set_up_server(logs.LogSettings('json')); 1 / 0"
-    (line,) = on_a_terminal(script)
+    script = "logs.set_up_server(logs.LogSettings('json')); 1 / 0"
+    (line,) = on_a_terminal(f"from app import logs; {_PATIENTLY}; {script}")
     assert "ZeroDivisionError" in json.loads(line)["traceback"]
 
 

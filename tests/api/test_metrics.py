@@ -105,7 +105,8 @@ def test_requests_are_counted_though_their_lines_are_off(team):
     admin = team[0]
     assert admin.client.get("/v1/limits").is_success
     assert samples(admin)["requests_total", "GET", "/v1/limits", "200"] == 1
-    assert re.search(r"(?m)^\S+Z INFO +ready", admin.log) and "route=" not in admin.log
+    wait_for(lambda: re.search(r"(?m)^\S+Z INFO +ready", admin.log))
+    assert "route=" not in admin.log
 
 
 def test_the_manual_lists_every_metric(team):

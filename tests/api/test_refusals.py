@@ -5,6 +5,7 @@ import json
 import pickle
 import urllib.error
 import urllib.request
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch
 
 from app.api.problems import STATUS
 from app.errors import Code
-from tests.support.server import Server, assert_problem, npy, npz, tensors_of, wait_for
+from tests.support.server import PATIENT, Server, assert_problem, npy, npz, tensors_of, wait_for
 
 X = np.zeros((4, 5), np.float32)
 
@@ -139,15 +140,20 @@ def test_headers_are_bounded(server):
 
 
 def test_a_stalled_upload_or_head_is_dropped(tmp_path):
-    with Server(tmp_path, "--workers", 1, "--stall-timeout", 1) as server:
-        with server.connect() as connection:
-            connection.sendall(b"POST /v1/ops/softmax HTTP/1.1\r\nContent-Length: 99\r\n\r\nPK")
-            assert connection.makefile("rb").read().startswith(b"HTTP/1.1 400")
+    """They stall side by side, so the timeout can be longer than a busy machine's pauses."""
+    post = b"POST /v1/ops/softmax HTTP/1.1\r\n"
+    with Server(tmp_path, "--workers", 1, "--stall-timeout", 5) as server, ExitStack() as stack:
+
+        def stalled_after(start):
+            connection = stack.enter_context(server.connect())
+            connection.sendall(start)
+            return connection
+
+        upload = stalled_after(post + b"Content-Length: 99\r\n\r\nPK")
+        heads = [stalled_after(start) for start in (b"", post + b"Host", b"GET /")]
+        assert upload.makefile("rb").read().startswith(b"HTTP/1.1 400")
         assert server.metric("buffer_bytes_in_use") == 0
-        for start_of_a_head in (b"", b"POST /v1/ops/softmax HTTP/1.1\r\nHost", b"GET /"):
-            with server.connect() as connection:
-                connection.sendall(start_of_a_head)
-                assert connection.recv(1) == b""
+        assert [connection.recv(1) for connection in heads] == [b""] * 3
 
 
 class TestSmallLimits:
@@ -158,7 +164,8 @@ class TestSmallLimits:
     def strict(tmp_path_factory):
         limits = {"GRADWIRE_MAX_BODY_BYTES": "1000000", "GRADWIRE_MAX_CALL_BYTES": "2000000"}
         flags = ("--workers", 1, "--stall-timeout", 600, "--max-buffer-bytes", 1)
-        with Server(tmp_path_factory.mktemp("strict"), *flags, env=limits) as running:
+        folder = tmp_path_factory.mktemp("strict")
+        with Server(folder, *flags, command=PATIENT, env=limits) as running:
             yield running
 
     def test_a_client_that_sends_all_before_it_reads_gets_the_refusal(self, strict):

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import signal
 import tomllib
 from contextlib import contextmanager
 
@@ -11,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support import ROOT
-from tests.support.server import Server, npz
+from tests.support.server import Server, npz, wait_for
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = "<img src=x onerror=alert(1)>" + "w" * 100
@@ -53,7 +52,7 @@ def opened(tab, server, key=None):
         yield tab
     finally:
         tab.evaluate("sessionStorage.clear()")
-        tab.unroute_all()
+        tab.unroute_all(behavior="wait")
     assert [fault for fault in faults if "Failed to load resource" not in fault] == []
 
 
@@ -107,10 +106,11 @@ def test_a_key_is_asked_for_and_kept_for_the_tab(tab, team):
 
 def test_an_admin_cancels_a_job_and_stops_a_user(tab, team):
     admin, member = team
-    (worker,) = admin.workers
-    worker.send_signal(signal.SIGSTOP)
+    worker = admin.hold_the_worker()
     try:
         spared = admin.submit("softmax", BODY)
+        # Or another might reach the worker first, which its cancel would then kill.
+        wait_for(lambda: admin.client.get(spared).json()["state"] == "running")
         first, second = (member.submit("softmax", BODY) for _ in range(2))
         with opened(tab, admin, admin.key) as page:
             rows = [
@@ -122,7 +122,7 @@ def test_an_admin_cancels_a_job_and_stops_a_user(tab, team):
             page.locator("#users tr", has_text="@example.org").get_by_role("button").click()
             expect(rows[1]).to_contain_text("cancelled")
     finally:
-        worker.send_signal(signal.SIGCONT)
+        worker.resume()
     assert [admin.ended(job)["state"] for job in (spared, second)] == ["done", "cancelled"]
 
 

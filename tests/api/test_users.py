@@ -12,7 +12,7 @@ import pytest
 
 from app.store import database
 from app.store.keys import Keys
-from tests.support.server import ASYNC, Server, assert_problem, tensors_of, wait_for
+from tests.support.server import ASYNC, PATIENT, Server, assert_problem, tensors_of, wait_for
 
 SMALL = {"x": np.zeros(2, np.float32)}
 SAME = {"inputs": ["x"], "steps": [], "outputs": {"out": "x"}}
@@ -23,7 +23,7 @@ SQUARING = {"columns": "a:a,b:a", "axes": 1}
 @pytest.fixture(scope="module")
 def team(tmp_path_factory):
     flags = ("--workers", 1, "--threads", 1, "--max-queue", 6)
-    with Server(tmp_path_factory.mktemp("team"), *flags) as server:
+    with Server(tmp_path_factory.mktemp("team"), *flags, command=PATIENT) as server:
         server.put("early", [1]), server.client.put("/v1/programs/early", json=SAME)
         early_job = server.submit("relu", SMALL)
         ann, bob = server.as_user("ann"), server.as_user("bob")
@@ -53,11 +53,10 @@ def limited(team, name, **limits):
 @contextmanager
 def worker_held(team, clients):
     """By a call of the admin's, which nothing cancels."""
-    (worker,) = team.server.workers
-    worker.suspend()
-    call = clients.submit(team.boss.call, "relu", SMALL)
-    wait_for(lambda: usage(team, "boss")["running"])
+    worker = team.boss.hold_the_worker()
     try:
+        call = clients.submit(team.boss.call, "relu", SMALL)
+        wait_for(lambda: usage(team, "boss")["running"])
         yield
     finally:
         worker.resume()
@@ -173,6 +172,7 @@ def test_a_small_call_passes_a_queue_that_another_user_has_filled(team, clients)
 def test_calls_and_other_jobs_pass_a_long_job(team):
     batch = {"b": SQUARE["a"], "a": SQUARE["a"]} | {f"{n}/grad_out": 1 for n in range(3000)}
     long = team.ann.submit("tensordot", batch, axes=1, outputs="grad_a")
+    wait_for(lambda: team.ann.client.get(long).json()["finished"])
     before = usage(team, "ann")["compute_seconds"]
     for user in (team.ann, team.bob):
         assert user.call("relu", SMALL).is_success
@@ -261,7 +261,7 @@ def test_tls_and_the_bounds_on_connections(tmp_path):
     names = ("-addext", "subjectAltName=IP:127.0.0.1")
     subprocess.run([*request.split(), *names, "-out", cert, "-keyout", key], check=True)
     flags = ("--tls-cert", cert, "--tls-key", key, "--workers", 1, "--job-retention", 1)
-    with Server(tmp_path, *flags, "--max-connections", 4, ready=False) as server:
+    with Server(tmp_path, *flags, "--max-connections", 4, command=PATIENT, ready=False) as server:
         trust = ssl.create_default_context(cafile=cert)
         with pytest.raises(httpx.TransportError):
             httpx.get(f"http://127.0.0.1:{server.port}/healthz", trust_env=False)

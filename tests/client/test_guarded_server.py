@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gradwire
-from tests.support.server import COMMAND, Server, clean_environment, wait_for
+from tests.support.server import COMMAND, PATIENT, Server, clean_environment, wait_for
 
 CERTIFICATE = (
     "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
@@ -33,7 +33,8 @@ def users(tmp_path_factory):
         for words in (["ada", "--admin"], ["bob"])
     ]
     flags = ["--tls-cert", folder / "cert.pem", "--tls-key", folder / "key.pem", "--workers", 1]
-    with SecureServer(folder, *flags, "--max-body-bytes", 1 << 24, ready=False) as server:
+    flags += ["--max-body-bytes", 1 << 24]
+    with SecureServer(folder, *flags, command=PATIENT, ready=False) as server:
         url = f"https://127.0.0.1:{server.port}"
         ada, bob = (gradwire.Client(url, key, ca_file=folder / "cert.pem") for key in keys)
         with ada, bob:
