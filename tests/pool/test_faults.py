@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.support.server import Server, assert_problem, npz, tensors_of, wait_for
+from tests.support.server import PATIENT, Server, assert_problem, npz, tensors_of, wait_for
 
 SMALL = {"x": np.zeros(2)}
 # Many seconds of work from a small request.
@@ -24,14 +24,14 @@ LONE = ("--workers", 1, "--threads", 1, "--max-queue", 2)
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("lone"), *LONE) as running:
+    with Server(tmp_path_factory.mktemp("lone"), *LONE, command=PATIENT) as running:
         yield running
 
 
 @pytest.fixture
 def lone(shared):
     """With its one worker idle."""
-    wait_for(lambda: (shared.metric("workers_live"), shared.metric("workers_busy")) == (1, 0), 120)
+    shared.wait_until_idle()
     return shared
 
 
@@ -41,9 +41,9 @@ def doomed(tmp_path):
         yield running
 
 
-def hold_a_call(server, clients, **params):
-    server.workers[0].suspend()
-    call = clients.submit(server.call, "softmax", SMALL, **params)
+def hold_a_call(server, clients):
+    server.hold_the_worker()
+    call = clients.submit(server.call, "softmax", SMALL)
     wait_for(lambda: server.metric("workers_busy") == 1)
     return call
 
@@ -95,17 +95,20 @@ def test_a_deadline_stops_the_work_and_spares_the_worker(lone):
     assert lone.workers == workers
 
 
-def test_a_worker_that_ignores_a_cancel_is_replaced(lone, clients):
-    stuck = lone.workers[0]
-    assert hold_a_call(lone, clients, timeout=1).result().status_code == 504
-    assert lone.call("softmax", SMALL).status_code == 200
+def test_a_worker_that_ignores_a_cancel_is_replaced(doomed):
+    doomed.put("x", SMALL["x"])
+    stuck = doomed.hold_the_worker()
+    # With no body to wait for, the call reaches the worker before its deadline can pass.
+    assert doomed.call("softmax", b"", use="x:x", timeout=1).status_code == 504
+    assert doomed.call("softmax", SMALL).status_code == 200
     assert is_gone(stuck)
 
 
 def test_a_client_that_hangs_up_leaves_the_queue(lone, clients):
     first = hold_a_call(lone, clients)
-    with pytest.raises(httpx.ReadTimeout):
-        lone.client.post("/v1/ops/softmax", content=npz(**SMALL), timeout=0.5)
+    with lone.connect() as connection:
+        connection.sendall(b'POST /v1/ops/softmax HTTP/1.1\r\nContent-Length: 10\r\n\r\n{"x": [1]}')
+        wait_for(lambda: lone.metric("queued_calls") == 1)
     wait_for(lambda: lone.metric("queued_calls") == 0)
     lone.workers[0].resume()
     assert first.result().status_code == 200

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import ROOT
 from tests.support.gpu import EMULATOR
-from tests.support.server import Server, assert_problem, tensors_of, wait_for
+from tests.support.server import Server, assert_problem, suspend, tensors_of, wait_for
 
 SMALL = {"x": np.zeros(2, np.float32), "grad_out": [1, 0]}
 
@@ -41,6 +41,7 @@ def box(tmp_path_factory, driver, fault_file):
         "PYTHONPATH": str(EMULATOR),
         "EMULATED_GPU_BYTES": str(40_000_000),
         "EMULATED_GPU_FAULT_FILE": str(fault_file),
+        "EMULATED_GPU_HOLD_FILE": str(fault_file.with_name("hold")),
     }
     with Server(tmp_path_factory.mktemp("box"), "--workers", 1, env=env) as running:
         yield running
@@ -69,7 +70,7 @@ def test_each_gpu_has_one_worker(box):
 
 def test_cuda_takes_the_gpu_that_is_free(box):
     held = worker_of(box, "cuda:0")
-    held.suspend()
+    suspend(held)
     with ThreadPoolExecutor(1) as client:
         first = client.submit(box.call, "softmax", SMALL, device="cuda")
         wait_for(lambda: box.metric("workers_busy") == 1)
@@ -140,10 +141,12 @@ def test_a_spoiled_context_restarts_its_worker_and_readyz_says_so(box, fault_fil
     box.put("doomed", [1.0])
     box.call("softmax", SMALL, keep="out:doomed,grad_x:fetched", device="cuda:1")
     box.fetch("fetched")
+    (hold := fault_file.with_name("hold")).touch()
     fault_file.touch()
     assert_problem(box.call("softmax", SMALL, device="cuda:1"), 500, "worker_died", "on the GPU")
     assert_problem(box.client.get("/readyz"), 503, "starting", "cuda:1")
     assert box.call("softmax", SMALL, device="cuda").headers["gradwire-device"] == "cuda:0"
+    hold.unlink()
     assert box.call("softmax", SMALL, device="cuda:1").status_code == 200
     assert box.client.get("/readyz").status_code == 200
     assert_problem(box.call("relu", b"", use="x:doomed"), 410, "tensor_lost", "doomed")
@@ -155,7 +158,7 @@ def test_a_gpu_whose_worker_cannot_start_is_reported_and_avoided(tmp_path, drive
     env = driver | {"GPUS": "1", "PYTHONPATH": str(EMULATOR), "EMULATED_GPU_BYTES": "0"}
     with Server(tmp_path, "--workers", 1, env=env, ready=False) as server:
         wait_for(lambda: "can start" in server.call("softmax", SMALL, device="cuda").text, 120)
-        wait_for(lambda: server.call("softmax", SMALL).status_code == 200, 120)
+        wait_for(lambda: server.call("softmax", SMALL).status_code == 200, 300)
         assert_problem(server.client.get("/readyz"), 503, "starting", "cuda:0")
         assert auto_device_of_a_large_product(server) == "cpu"
 

@@ -9,7 +9,7 @@ import psutil
 from app.store import database
 from app.store.keys import Keys
 from tests.soak.tally import OTHER
-from tests.support.server import Server, wait_for
+from tests.support.server import PATIENT, Server, wait_for
 
 WORKERS = 2
 PATIENCE = 120
@@ -50,7 +50,8 @@ class Rig:
             return Keys(connection).create(name, admin)
 
     def _start(self):
-        self._server = Server(self._folder, "--workers", WORKERS, "--threads", 2, ready=False)
+        flags = ("--workers", WORKERS, "--threads", 2)
+        self._server = Server(self._folder, *flags, command=PATIENT, ready=False)
         self._admin = self._server.with_key(self._admin_key).client
         self.process = psutil.Process(self._server.process.pid)
         self.port = self._server.port

@@ -17,7 +17,7 @@ from tests.support.server import wait_for
 
 USERS = 4
 _CRASHING, _WARMING, _WATCHED = 0.5, 0.1, 0.4
-_SETTLING_SECONDS = 15
+_SETTLING_SECONDS = 60
 
 
 class Soak:

@@ -18,6 +18,10 @@ import numpy as np
 CAPACITY = int(os.environ.get("EMULATED_GPU_BYTES", 8 << 30))
 # While this file exists, the next wait spoils the context for good.
 _FAULT_FILE = os.environ.get("EMULATED_GPU_FAULT_FILE")
+# While this one exists, a process that starts gets no further.
+_HOLD_FILE = os.environ.get("EMULATED_GPU_HOLD_FILE")
+while _HOLD_FILE and Path(_HOLD_FILE).exists():
+    time.sleep(0.02)
 _ALIGNMENT, _JUNK, _MOST_JUNK = 16, 0x7B, 1 << 26
 _LIBC = ctypes.CDLL(None)
 
