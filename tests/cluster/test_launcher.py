@@ -11,7 +11,8 @@ def test_reports_and_probes_are_off_whatever_the_environment_says(monkeypatch, t
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("RAY_AUTH_TOKEN", "secret")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
-    environment = ray_environment("127.0.0.1")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1")
+    environment = ray_environment()
     assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
     assert environment["RAY_USAGE_STATS_REPORT_URL"] == ""
     assert environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"

@@ -1,7 +1,6 @@
 """The one way in which gradwire starts a Ray process: set up to contact only its own cluster."""
 
 import importlib.util
-import ipaddress
 import os
 import site
 import socket
@@ -13,10 +12,12 @@ from app.errors import SetupError
 from app.pool.process import ENTRY_POINT, ONE_THREAD
 from app.settings import machine_cores
 
-_NO_REPORTS = {
+_NO_OUTSIDE_CONTACT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Or Ray reports that reporting is off.
     "RAY_USAGE_STATS_REPORT_URL": "",
+    # Or Ray aims a socket at a public DNS server to learn its own address, even if it is told that.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 # The operator's environment wins over these.
 _DEFAULTS = {
@@ -28,12 +29,12 @@ _DEFAULTS = {
 }
 
 
-def ray_environment(head_host: str) -> dict[str, str]:
+def ray_environment() -> dict[str, str]:
     """For every process that imports Ray. Start it in the folder that `HOME` names."""
     if importlib.util.find_spec("ray") is None:
         raise SetupError("a cluster needs Ray: install gradwire-server with its extra, [ray]")
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    environment = _DEFAULTS | dict(os.environ) | ONE_THREAD | _NO_REPORTS
+    environment = _DEFAULTS | dict(os.environ) | ONE_THREAD | _NO_OUTSIDE_CONTACT
     _find_token(environment)
     search_path = [str(ENTRY_POINT.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment |= {
@@ -43,9 +44,6 @@ def ray_environment(head_host: str) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(search_path),
     }
-    if _is_loopback(head_host):
-        # Or Ray takes the machine's network address in place of loopback.
-        environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     return environment
 
 
@@ -69,15 +67,7 @@ def _private_home(folder: Path) -> Path:
     return folder
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _own_address_towards(host: str, port: int, is_head: bool) -> str:
-    """Left to itself, Ray would look up the route to a public address."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(
             host.strip("[]"), port, 0, socket.SOCK_DGRAM
@@ -93,25 +83,24 @@ def _own_address_towards(host: str, port: int, is_head: bool) -> str:
         raise SetupError(f"{host} {fault}: {error}") from None
 
 
-def become_a_node(head: str, is_head: bool, ip: str | None, cpus: int | None) -> NoReturn:
-    """`head` is HOST:PORT, and `ip` is where the other nodes reach this one."""
-    host, _, port = head.rpartition(":")
-    environment = ray_environment(host)
-    ip = ip or _own_address_towards(host, int(port), is_head)
-    cpus = machine_cores() if cpus is None else cpus
-    role = ["--head", f"--port={port}", "--include-dashboard=false"]
-    command = [
-        sys.executable, "-m", "ray.scripts.scripts", "start", "--block",
-        *(role if is_head else [f"--address={head}"]),
-        f"--node-ip-address={ip}",
-        f"--num-cpus={cpus}",
-        "--disable-usage-stats",
+def _head(ip: str, port: str, cpus: str) -> list[str]:
+    return [
+        "ray.scripts.scripts", "start", "--block", "--head",
+        f"--node-ip-address={ip}", f"--port={port}", f"--num-cpus={cpus}",
+        "--include-dashboard=false", "--disable-usage-stats",
         # The search for TPUs asks a cloud's metadata address.
         '--resources={"TPU":0}',
         # Free ports, so that nodes can share a machine.
         "--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0",
     ]  # fmt: skip
-    if _is_loopback(host) and not is_head:
-        command = [sys.executable, "-m", "app.pool.cluster.loopback", head, ip, str(cpus)]
+
+
+def become_a_node(head: str, is_head: bool, ip: str | None, cpus: int | None) -> NoReturn:
+    """`head` is HOST:PORT, and `ip` is where the other nodes reach this one."""
+    host, _, port = head.rpartition(":")
+    environment = ray_environment()
+    ip = ip or _own_address_towards(host, int(port), is_head)
+    cores = str(machine_cores() if cpus is None else cpus)
+    arguments = _head(ip, port, cores) if is_head else ["app.pool.cluster.joining", head, ip, cores]
     os.chdir(environment["HOME"])
-    os.execve(sys.executable, command, environment)
+    os.execve(sys.executable, [sys.executable, "-m", *arguments], environment)

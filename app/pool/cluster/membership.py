@@ -25,7 +25,7 @@ class Membership:
         self.pools = {"cpu": ClusterPool(settings.limits, "cpu")}
         self.connected = False
         self._address, self._settings, self._changed = address, settings, changed
-        self._environment = ray_environment(address.rpartition(":")[0])
+        self._environment = ray_environment()
         self._nodes: dict[str, Node] = {}
 
     async def follow(self) -> None:

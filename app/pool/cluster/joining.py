@@ -1,7 +1,7 @@
-"""A further node of a cluster on loopback. Only the launcher runs this.
+"""A node other than the head. Only the launcher runs this.
 
-The setting that keeps Ray on loopback also turns `ray start --address` off. So the node is made as
-`ray.cluster_utils` makes those of a cluster on one machine.
+The setting that stops Ray's search for its own address also turns `ray start --address` off. So the
+node is made as `ray.cluster_utils` makes its nodes.
 """
 
 import signal
