@@ -10,15 +10,16 @@ from pathlib import Path
 
 import psutil
 
+from tests.cluster.work import SMALL
 from tests.support.server import COMMAND, Server, clean_environment, wait_for
 
 
 class Node:
-    def __init__(self, log, flags, env):
+    def __init__(self, log, flags, env, command=COMMAND):
         self._log = log
         with log.open("w") as file:
             self.process = subprocess.Popen(
-                [*COMMAND, "node", *map(str, flags)],
+                [*command, "node", *map(str, flags)],
                 stdout=file,
                 stderr=file,
                 env=clean_environment(**env),
@@ -116,3 +117,29 @@ def wait_for_workers(server, count, device="cpu"):
         return device in devices and devices[device]["workers"] == devices[device]["live"] == count
 
     wait_for(settled, 300)
+
+
+@contextmanager
+def held(*nodes):
+    actors = [actor for node in nodes for actor in node.actors]
+    for actor in actors:
+        actor.suspend()
+    try:
+        yield actors
+    finally:
+        for actor in actors:
+            with suppress(psutil.NoSuchProcess):
+                actor.resume()
+
+
+@contextmanager
+def only_on(node, cluster, server, clients):
+    """Ties up the other node's worker, so that this one gets all calls."""
+    (other,) = (each for each in cluster.nodes if each is not node)
+    with held(other):
+        with held(node):
+            calls = [clients.submit(server.call, "softmax", SMALL) for _ in range(2)]
+            wait_for(lambda: server.metric("workers_busy") == 2)
+        wait_for(lambda: server.metric("workers_busy") == 1)
+        yield
+    assert [call.result().status_code for call in calls] == [200, 200]

@@ -4,19 +4,15 @@ An actor is held with SIGSTOP wherever a test needs it busy, or needs to know wh
 """
 
 import os
-from contextlib import contextmanager, suppress
 
 import numpy as np
-import psutil
 import pytest
 
-from tests.cluster.nodes import Cluster, serving, wait_for_workers
+from tests.cluster.nodes import Cluster, held, only_on, serving, wait_for_workers
+from tests.cluster.work import LARGE, SMALL, assert_all_added, items, keep_doubled, plus_one
 from tests.support.gpu import EMULATOR
 from tests.support.server import Server, assert_problem, npz, tensors_of, wait_for
 
-SMALL = {"x": np.zeros(2)}
-# Large enough to lie in the object store: Ray sends small objects inline.
-LARGE = np.arange(300_000, dtype=np.float32)
 ENDLESS = npz(np.savez_compressed, a=np.zeros((9000, 9000), "f2"))
 ENDLESS_PARAMS = {"columns": "a:a,b:a", "axes": 1, "outputs": "out"}
 
@@ -42,52 +38,6 @@ def pair(own_cluster, running):
     wait_for_workers(running, 2)
     wait_for(lambda: all(len(node.actors) == 1 for node in own_cluster.nodes))
     return running
-
-
-@contextmanager
-def held(*nodes):
-    actors = [actor for node in nodes for actor in node.actors]
-    for actor in actors:
-        actor.suspend()
-    try:
-        yield actors
-    finally:
-        for actor in actors:
-            with suppress(psutil.NoSuchProcess):
-                actor.resume()
-
-
-@contextmanager
-def only_on(node, cluster, server, clients):
-    """Ties up the other node's worker, so that this one gets all calls."""
-    (other,) = (each for each in cluster.nodes if each is not node)
-    with held(other):
-        with held(node):
-            calls = [clients.submit(server.call, "softmax", SMALL) for _ in range(2)]
-            wait_for(lambda: server.metric("workers_busy") == 2)
-        wait_for(lambda: server.metric("workers_busy") == 1)
-        yield
-    assert [call.result().status_code for call in calls] == [200, 200]
-
-
-def keep_doubled(server, name, **params):
-    response = server.call("add", {"a": LARGE, "b": LARGE}, keep=f"out:{name}", **params)
-    assert response.status_code == 204, response.text
-
-
-def plus_one(server, name, **params):
-    return server.call("add", {"b": np.float32(1)}, use=f"a:{name}", **params)
-
-
-def items(count):
-    return {f"{n}/a": LARGE + n for n in range(count)} | {"b": np.float32(1)}
-
-
-def assert_all_added(response, count):
-    results = tensors_of(response)
-    assert len(results) == count
-    for n in range(count):
-        np.testing.assert_array_equal(results[f"{n}/out"], LARGE + n + 1)
 
 
 def test_a_batch_is_spread_over_the_nodes(own_cluster, pair, clients):
