@@ -113,7 +113,11 @@ class Courier:
             _log.warning("Ray says of the actor that had %s: %s", task.caller, error)
             short = isinstance(error, exceptions.OutOfMemoryError)
             return Died("its node ran out of memory" if short else "its process ended")
-        except exceptions.RayTaskError:
+        except Exception as error:
+            # Ending the line says that the task is not to blame, so it would be tried without end.
+            ends_the_line = isinstance(error, EOFError | exceptions.RayError)
+            if ends_the_line and not isinstance(error, exceptions.RayTaskError):
+                raise
             _log.exception("%s failed", task.caller)
             detail = "the call met a fault in gradwire; the server's log has it"
             outcome = Failure(Problem(Code.INTERNAL_ERROR, detail))
