@@ -21,7 +21,7 @@ ip link set lo up
 for file in hosts nsswitch.conf resolv.conf; do mount --bind "$folder/../$file" "/etc/$file"; done
 for kept; do mkdir -p "$folder$kept" && mount --bind "$kept" "$folder$kept"; done
 mount --rbind "$folder/tmp" /tmp
-mount -t tmpfs tmpfs /dev/shm
+mount -t tmpfs -o size=1g tmpfs /dev/shm
 echo up
 # All the host's processes end with this shell, which ends with the tests.
 cat

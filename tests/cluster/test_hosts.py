@@ -4,6 +4,7 @@ The head computes nothing, so every answer has crossed a link.
 """
 
 import secrets
+import subprocess
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
@@ -16,7 +17,14 @@ from app.store.keys import Keys
 from tests.cluster.hosts import network
 from tests.cluster.nodes import Node, held, only_on, wait_for_workers
 from tests.cluster.work import LARGE, assert_all_added, items, keep_doubled, plus_one
-from tests.support.server import COMMAND, Server, assert_problem, tensors_of, wait_for
+from tests.support.server import (
+    COMMAND,
+    Server,
+    assert_problem,
+    clean_environment,
+    tensors_of,
+    wait_for,
+)
 
 HEAD = "10.0.0.1:6379"
 SECOND_ADDRESS = "10.0.0.33"
@@ -78,6 +86,19 @@ def trio(hosts, started):
 def test_a_node_has_the_address_that_it_names_or_that_of_its_route(trio):
     for address in ("10.0.0.1", "10.0.0.2", SECOND_ADDRESS):
         assert f"at {address} joined" in trio.server.log
+
+
+def test_a_node_with_a_wrong_token_is_told_so(hosts, started):
+    command = [*hosts[2].enter, *COMMAND, "node", "--join", HEAD]
+    env = clean_environment(RAY_AUTH_TOKEN="0" * 64)
+    ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert ended.returncode and "cannot join" in ended.stderr and "Traceback" not in ended.stderr
+
+
+def test_the_object_store_fits_a_small_shared_memory(trio):
+    for node in trio.nodes:
+        (raylet,) = (process for process in node.processes if process.name() == "raylet")
+        assert "--plasma_directory=/dev/shm" in raylet.cmdline()
 
 
 def test_tensors_reach_each_host_from_the_server_and_from_the_other(trio, clients):

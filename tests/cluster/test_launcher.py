@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from app.pool.cluster.launcher import ray_environment
+from app.errors import SetupError
+from app.pool.cluster.launcher import own_address, ray_environment
 from tests.support.server import COMMAND, clean_environment
 
 
@@ -18,6 +19,21 @@ def test_reports_and_probes_are_off_whatever_the_environment_says(monkeypatch, t
     assert environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     assert environment["RAY_AUTH_MODE"] == "token"
     assert Path(environment["HOME"], "ray_bootstrap_config.yaml").read_text().strip() == "{}"
+
+
+@pytest.mark.parametrize(
+    ("host", "words"),
+    [
+        ("0.0.0.0", "give its network address"),
+        # Like a machine's name on Debian, it comes to loopback without saying so.
+        ("127.257", "at 127.0.1.1: give its network address"),
+        ("192.0.2.1", "is no address of this machine"),
+    ],
+)
+def test_a_node_refuses_an_address_where_others_would_not_find_it(host, words):
+    assert own_address("127.0.0.1") == "127.0.0.1"
+    with pytest.raises(SetupError, match=words):
+        own_address(host)
 
 
 @pytest.mark.parametrize(

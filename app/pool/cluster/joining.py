@@ -25,7 +25,10 @@ def main(head: str, ip: str, cpus: str) -> None:
         include_log_monitor=False,
     )
     signal.signal(signal.SIGINT, lambda *_: sys.exit(130))
-    node = Node(parameters, head=False, shutdown_at_exit=True, spawn_reaper=True)
+    try:
+        node = Node(parameters, head=False, shutdown_at_exit=True, spawn_reaper=True)
+    except Exception as error:
+        sys.exit(f"gradwire-server: cannot join {head}: {error}")
     print("Ray runtime started.", flush=True)
     while not node.dead_processes():
         time.sleep(1)

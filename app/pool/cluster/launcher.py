@@ -1,7 +1,9 @@
 """The one way in which gradwire starts a Ray process: set up to contact only its own cluster."""
 
 import importlib.util
+import ipaddress
 import os
+import shutil
 import site
 import socket
 import sys
@@ -27,6 +29,8 @@ _DEFAULTS = {
     "RAY_health_check_timeout_ms": "3000",
     "RAY_health_check_failure_threshold": "5",
 }
+# With less, as with Docker's usual 64 MB, a store in /tmp serves better.
+_LEAST_SHARED_MEMORY = 1 << 29
 
 
 def ray_environment() -> dict[str, str]:
@@ -67,20 +71,40 @@ def _private_home(folder: Path) -> Path:
     return folder
 
 
-def _own_address_towards(host: str, port: int, is_head: bool) -> str:
+def own_address(host: str) -> str:
+    """The address that `host` names, if a node can be reached there."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), 0, 0, socket.SOCK_DGRAM)[
+            0
+        ]
+        with socket.socket(family, kind) as probe:
+            probe.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"{host} is no address of this machine: {error}") from None
+    ip = ipaddress.ip_address(address[0])
+    # Debian gives the machine's own name a loopback address.
+    if ip.is_unspecified or (ip.is_loopback and host.strip("[]") not in (str(ip), "localhost")):
+        raise SetupError(f"other nodes could not reach this one at {ip}: give its network address")
+    return str(ip)
+
+
+def _address_towards(host: str, port: int) -> str:
     try:
         family, kind, _, _, address = socket.getaddrinfo(
             host.strip("[]"), port, 0, socket.SOCK_DGRAM
         )[0]
         with socket.socket(family, kind) as probe:
-            if is_head:
-                probe.bind((str(address[0]), 0))
-            else:
-                probe.connect(address)
+            probe.connect(address)
             return str(probe.getsockname()[0])
     except (OSError, UnicodeError) as error:
-        fault = "is no address of this machine" if is_head else "cannot be reached"
-        raise SetupError(f"{host} {fault}: {error}") from None
+        raise SetupError(f"{host} cannot be reached: {error}") from None
+
+
+def _store_within_shared_memory() -> dict[str, str]:
+    """Ray sizes its store by the machine's memory, and moves it to /tmp if /dev/shm is smaller."""
+    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    most = {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(free * 9 // 10)}
+    return most if free >= _LEAST_SHARED_MEMORY else {}
 
 
 def _head(ip: str, port: str, cpus: str) -> list[str]:
@@ -98,8 +122,8 @@ def _head(ip: str, port: str, cpus: str) -> list[str]:
 def become_a_node(head: str, is_head: bool, ip: str | None, cpus: int | None) -> NoReturn:
     """`head` is HOST:PORT, and `ip` is where the other nodes reach this one."""
     host, _, port = head.rpartition(":")
-    environment = ray_environment()
-    ip = ip or _own_address_towards(host, int(port), is_head)
+    environment = _store_within_shared_memory() | ray_environment()
+    ip = own_address(ip or host) if ip or is_head else _address_towards(host, int(port))
     cores = str(machine_cores() if cpus is None else cpus)
     arguments = _head(ip, port, cores) if is_head else ["app.pool.cluster.joining", head, ip, cores]
     os.chdir(environment["HOME"])

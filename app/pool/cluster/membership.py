@@ -16,6 +16,10 @@ _CONNECT_SECONDS = 60
 # Giving up on a silent cluster loses all kept tensors, so it is not done in haste.
 _SILENCE_SECONDS = 15
 _RETRY_SECONDS = 2
+_REASONS: dict[type, str] = {
+    asyncio.IncompleteReadError: "its relay ended",
+    TimeoutError: "it is silent, or none of its nodes runs on this machine",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +40,7 @@ class Membership:
                 await self._see_a_relay_through()
             except (EOFError, OSError) as error:
                 if self.connected or not complained:
-                    why = "its relay ended" if isinstance(error, EOFError) else repr(error)
+                    why = _REASONS.get(type(error), repr(error))
                     _log.error("no Ray cluster at %s (%s); trying again", self._address, why)
                 complained = True
             self.connected = False
