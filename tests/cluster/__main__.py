@@ -8,11 +8,15 @@ import sys
 from tests.cluster.nodes import Cluster
 from tests.support.server import COMMAND
 
-signal.signal(signal.SIGTERM, signal.default_int_handler)
+ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+# The nodes are out of the terminal's reach, so every way out must pass their cleanup.
+for sign in ENDINGS:
+    signal.signal(sign, lambda number, _: sys.exit(128 + number))
 print("starting two Ray nodes on loopback", flush=True)
 with Cluster(cpus=max((os.cpu_count() or 1) // 2, 1)) as cluster:
     command = [*COMMAND, "--ray", cluster.address, *sys.argv[1:]]
     server = subprocess.Popen(command, env=os.environ | cluster.env, start_new_session=True)
-    for sign in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for sign in ENDINGS:
         signal.signal(sign, lambda *_: server.terminate())
     sys.exit(server.wait())
