@@ -7,12 +7,15 @@ import tempfile
 import numpy as np
 
 from app.errors import Code, Problem, in_units
+from app.pool import pages
 from app.tensors import Array, pieces
 
 # Memory that is kept for the next call is given back after this long.
 IDLE_SECONDS = 20
 
 _STEP = 1 << 20
+# From here on, rounding up to a huge page wastes little.
+_LARGE = 4 * pages.HUGE_PAGE
 
 
 def anonymous_file() -> int:
@@ -34,7 +37,7 @@ class SharedBuffer:
 
     @staticmethod
     def rounded(size: int) -> int:
-        step = _STEP if size > _STEP else mmap.PAGESIZE
+        step = pages.HUGE_PAGE if size > _LARGE else _STEP if size > _STEP else mmap.PAGESIZE
         return pieces(size, step) * step
 
     def view(self, size: int) -> memoryview:
@@ -45,6 +48,9 @@ class SharedBuffer:
             self.map(size)
             if size > self.committed:
                 end = self.rounded(size)
+                if size > _LARGE:
+                    start = self.committed if self.committed > _LARGE else 0
+                    pages.make_huge(self.fd, self._view, start, end)
                 # So that a shortage is an error here, and no SIGBUS later.
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(self.fd, self.committed, end - self.committed)
@@ -61,7 +67,7 @@ class SharedBuffer:
             if length < size:
                 length = self.rounded(2 * size)
                 os.ftruncate(self.fd, length)
-            self._view = memoryview(mmap.mmap(self.fd, length))
+            self._view = pages.mapped(self.fd, length)
 
     def integers(self, count: int) -> Array:
         return np.frombuffer(self.view(8 * count), np.int64)

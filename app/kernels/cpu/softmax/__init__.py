@@ -44,9 +44,8 @@ def grouped(team: Team, job: Softmax, keys: Array) -> None:
     x, grad_out = (
         a if a is None else grouping.taken(team, a, order) for a in (flat.x, flat.grad_out)
     )
-    out, grad_x = (
-        a if a is None else team.empty(a.shape, a.dtype) for a in (flat.out, flat.grad_x)
-    )
+    # The kernel reads each element before it writes that place.
+    out, grad_x = (None if job.out is None else x), (None if job.grad_x is None else grad_out)
     assert x is not None
     in_order = job._replace(x=x, out=out, grad_out=grad_out, grad_x=grad_x).reshaped((-1, 1))
     _normalise(team, in_order, Groups(offsets, None), longest)
