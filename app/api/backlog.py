@@ -2,11 +2,14 @@
 
 import asyncio
 import atexit
+import logging
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVarTuple
 
 Arguments = TypeVarTuple("Arguments")
+
+_log = logging.getLogger(__name__)
 
 _SECONDS = 0.05
 _LONGEST = 128
@@ -29,4 +32,7 @@ class Backlog:
     def work_off(self) -> None:
         while self._chores:
             chore, arguments = self._chores.popleft()
-            chore(*arguments)
+            try:
+                chore(*arguments)
+            except Exception:
+                _log.exception("a request could not be logged or counted")

@@ -1,9 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from app.errors import Code, Problem
 from app.pool.buffers import BufferStock, Lease
+from app.pool.shared import SharedBuffer, anonymous_file
 
 MIB = 1 << 20
 
@@ -60,3 +62,30 @@ def test_discarding_frees_the_pages_that_a_worker_still_maps():
     stock.discard_unneeded(idle_seconds=0)
     assert os.fstat(workers_copy).st_blocks == 0
     os.close(workers_copy)
+
+
+def test_a_buffer_keeps_its_bytes_while_it_grows_into_huge_pages():
+    ours = SharedBuffer(anonymous_file())
+    theirs, views, written = SharedBuffer(os.dup(ours.fd)), [], b""
+    for size in (100, MIB + 1, 3 * MIB, 9 * MIB + 5, 11 * MIB, 40 * MIB):
+        views.append(ours.view(size))
+        views[-1][len(written) :] = more = os.urandom(size - len(written))
+        written += more
+        assert theirs.view(size) == written
+    theirs.view(1)[0] = written[0] ^ 1
+    assert [view[0] for view in views] == [written[0] ^ 1] * len(views)
+    ours.close()
+    theirs.close()
+
+
+def test_a_large_mapping_goes_with_its_last_view():
+    def mappings():
+        return Path("/proc/self/maps").read_text().count(f" {inode} ")
+
+    buffer = SharedBuffer(anonymous_file())
+    inode, view = os.fstat(buffer.fd).st_ino, buffer.view(20 * MIB)
+    buffer.close()
+    view[-1] = 1
+    assert mappings() == 1
+    del view
+    assert mappings() == 0
