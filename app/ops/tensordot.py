@@ -158,6 +158,8 @@ def _compute(step: Step) -> None:
         grad = converted(backend, grad_out, dtype).reshape(rows, -1)
         if grad_a is not None:
             _multiply_into(backend, grad, matrix_b().T, grad_a, left)
+        # A copy of b makes room for the staging of its gradient.
+        matrix_b.cache_clear()
         if grad_b is not None:
             _multiply_into(backend, matrix_a().T, grad, grad_b, right)
 

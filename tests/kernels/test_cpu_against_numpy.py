@@ -6,7 +6,7 @@ import pytest
 from app.tensors import FLOATS, INTEGERS
 from tests.support import samples
 from tests.support.reference import compare_with_reference
-from tests.support.samples import Draw
+from tests.support.samples import Draw, Sample
 
 FAMILIES = (*samples.DIFFERENTIABLE, samples.backward)
 
@@ -21,6 +21,30 @@ def test_small_calls(family, dtype):
     for seed in range(100):
         wild = family is not samples.tensordot
         _compare(samples.with_gradient(Draw(seed, dtype, wild), family))
+
+
+def _short_slices(draw):
+    """Mostly short ones, with a long one here and there."""
+    lengths = draw.rng.integers(1, draw.pick(1, 2, 8, 9), 75, endpoint=True)
+    lengths[draw.rng.random(75) < draw.pick(0, 0.05)] = 40
+    rows = np.repeat(np.arange(75), lengths)
+    indices = np.stack([rows, np.arange(rows.size)])
+    tensors = {
+        "indices": draw.pick(indices, draw.rng.permutation(indices, axis=1)),
+        "values": draw.values((rows.size,)),
+        "shape": np.array([75, rows.size]),
+    }
+    op = draw.pick("sparse_softmax", "sparse_log_softmax")
+    return Sample(op, tensors, {"axis": 1, "masked": draw.pick("nan", "zero")})
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_short_slices_that_share_a_vector(dtype):
+    for seed in range(60):
+        sample = samples.with_gradient(Draw(seed, dtype, wild=True), _short_slices)
+        given = {"out": _compare(sample)["out"], **sample.tensors}
+        del given["values"]
+        _compare(Sample(f"{sample.op}_backward", given, sample.params))
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)

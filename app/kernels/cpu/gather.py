@@ -74,6 +74,9 @@ def _gather_lanes(
                 if preloading:
                     share = 4 * LANES * size // count
                     prefetch(source + (size + block * size // count), share)
+                elif size > CHUNK:
+                    for i in range(block + 4 * LANES, min(block + 8 * LANES, last)):
+                        prefetch(source + picks[i], 1)
                 for i in range(block, min(block + 4 * LANES, last)):
                     position = resolve(work, picks[i], size, padded)
                     if position == size:

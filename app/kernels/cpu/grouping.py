@@ -126,7 +126,10 @@ def _count_digits(
         counts = cursors + block * buckets
         for bucket in range(buckets):
             counts[bucket] = 0
-        for i in range(block * block_size, min((block + 1) * block_size, count)):
+        stop = min((block + 1) * block_size, count)
+        for i in range(block * block_size, stop):
+            if buckets > CHUNK and i + 2 * _AHEAD < stop:
+                prefetch(counts + ((key[i + 2 * _AHEAD] - least) >> shift & mask), 1)
             counts[(key[i] - least) >> shift & mask] += 1
 
 
@@ -153,7 +156,8 @@ def _place_rows(
         cursor = cursors + block * buckets
         stop = min((block + 1) * block_size, count)
         for i in range(block * block_size, stop):
-            if i + _AHEAD < stop:
+            if i + 2 * _AHEAD < stop:
+                prefetch(cursor + ((key[i + 2 * _AHEAD] - least) >> shift & mask), 1)
                 prefetch(sorted_order + cursor[(key[i + _AHEAD] - least) >> shift & mask], 1)
             digit = (key[i] - least) >> shift & mask
             sorted_order[cursor[digit]] = row_at(order, i)

@@ -6,11 +6,12 @@ import numpy as np
 
 from app.kernels.cpu import grouping, schedule
 from app.kernels.cpu.grouping import Groups
-from app.kernels.cpu.lang import LANES, Indices, Items, Local, Work, claims, kernel
+from app.kernels.cpu.lang import LANES, Indices, Items, Local, Work, claims, kernel, prefetch
 from app.kernels.cpu.softmax.across import softmax_across
 from app.kernels.cpu.softmax.along import softmax_along
 from app.kernels.cpu.softmax.formulas import RESUME, STREAMING, SUMMARY, merged
 from app.kernels.cpu.softmax.narrow import BATCH_ROWS, softmax_narrow
+from app.kernels.cpu.softmax.short import HELD_VECTORS
 from app.kernels.cpu.team import CHUNK, Team, rows_in_chunk, worth_streaming
 from app.kernels.interface import Softmax
 from app.tensors import FLOAT64, Array, pieces
@@ -22,6 +23,7 @@ _HELD_ACROSS = 1 << 16
 _HELD_NARROW = 1 << 11
 _NARROWEST_TILE, _WIDEST_TILE = 64, 512
 _LINE_BYTES = 64
+_AHEAD = 32
 # Streaming pays only where few cache lines are written in part, as at the ends of a row.
 _LONG_ROW = 1024
 
@@ -34,6 +36,10 @@ def dense(team: Team, job: Softmax) -> None:
 def grouped(team: Team, job: Softmax, keys: Array) -> None:
     groups = grouping.by_keys(team, keys)
     offsets = groups.offsets
+    if len(offsets) > len(job.x):
+        # Every row is alone, so each element is a slice, wherever it lies.
+        _normalise(team, job.reshaped((1, -1)), None, 1)
+        return
     longest = team.memos.recall(offsets, "longest", lambda: int(np.diff(offsets).max()))
     if job.x.shape[1] > 1 or groups.order is None:
         _normalise(team, job, groups, longest)
@@ -58,6 +64,7 @@ def grouped(team: Team, job: Softmax, keys: Array) -> None:
 def _put_back(work: Work, values: Items, order: Indices, count: int, target: Items) -> None:
     for chunk in claims(work):
         for place in range(chunk * CHUNK, min((chunk + 1) * CHUNK, count)):
+            prefetch(target + order[min(place + _AHEAD, count - 1)], 1)
             target[order[place]] = values[place]
 
 
@@ -70,7 +77,7 @@ def _normalise(team: Team, job: Softmax, groups: Groups | None, longest: int) ->
     if width == 1:
         typical = longest if offsets is None else rows // (len(offsets) - 1)
         chosen, tile, part_rows = softmax_along(typical), 1, _HELD_ALONG
-        extra = (Local(min(longest, part_rows) + chosen.lanes),)
+        extra = (Local(max(min(longest, part_rows) + chosen.lanes, HELD_VECTORS * LANES)),)
         whole_lines = groups is None and (longest % chosen.lanes == 0 or longest >= _LONG_ROW)
     elif width <= LANES:
         chosen, tile, part_rows = softmax_narrow, width, _HELD_NARROW

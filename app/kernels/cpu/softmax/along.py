@@ -3,6 +3,7 @@
 import math
 
 from app.kernels.cpu.lang import (
+    LANES,
     Indices,
     Reals,
     Values,
@@ -41,6 +42,7 @@ from app.kernels.cpu.softmax.formulas import (
     origin,
     raised_top,
 )
+from app.kernels.cpu.softmax.short import SHORT, abreast, longest_of
 from app.kernels.interface import GRADIENT, LOG, SAVED
 
 _GRADIENT_AHEAD = 512
@@ -93,7 +95,19 @@ def softmax_along(
     for number in claims(work):
         chunk = chunks + number * FIELDS
         summary = summaries + chunk[PART] * SUMMARY
+        done = looked_at = chunk[FIRST_GROUP]
         for group in range(chunk[FIRST_GROUP], chunk[END_GROUP]):
+            if lanes == LANES and looked_at == group <= chunk[END_GROUP] - lanes:
+                looked_at += lanes
+                longest = longest_of(chunk, offsets, length, group, lanes)
+                if longest <= SHORT:
+                    abreast(
+                        form, chunk, offsets, length, group, longest, x, grad_out, out, grad_x,
+                        terms,
+                    )  # fmt: skip
+                    done = looked_at
+            if group < done:
+                continue
             start, end = places_of(chunk, offsets, length, group)
             count = end - start
             values, grads = x + start, grad_out + start
