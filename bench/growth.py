@@ -4,7 +4,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlencode
 
-from bench.measure import compute_seconds, memory_of
+import torch
+
+from bench.measure import compute_seconds, memory_of, seconds_of
 from bench.report import Line
 from bench.suite import Variant, prepared
 from bench.wire import Poster
@@ -35,6 +37,12 @@ def _measured(name: str, scale: float, threads: int, planner: Server) -> tuple[f
     return min(times), peak, len(body) + len(reply)
 
 
+def _shuffle_seconds(rows: int, width: int) -> float:
+    """PyTorch copies each row once, in random order."""
+    x, out, order = torch.ones(rows, width), torch.ones(rows, width), torch.randperm(rows)
+    return min(seconds_of(lambda: torch.index_select(x, 0, order, out=out)) for _ in range(5))
+
+
 def lines(planner: Server, names: Sequence[str], scale: float, threads: int) -> Iterator[Line]:
     for name in names:
         seconds, peak, moved = _measured(name, scale, threads, planner)
@@ -43,3 +51,7 @@ def lines(planner: Server, names: Sequence[str], scale: float, threads: int) -> 
             later, higher, _ = _measured(name, 10 * scale, threads, planner)
             yield Line(f"{name}: time at 10 times the size / at 1", later, seconds)
             yield Line(f"{name}: memory at 10 times the size / at 1", higher, peak, "MiB")
+    # What the machine itself does to random accesses as the data outgrows its caches.
+    for what, rows, width in (("elements", 2_000_000, 1), ("rows", 500_000, 32)):
+        times = (_shuffle_seconds(round(rows * scale * n), width) for n in (10, 1))
+        yield Line(f"a plain shuffle of {what}: time at 10 times / at 1", *times)

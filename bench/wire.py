@@ -92,9 +92,11 @@ def _small(ours: Poster, rounds: int) -> Iterator[Line]:
     def typical(poster: Poster, path: str) -> float:
         return statistics.median(seconds_of(partial(poster.post, path, b)) for b in bodies[:200])
 
-    with _peer("empty_route") as port:
-        times = _best(rounds, partial(typical, ours, path), partial(typical, Poster(port), "/"))
-    yield Line("4 KiB softmax / empty FastAPI route", *times)
+    with _peer("empty_route") as empty_port, _peer("relaying_route") as relaying_port:
+        sides = ((ours, path), (Poster(empty_port), "/"), (Poster(relaying_port), "/"))
+        call, empty, relayed = _best(rounds, *(partial(typical, *side) for side in sides))
+    yield Line("4 KiB softmax / empty FastAPI route", call, empty)
+    yield Line("a route that only wakes a worker / empty FastAPI route", relayed, empty)
     times = _best(
         rounds,
         lambda: seconds_of(lambda: [ours.post(path, body) for body in bodies]),
