@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 _BYTES = 256 << 20
-_ROUNDS = 40
+# Several seconds, so that a busy moment of a shared machine does not set the limit.
+_ROUNDS = 200
 
 
 def copy_bandwidth(threads: int) -> float:
