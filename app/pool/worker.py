@@ -87,6 +87,7 @@ def prepare(device: str) -> None:
         inputs_model(name)
     # Or a full collection walks all of Numba's objects in the middle of some call.
     gc.freeze()
+    heap.leave_a_gap()
 
 
 def give_back_memory(device: str) -> None:

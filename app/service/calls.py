@@ -28,11 +28,9 @@ from app.schemas.calls import (
 from app.service.items import Chunks, largest_of, side_by_side
 from app.service.moving import UNKNOWN, Body, Mover, Reply, Timing, parts_of
 from app.service.residents import Residents
-from app.service.waiting import off_the_loop
+from app.service.waiting import BYTES_FOR_A_STEP, off_the_loop
 from app.settings import Limits
 
-# What planning a step costs, in bytes that take as long to go through.
-_BYTES_FOR_A_STEP = 1024
 _STEPS_CHECKED_EARLY = 64
 
 # Makes a reply's body of the results.
@@ -79,7 +77,7 @@ class CallInFlight:
                 raise of_item(item, problem) from None
 
         started = time.perf_counter()
-        plan = await off_the_loop(check, self._steps * _BYTES_FOR_A_STEP)
+        plan = await off_the_loop(check, self._steps * BYTES_FOR_A_STEP)
         self._decode += time.perf_counter() - started
         return plan
 
@@ -95,7 +93,7 @@ class CallInFlight:
             items = items_of(joined(dict[str, Placed](parts), self.residents))
             return items, largest_of(items)
 
-        return await off_the_loop(sort_out, len(parts) * _BYTES_FOR_A_STEP)
+        return await off_the_loop(sort_out, len(parts) * BYTES_FOR_A_STEP)
 
     def device_for_items(self, largest: Plan | None) -> str:
         """`cuda` stands for all GPUs, which can share the items if no input lies on one."""

@@ -11,6 +11,8 @@ Outcome = TypeVar("Outcome")
 
 # Work on fewer bytes than this takes less time than handing it to a thread.
 _INLINE_BYTES = 1 << 16
+# What planning a step or placing a tensor costs, in bytes that take as long to go through.
+BYTES_FOR_A_STEP = 1024
 _THREADS = ThreadPoolExecutor(32, thread_name_prefix="front")
 # Apart from those, so that a slow disk holds up no plain call.
 DISK_THREADS = ThreadPoolExecutor(32, thread_name_prefix="disk")

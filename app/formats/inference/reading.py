@@ -13,7 +13,7 @@ from app.formats.inference.datatypes import split_strings, string_tensor
 from app.formats.inference.header import Entry, Envelope, read_header
 from app.formats.reply import Format
 from app.formats.request import Outline
-from app.memory import ALIGNMENT, Memory
+from app.memory import Memory, aligned
 from app.settings import Limits
 from app.tensors import Array, TensorSpec
 
@@ -60,7 +60,7 @@ def _aligned(body: memoryview, layout: Layout) -> Layout:
             end = min(done + _STEP, spec.nbytes)
             body[target + done : target + end] = body[source + done : source + end]
         moved[name] = (spec, target)
-        target += spec.nbytes + -spec.nbytes % ALIGNMENT
+        target += aligned(spec.nbytes)
     return moved
 
 

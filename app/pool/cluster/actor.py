@@ -12,7 +12,7 @@ import app
 from app.errors import SetupError
 from app.kernels import Resources
 from app.kernels.interface import Signal
-from app.memory import ALIGNMENT, Memory
+from app.memory import ALIGNMENT, Memory, aligned
 from app.pool import worker
 from app.pool.cluster.messages import Answer, Errand
 from app.pool.cluster.packing import Stored, lost
@@ -113,7 +113,7 @@ class _Tail(Space):
         self._start, self._origin = start, start - start % ALIGNMENT
 
     def take(self, nbytes: int) -> tuple[int, memoryview]:
-        start = self.size + -self.size % ALIGNMENT
+        start = aligned(self.size)
         part = self.buffer.view(start + nbytes - self._origin)[start - self._origin :]
         self.size = start + nbytes
         return start, part

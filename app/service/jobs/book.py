@@ -20,7 +20,7 @@ from app.service.devices import Devices
 from app.service.jobs.job import ERRORS_IN_MEMORY, Heading, Job, Request, State
 from app.service.jobs.run import PASSING, PAUSE_SECONDS, JobRun
 from app.service.moving import Mover, Reply
-from app.service.waiting import THREAD_SHARE, off_the_loop, on_disk, uninterrupted
+from app.service.waiting import BYTES_FOR_A_STEP, THREAD_SHARE, off_the_loop, on_disk, uninterrupted
 from app.store.jobs import JobRow, JobStore
 
 # Of each user. Beyond it, the oldest that have ended expire early.
@@ -265,7 +265,7 @@ class Jobs:
                 tensors |= {in_item(item, name): part for name, part in parts.items()}
             return tensors, shares_rows and stored[0][0] == ""
 
-        tensors, shares_rows = await off_the_loop(locate, 1024 * len(stored))
+        tensors, shares_rows = await off_the_loop(locate, BYTES_FOR_A_STEP * len(stored))
         wish = wish if any(wish) else job.heading.wish
         chosen = wish.settle(Format(job.heading.body_format), specs_of(tensors), shares_rows)
         return Reply(chosen, await mover.framed(chosen, tensors))

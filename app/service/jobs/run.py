@@ -17,7 +17,7 @@ from app.service.accounts import Accounts
 from app.service.devices import Devices
 from app.service.items import Chunks, side_by_side
 from app.service.jobs.job import ERRORS_IN_MEMORY, Job, Request
-from app.service.waiting import off_the_loop, on_disk, uninterrupted
+from app.service.waiting import BYTES_FOR_A_STEP, off_the_loop, on_disk, uninterrupted
 from app.store.jobs import ItemResults, JobStore
 
 # These say nothing about the item, so it waits and is tried again.
@@ -43,7 +43,7 @@ class JobRun:
             for name in [name for name in parts if "/" not in name]:
                 inputs[name] = Resident(parts[name].spec, parts[name])
                 held.callback(inputs[name].release)
-            items = await off_the_loop(lambda: items_of(inputs), 1024 * len(inputs))
+            items = await off_the_loop(lambda: items_of(inputs), BYTES_FOR_A_STEP * len(inputs))
             try:
                 order = await off_the_loop(lambda: Request(**request).order(job.heading.name))
                 async with asyncio.timeout(
