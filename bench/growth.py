@@ -14,7 +14,8 @@ from tests.support.server import Server, as_query, npz
 
 # One of each kind of kernel. At ten times the size they take a while to make.
 GROWN = ("softmax-rows", "sparse-columns", "gather-elements", "scatter-max-rows", "segment-softmax")
-_ROUNDS = 3
+# The first pays for page faults.
+_ROUNDS = 6
 
 
 def _measured(name: str, scale: float, threads: int, planner: Server) -> tuple[float, int, int]:
