@@ -47,6 +47,25 @@ def test_short_slices_that_share_a_vector(dtype):
         _compare(Sample(f"{sample.op}_backward", given, sample.params))
 
 
+def _lone_rows(draw):
+    """Most positions get one row, and many of its values tie with the position's own."""
+    x = draw.values((40, draw.pick(2, 8, 19, 32)))
+    index = draw.rng.permutation(np.append(np.arange(36), [0, 0]))
+    src = np.where(draw.rng.random((38, 1)) < 0.3, x[index], draw.values(x[index].shape))
+    params = {"reduce": draw.pick("sum", "mean", "max", "min")}
+    if draw.pick(True, False):
+        params["ties"] = draw.pick("split", "all")
+        return Sample("segment_reduce", {"x": src, "segment_ids": index}, params)
+    params |= {"include_self": draw.pick(True, False), "broadcast": True}
+    return Sample("scatter", {"x": x, "index": index[:, None], "src": src}, params)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_groups_of_one_row(dtype):
+    for seed in range(100):
+        _compare(samples.with_gradient(Draw(seed, dtype, wild=True), _lone_rows))
+
+
 @pytest.mark.parametrize("dtype", INTEGERS)
 @pytest.mark.parametrize("family", samples.ON_INTEGERS)
 def test_integers(family, dtype):

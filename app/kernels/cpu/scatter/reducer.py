@@ -88,3 +88,31 @@ def finish(
         if grad_base:
             stream(grad_base + at, left, select(own_weight == 0, 0, share), rule & STREAMING != 0)
     return result, share
+
+
+@inline
+def finish_one(
+    rule: int, source: Vec, at: int, left: int,
+    base: Values, out: Values, grad_out: Values, grad_base: Values,
+) -> tuple[Vec, Vec]:  # fmt: skip
+    """`finish` for a single source, with the same bits but no float64. Not for a mean with self."""
+    # A sum starts from 0.0.
+    result, zero = source if rule & EXTREME else source + 0, like(source, 0)
+    share = load(grad_out + at, left, 0) if grad_out else zero
+    own_share = zero
+    if rule & INCLUDE_SELF:
+        own, own_share = load(base + at, left, 0) if base else zero, share
+        if rule & EXTREME:
+            minimum = rule & MINIMUM != 0
+            result = mirror(higher(mirror(own, minimum), mirror(source, minimum)), minimum)
+            if grad_out:
+                if rule & SPLIT_TIES:
+                    share = select(wins(own, result) & wins(source, result), share / 2, share)
+                own_share = select(wins(own, result), share, 0)
+        else:
+            result = select(source == 0, own, source + own)
+    if out:
+        stream(out + at, left, result, rule & STREAMING != 0)
+    if grad_base:
+        stream(grad_base + at, left, own_share, rule & STREAMING != 0)
+    return result, share

@@ -27,11 +27,14 @@ from app.kernels.cpu.lang import (
 from app.kernels.cpu.scanning import row_at
 from app.kernels.cpu.scatter.reducer import (
     EXTREME,
+    INCLUDE_SELF,
+    MEAN,
     MINIMUM,
     UNREAD,
     combine,
     contest,
     finish,
+    finish_one,
     higher,
     rule_of,
     streaming,
@@ -174,6 +177,7 @@ def _fold_rows(
     lanes, tiles = lanes_of(src), (width + _TILE - 1) // _TILE
     # Rows wider than a vector go a few at a time, so that memory is read almost in order.
     band = _PART_ROWS if (width <= lanes or rule & UNREAD) and not rule & EXTREME else _BAND_ROWS
+    has_shortcut = not (merging or (rule & MEAN != 0 and rule & INCLUDE_SELF != 0))
     for number in claims(work):
         left = number % tiles * _TILE
         span = min(_TILE, width - left)
@@ -183,6 +187,22 @@ def _fold_rows(
         partial = partials + (plane * parts * 2 * width + left)
         for group in range(chunk[FIRST_GROUP], chunk[END_GROUP]):
             start, end = places_of(chunk, offsets, 0, group)
+            if has_shortcut and end - start == 1 and chunk[PART] == WHOLE:
+                for j in range(0, span, lanes):
+                    at, row = (plane * size + group) * width + left + j, load(src, 0, 0)
+                    if not rule & UNREAD:
+                        row = _row(source + j, order, start, chunk[END_PLACE], width, span - j)
+                    alone, grad = finish_one(
+                        rule, row, at, span - j, base, out, grad_out, grad_base
+                    )
+                    if shares:
+                        store(shares + at, span - j, grad)
+                    elif grad_src:
+                        _hand_back(
+                            rule, source + j, grad_src + (plane * rows * width + left + j),
+                            order, start, end, width, alone, grad, bypass,
+                        )  # fmt: skip
+                continue
             step = band
             if merging:
                 start, end, step = chunk[FIRST_PLACE], chunk[END_PLACE], 1
