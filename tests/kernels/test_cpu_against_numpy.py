@@ -47,6 +47,23 @@ def test_short_slices_that_share_a_vector(dtype):
         _compare(Sample(f"{sample.op}_backward", given, sample.params))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
+def test_equal_slices_have_equal_bits_wherever_they_lie(op, dtype):
+    """Eight short ones share a vector, and the ninth is left over."""
+    rng = np.random.default_rng(0)
+    for length in [*range(1, 10)] * 10:
+        x, grad_out = np.tile(rng.standard_normal((2, 1, length), dtype), (1, 9, 1))
+        for result in Sample(op, {"x": x, "grad_out": grad_out}, {}).run().values():
+            assert len({row.tobytes() for row in result}) == 1
+
+
+def test_a_short_slice_is_summed_in_float64():
+    x, grad_out = np.tile(np.float32([[[0, 0, 0]], [[1e8, 1, -1e8]]]), (1, 9, 1))
+    found = Sample("log_softmax", {"x": x, "grad_out": grad_out}, {}).run()
+    np.testing.assert_allclose(found["grad_x"][:, 1], 2 / 3, rtol=1e-6)
+
+
 def _lone_rows(draw):
     """Most positions get one row, and many of its values tie with the position's own."""
     x = draw.values((40, draw.pick(2, 8, 19, 32)))

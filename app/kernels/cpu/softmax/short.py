@@ -5,7 +5,18 @@ A vector along such a slice would be mostly empty, and would wait for its sums a
 
 import math
 
-from app.kernels.cpu.lang import Indices, Reals, Values, inline, lanes_of, like, load, store, widen
+from app.kernels.cpu.lang import (
+    Indices,
+    Reals,
+    Values,
+    Vec,
+    inline,
+    lanes_of,
+    like,
+    load,
+    store,
+    widen,
+)
 from app.kernels.cpu.schedule import places_of
 from app.kernels.cpu.softmax.formulas import (
     STREAMING,
@@ -34,6 +45,27 @@ def longest_of(chunk: Indices, offsets: Indices, length: int, first: int, count:
 
 
 @inline
+def _sums(
+    form: int, values: Reals, grads: Reals, terms: Reals, longest: int, top: Vec
+) -> tuple[Vec, Vec, Vec]:
+    """In float64 and in the order of `sum_across`, so that a slice has the same bits anywhere."""
+    lanes, zero = lanes_of(values), like(top, 0)
+    ties, total, pull = zero, widen(zero), widen(zero)
+    for half in range(min(2, longest)):
+        half_total = half_pull = widen(zero)
+        for pair in range(half, min(4, longest), 2):
+            pair_total = pair_pull = widen(zero)
+            for i in range(pair * lanes, longest * lanes, 4 * lanes):
+                value, grad = load(values + i, lanes, 0), load(grads + i, lanes, 0)
+                term, weight, ties, pulled = absorb(form, value, grad, top, zero, ties, zero)
+                pair_total, pair_pull = pair_total + widen(weight), pair_pull + widen(pulled)
+                store(terms + i, lanes, term)
+            half_total, half_pull = half_total + pair_total, half_pull + pair_pull
+        total, pull = total + half_total, pull + half_pull
+    return total, widen(ties), pull
+
+
+@inline
 def abreast(
     form: int, chunk: Indices, offsets: Indices, length: int, first: int, longest: int,
     x: Values, grad_out: Values, out: Values, grad_x: Values, held: Reals,
@@ -57,13 +89,8 @@ def abreast(
     for i in range(0, 0 if form & SAVED else size, lanes):
         top = raised_top(load(values + i, lanes, 0), top)
     top = origin(top)
-    total = ties = pull = zero
-    for i in range(0, size, lanes):
-        term, total, ties, pull = absorb(
-            form, load(values + i, lanes, 0), load(grads + i, lanes, 0), top, total, ties, pull
-        )
-        store(terms + i, lanes, term)
-    found = factors(form, widen(total), widen(ties), widen(pull))
+    total, ties, pull = _sums(form, values, grads, terms, longest, top)
+    found = factors(form, total, ties, pull)
     scale, log_sum, mean = like(zero, found[0]), like(zero, found[1]), like(zero, found[2])
     for i in range(0, size, lanes):
         emit(
