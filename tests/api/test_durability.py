@@ -159,6 +159,8 @@ class TestWorkersThatDie:
             yield server
 
     def test_an_item_that_kills_its_worker_twice_fails_alone(self, lone):
+        # On a cluster this skips the test, before it leaves an endless job behind.
+        lone.wait_for_all_workers()
         lone.call("relu", {"x": [3.0]}, keep="out:kept")
         body = {"w": SMALL_W, "2/w": HUGE_W} | items(5)
         job = lone.run("endless", body, ASYNC).headers["location"]

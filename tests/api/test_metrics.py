@@ -38,6 +38,7 @@ def samples(user):
 
 
 def test_an_admin_sees_what_each_user_did(team):
+    team[0].wait_until_idle()
     seen = samples(team[0])
     expected = {
         ("requests_total", "POST", "/v1/ops/{name}", "200"): 2,
@@ -51,7 +52,7 @@ def test_an_admin_sees_what_each_user_did(team):
         ("user_kept_bytes", "busy"): 4000,
         ("kept_bytes",): 4000,
         ("user_compute_seconds_total", "quiet"): 0,
-        ("device_workers_live", "cpu"): 1,
+        ("device_workers_live", "cpu"): 2 if Server.cluster else 1,
         ("jobs", "done"): 1,
         ("jobs", "running"): 0,
         ("log_lines_dropped_total",): 0,

@@ -80,7 +80,8 @@ def test_a_buffer_keeps_its_bytes_while_it_grows_into_huge_pages():
 
 def test_a_large_mapping_goes_with_its_last_view():
     def mappings():
-        return Path("/proc/self/maps").read_text().count(f" {inode} ")
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return sum(f" {inode} " in line and "memfd:gradwire" in line for line in lines)
 
     buffer = SharedBuffer(anonymous_file())
     inode, view = os.fstat(buffer.fd).st_ino, buffer.view(20 * MIB)
