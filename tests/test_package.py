@@ -6,9 +6,6 @@ import shutil
 import sys
 from pathlib import Path
 
-from numba.core.caching import UserProvidedCacheLocator
-
-from app.kernels.cpu.lang import cache
 from tests.support import ROOT
 from tests.support.installing import install_source, run
 from tests.support.server import Server
@@ -32,16 +29,6 @@ def installed_files(folder):
     }
 
 
-def lend_compiled_kernels(packages, target):
-    """Numba files them by their source's path. Compiling them once more would take a minute."""
-    subfolder = UserProvidedCacheLocator.get_suitable_cache_subpath
-    for source in ROOT.glob("app/kernels/cpu/**/__init__.py"):
-        if (compiled := cache.directory() / subfolder(source)).exists():
-            installed = subfolder(packages / source.relative_to(ROOT))
-            finished = shutil.ignore_patterns("*.tmp*")
-            shutil.copytree(compiled, target / cache.directory().name / installed, ignore=finished)
-
-
 def test_the_installed_command_serves(tmp_path):
     command = install(tmp_path / "wheel", "wheel") / "gradwire-server"
     run(install(tmp_path / "git", "git") / "gradwire-server", "--version")
@@ -49,9 +36,7 @@ def test_the_installed_command_serves(tmp_path):
     project = tmp_path / "project"
     (project / "app").mkdir(parents=True)
     (project / "app/__init__.py").write_text("raise SystemExit('the wrong app')")
-    environment = {"PYTHONPATH": str(project), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    lend_compiled_kernels(next(tmp_path.glob("wheel/env/lib/*/site-packages")), tmp_path / "cache")
-    options = {"command": [command], "cwd": project, "env": environment}
+    options = {"command": [command], "cwd": project, "env": {"PYTHONPATH": str(project)}}
     with Server(tmp_path, **options) as server:
         reply = server.call("softmax", b'{"x": [0, 0], "grad_out": [1, 0]}').json()
         assert reply == {"out": [0.5, 0.5], "grad_x": [0.25, -0.25]}

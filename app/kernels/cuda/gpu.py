@@ -15,7 +15,7 @@ import numpy as np
 
 from app.errors import Code, Problem, in_units
 from app.kernels.cuda.arrays import Block, DeviceArray
-from app.kernels.cuda.compiling import cubin_file
+from app.kernels.cuda.compiling import cubin_of
 from app.kernels.cuda.modules import Module
 from app.kernels.cuda.transfers import Transfers, new_event
 from app.kernels.interface import DeviceLost, Resources
@@ -45,8 +45,9 @@ class Context:
 
     def load(self, module: Module) -> Any:
         if module not in self.modules:
-            path = cubin_file(module, self.device.compute_capability)
-            self.modules[module] = cupy.RawModule(path=str(path))
+            loaded = cupy.cuda.Module()
+            loaded.load(cubin_of(module, self.device.compute_capability))
+            self.modules[module] = loaded
         return self.modules[module]
 
 

@@ -1,37 +1,70 @@
-"""Numba's cache of compiled kernels, made safe for several workers."""
+"""Keeps Numba's compiled code in our own cache.
 
-import fcntl
+Numba's would run a damaged file, ignore a read-only folder, and miss a change in a function that a
+kernel calls.
+"""
+
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import llvmlite
 import numba
+import numpy as np
+from numba.core import serialize
+from numba.core.compiler import CompileResult
 
-from app.kernels.cache import cache_folder
+from app.kernels.cache import KernelCache, hash_of_sources
 
-# What a full disk or a damaged file raises.
-FAULTS = (OSError, EOFError, pickle.UnpicklingError)
+_APP = Path(__file__).parents[3]
+# The modules outside `kernels/cpu` whose functions or constants are compiled into kernels.
+_SHARED = ("kernels/formulas.py", "kernels/interface.py")
+
+STORE = KernelCache("numba")
+
+
+def sources() -> list[Path]:
+    """All that a kernel's code can depend on. Generated kernels have keys of their own."""
+    cpu = _APP / "kernels/cpu"
+    own = [path for path in cpu.rglob("*.py") if not path.is_relative_to(cpu / "codegen")]
+    return [*own, *(_APP / name for name in _SHARED)]
 
 
 @cache
-def directory() -> Path:
-    """Keyed by all our source: Numba misses a change in a function that a kernel calls."""
-    kernels = Path(__file__).parents[2]
-    return cache_folder(
-        "cpu", numba.__version__, [kernels / "interface.py", *kernels.glob("cpu/**/*.py")]
-    )
+def _toolchain() -> tuple[str, ...]:
+    versions = (package.__version__ for package in (numba, llvmlite, np))
+    return hash_of_sources(sources()), sys.implementation.cache_tag, *versions
 
 
-@contextmanager
-def locked(name: str, wait: bool) -> Iterator[None]:
-    """One process at a time for each kernel; without `wait`, raises `BlockingIOError`.
+class _Entry:
+    """One compilation, with the two methods that a Numba dispatcher calls on its cache."""
 
-    Two that save different dtypes at once can leave Numba's index pointing at the wrong code.
-    """
-    folder = directory()
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / f"{name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        if (data := STORE.load(self._key)) is None:
+            return None
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(data))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        # Such code holds addresses that are good in this process only.
+        if not result.library.has_dynamic_globals:
+            STORE.save(self._key, serialize.dumps(result._reduce()))
+
+
+def load_or_compile(dispatcher: Any, signature: tuple[Any, ...], wait: bool) -> Callable[..., None]:
+    """Without `wait`, raises `BlockingIOError` while another process has this very kernel."""
+    function = dispatcher.py_func
+    closure = serialize.dumps([cell.cell_contents for cell in function.__closure__ or ()])
+    name = function.__module__, function.__qualname__, function.__code__.co_firstlineno
+    processor = dispatcher.targetctx.codegen().magic_tuple()
+    key = repr((_toolchain(), processor, name, closure, signature))
+    with STORE.locked(key, wait):
+        dispatcher._cache = _Entry(key)
+        entry: Callable[..., None] = dispatcher.compile(signature)
+    return entry

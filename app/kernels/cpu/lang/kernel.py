@@ -5,7 +5,6 @@ arguments of a call, and all that float32 needs can be compiled ahead.
 """
 
 import inspect
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -56,7 +55,7 @@ class Kernel:
         self.lanes = lanes
         self._function = function
         self._kinds = list(inspect.get_annotations(function).values())[:-1]
-        self._dispatcher: Any = None
+        self._dispatchers: list[Any] = []
         self.compiled: dict[str, tuple[Callable[..., None], list[str | None]]] = {}
 
     @property
@@ -98,21 +97,10 @@ class Kernel:
             PointerType(element, self.lanes) if element else _SCALARS[kind]
             for element, kind in zip(elements, self._kinds, strict=True)
         )
-        try:
-            with cache.locked(self._function.__name__, wait):
-                if self._dispatcher is None:
-                    numba.config.CACHE_DIR = str(cache.directory())
-                    self._dispatcher = numba.njit(cache=True, **OPTIONS)(self._function)
-                entry = self._dispatcher.compile(signature)
-        except BlockingIOError:
-            raise
-        except cache.FAULTS as error:
-            logging.getLogger(__name__).warning(
-                "the kernel cache in %s failed (%r); if this repeats, delete that folder",
-                cache.directory(),
-                error,
-            )
-            entry = numba.njit(**OPTIONS)(self._function).compile(signature)
+        # The dispatcher owns the code, so it must live as long as the entry point.
+        dispatcher = numba.njit(**OPTIONS)(self._function)
+        entry = cache.load_or_compile(dispatcher, signature, wait)
+        self._dispatchers.append(dispatcher)
         self.compiled[dtype] = (entry, elements)
 
 

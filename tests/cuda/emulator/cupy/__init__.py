@@ -1,7 +1,6 @@
 """Stands in for the little of CuPy that gradwire uses, for tests on machines with no GPU."""
 
 import ctypes
-import itertools
 import math
 from types import SimpleNamespace
 
@@ -10,8 +9,6 @@ import numpy as np
 from . import cuda
 
 EMULATED = True
-
-_turns = itertools.count()
 
 
 class ndarray:
@@ -43,26 +40,3 @@ def dot(a, b, out=None):
 
 def get_default_memory_pool():
     return SimpleNamespace(free_all_blocks=lambda: cuda.state.log.append("free_all_blocks"))
-
-
-class RawModule:
-    def __init__(self, *, path):
-        self._library = ctypes.CDLL(path)
-
-    def get_function(self, name):
-        entry = self._library[f"launch_{name}"]
-
-        def launch(grid, block, args):
-            assert all(type(arg) is np.int64 for arg in args)
-            words = (ctypes.c_longlong * len(args))(*args)
-
-            def run():
-                cuda.state.log.append(name)
-                if status := entry(*grid, *block, words, len(args), next(_turns)):
-                    cuda.fail(f"{name}: {('a bad launch', 'threads diverged')[status - 1]}")
-
-            cuda.Stream.null.enqueue(run)
-            if cuda.state.eager:
-                cuda.Stream.null.run_until(cuda.Stream.null.issued)
-
-        return launch

@@ -5,8 +5,10 @@ In one of the two ways, a missing wait reads junk.
 """
 
 import ctypes
+import itertools
 import mmap
 import os
+import tempfile
 import time
 import weakref
 from collections import deque
@@ -24,6 +26,7 @@ while _HOLD_FILE and Path(_HOLD_FILE).exists():
     time.sleep(0.02)
 _ALIGNMENT, _JUNK, _MOST_JUNK = 16, 0x7B, 1 << 26
 _LIBC = ctypes.CDLL(None)
+_turns = itertools.count()
 
 state = SimpleNamespace(fault=None, eager=False, used=0, log=deque(maxlen=1000))
 
@@ -143,6 +146,32 @@ class Device:
     def synchronize(self):
         for stream in Stream.by_handle.values():
             stream.run_until(stream.issued)
+
+
+class Module:
+    def load(self, cubin):
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            file.write(cubin)
+            file.flush()
+            self._library = ctypes.CDLL(file.name)
+
+    def get_function(self, name):
+        entry = self._library[f"launch_{name}"]
+
+        def launch(grid, block, args):
+            assert all(type(arg) is np.int64 for arg in args)
+            words = (ctypes.c_longlong * len(args))(*args)
+
+            def run():
+                state.log.append(name)
+                if status := entry(*grid, *block, words, len(args), next(_turns)):
+                    fail(f"{name}: {('a bad launch', 'threads diverged')[status - 1]}")
+
+            Stream.null.enqueue(run)
+            if state.eager:
+                Stream.null.run_until(Stream.null.issued)
+
+        return launch
 
 
 def _memcpy(dst, src, size, kind, stream):

@@ -20,7 +20,7 @@ class NVRTCError(RuntimeError):
 
 
 def getVersion():
-    """It names the cache folder, which so is never that of real cubins."""
+    """It is part of each key in the cache, so these never pass for real cubins."""
     return "emulated", hashlib.sha256(_SHIM.read_bytes() + Path(__file__).read_bytes()).hexdigest()
 
 
