@@ -2,7 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: serve test fuzz soak lint openapi bench example check-cuda test-gpu bench-gpu cupy
-.PHONY: cluster-setup cluster test-cluster bench-cluster
+.PHONY: cluster-setup cluster test-cluster bench-cluster check-install
+
+ifneq ($(shell uname -s),Linux)
+ifneq ($(filter-out serve openapi,$(MAKECMDGOALS)),)
+$(error gradwire's tests and tools need Linux, and this is $(shell uname -s))
+endif
+endif
 
 serve: cupy
 	@exec $(BIN)/gradwire-server
@@ -62,17 +68,32 @@ test-cluster: .venv/ray.stamp
 bench-cluster: .venv/ray.stamp
 	$(OFFLINE) $(BIN)/python -m bench.cluster
 
-# Names the extra with the CuPy for this machine's GPU, or nothing.
-GPU_EXTRA := $(BIN)/python -m app.kernels.cuda.driver
+# The extra with the CuPy for this machine's GPU, or nothing. It is known once the server is installed.
+GPU_EXTRA = $(shell $(BIN)/python -m app.kernels.cuda.driver)
+# The extras for development: with no GPU, and with each kind of driver.
+DEV_ := dev,nvrtc
+DEV_cuda12 := dev,cuda12,torch-cuda12
+DEV_cuda13 := dev,cuda13
+# The two builds of CuPy have the same files, so only one may be there.
+REMOVE_OTHER_CUPY = $(BIN)/pip uninstall -qqy cupy-cuda$(if $(filter cuda12,$(GPU_EXTRA)),13,12)x
+
+# All that this file and the images install is part of one of these sets. Unlike pip, uv sees only
+# the index, so a wheel that lies on this machine cannot hide a conflict.
+check-install: .venv/dev.stamp
+	@for python in 3.11 3.14; do for extras in $(DEV_) $(DEV_cuda12) $(DEV_cuda13); do \
+	  echo "Resolving $$extras,ray and the client for Python $$python"; \
+	  printf '%s\n' ".[$$extras,ray]" "./client[torch,jax]" | $(BIN)/uv pip compile - --quiet \
+	    --python-version $$python --python-platform x86_64-manylinux_2_28 >/dev/null || exit; \
+	done; done
 
 cupy: .venv/server.stamp
-	@extra=$$($(GPU_EXTRA)) && if [ -n "$$extra" ] && [ ! -e .venv/$$extra.stamp ]; then \
-	  echo "Found a GPU: installing CuPy ($$extra)" && \
-	  $(BIN)/pip install --quiet --editable ".[$$extra]" && touch .venv/$$extra.stamp; fi
+	@extra=$(GPU_EXTRA) && if [ -n "$$extra" ] && [ ! -e .venv/$$extra.stamp ]; then \
+	  echo "Found a GPU: installing CuPy ($$extra)" && rm -f .venv/cuda*.stamp && \
+	  $(REMOVE_OTHER_CUPY) && $(BIN)/pip install --quiet --editable ".[$$extra]" && \
+	  touch .venv/$$extra.stamp; fi
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
-	  "gradwire needs Python 3.11 or newer; name one as in: make serve PYTHON=python3.12")'
+	@$(PYTHON) -c 'import gradwire_server; gradwire_server.check_system()'
 	$(PYTHON) -m venv .venv
 
 .venv/server.stamp: pyproject.toml | $(BIN)/pip
@@ -80,10 +101,10 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/dev.stamp: .venv/server.stamp client/pyproject.toml
-	extra=$$($(GPU_EXTRA)) && $(BIN)/pip install --quiet --no-compile \
-	  --editable ".[dev,$${extra:-nvrtc}]" --editable client
+	@$(REMOVE_OTHER_CUPY)
+	$(BIN)/pip install --quiet --no-compile --editable ".[$(DEV_$(GPU_EXTRA))]" --editable client
 	@touch $@
 
 .venv/ray.stamp: .venv/dev.stamp
-	$(BIN)/pip install --quiet --editable ".[ray]"
+	$(BIN)/pip install --quiet --editable ".[$(DEV_$(GPU_EXTRA)),ray]"
 	@touch $@

@@ -7,7 +7,21 @@ from wherever the working folder or PYTHONPATH would find one.
 import importlib.machinery
 import importlib.util
 import os
+import platform
 import sys
+
+
+def check_system() -> None:
+    """Before any other import, which would fail with a traceback. Older Pythons can run this."""
+    system = platform.system()
+    if sys.version_info < (3, 11):  # noqa: UP036
+        advice = "name one as in: make serve PYTHON=python3.12"
+        sys.exit(f"gradwire needs Python 3.11 or newer, not {platform.python_version()}; {advice}")
+    if system not in ("Linux", "Darwin"):
+        sys.exit(f"gradwire's server needs Linux, not {system}: use Docker or WSL 2")
+    if (system, platform.machine()) != ("Linux", "x86_64"):
+        found = f"{system} on {platform.machine()}"
+        print(f"gradwire supports Linux on x86-64; {found} is untested", file=sys.stderr)
 
 
 def _load_our_package() -> None:
@@ -29,6 +43,7 @@ def main() -> None:
 
         relay.main(sys.argv[2:])
     else:
+        check_system()
         from app import cli
 
         cli.main()

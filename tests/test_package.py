@@ -3,8 +3,11 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.support import ROOT
 from tests.support.installing import install_source, run
@@ -55,3 +58,31 @@ def test_the_images_entry_point_prints_an_admin_key_once(tmp_path):
     with Server(tmp_path, **options) as second:
         assert "gw_" not in second.log
         assert second.client.get("/v1/ops", headers={"authorization": f"Bearer {key}"}).is_success
+
+
+@pytest.mark.parametrize(
+    ("pretence", "status", "words"),
+    [
+        ("platform.system = lambda: 'Windows'; sys.modules['fcntl'] = None", 1, "not Windows"),
+        ("sys.version_info = (3, 10)", 1, "needs Python 3.11"),
+        ("platform.machine = lambda: 'riscv64'", 0, "Linux on riscv64 is untested"),
+    ],
+)
+def test_a_system_that_is_not_supported_is_named_in_one_line(pretence, status, words):
+    script = f"import gradwire_server, platform, sys; {pretence}; gradwire_server.main()"
+    command = [sys.executable, "-c", script, "--version"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert words in line
+    assert done.returncode == status
+
+
+def test_make_test_says_that_it_needs_linux_before_it_installs(tmp_path):
+    (tmp_path / "uname").write_text("#!/bin/sh\necho Darwin")
+    (tmp_path / "uname").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    command = ["make", "--dry-run", "test"]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert "need Linux, and this is Darwin" in line
+    assert (done.returncode, done.stdout) == (2, "")
