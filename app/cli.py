@@ -69,7 +69,7 @@ _FLAGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "max_queue": (_integer(0), "N", "calls that may wait for a worker"),
     "default_timeout": (_integer(1), "SECONDS", "the deadline of a call that names none"),
     "stall_timeout": (_integer(1), "SECONDS", "how long an upload or download may stand still"),
-    "drain_timeout": (_integer(0), "SECONDS", "how long calls may finish after a signal"),
+    "drain_timeout": (_integer(0), "SECONDS", "for calls to finish and kept tensors to be saved"),
     "job_retention": (_integer(1, 1 << 32), "SECONDS", "how long a job is kept after its end"),
     "user_max_calls": (_integer(0), "N", "each user's requests in flight"),
     "user_max_jobs": (_integer(0), "N", "each user's unfinished jobs"),
@@ -121,6 +121,11 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", title="commands, in place of serving")
     commands.add_parser("openapi", help="print the OpenAPI document")
     _add_node_command(commands.add_parser("node", help="run a node of a Ray cluster"))
+    backup = commands.add_parser("backup", help="copy the state folder, also while a server runs")
+    backup.add_argument("target", type=_path, metavar="DIR", help="a new or empty folder")
+    check = commands.add_parser("check", help="read all that is stored, and say what is damaged")
+    for command in (backup, check):
+        _add_flag(command, "state_dir", defaults.state_dir)
     keys = commands.add_parser("keys", help="make, list and revoke keys, also while a server runs")
     _add_flag(keys, "state_dir", defaults.state_dir)
     actions = keys.add_subparsers(dest="action", required=True)
@@ -165,11 +170,35 @@ def _manage_keys(keys: Keys, action: str, name: str, admin: bool) -> None:
         keys.revoke(name)
 
 
+def _check(state_dir: Path, verdict: str) -> None:
+    from app.store.check import check
+
+    report = check(state_dir)
+    for line in (*report.faults, *(f"note: {note}" for note in report.notes)):
+        print(line)
+    if report.faults:
+        raise SetupError(verdict)
+    print(f"{state_dir} is sound; tensors: {report.tensors}, jobs: {report.jobs}")
+
+
+def _back_up(state_dir: Path, target: Path) -> None:
+    from app.store.backup import back_up
+
+    back_up(state_dir, target)
+    _check(target, f"the backup is made, but with the damage above; now check {state_dir} too")
+
+
 def _run(arguments: argparse.Namespace) -> None:
     settings, log_settings = _settings(arguments)
     if arguments.command == "keys":
-        with closing(database.connect(settings.state_dir)) as connection:
+        with closing(database.connect(settings.state_dir, upgrade=False)) as connection:
             _manage_keys(Keys(connection), arguments.action, arguments.name, arguments.admin)
+        return
+    if arguments.command == "backup":
+        _back_up(settings.state_dir, arguments.target)
+        return
+    if arguments.command == "check":
+        _check(settings.state_dir, f"{settings.state_dir} has the damage above")
         return
 
     # Imported late, so that `keys` and `--help` answer at once.

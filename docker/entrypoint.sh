@@ -3,7 +3,7 @@
 set -eu
 
 case "${1:-}" in
-keys | openapi | --help | -h | --version) ;;
+keys | backup | check | openapi | --help | -h | --version) ;;
 *)
     known=$(gradwire-server keys list)
     if [ -z "$known" ]; then

@@ -6,7 +6,6 @@ import resource
 import signal
 import socket
 import ssl
-import time
 from contextlib import closing, suppress
 from types import FrameType
 
@@ -82,10 +81,7 @@ async def _drain_when_told(server: _Server, service: Service, patience: float) -
     while not service.draining:
         await asyncio.sleep(0.1)
     _log.info("finishing %d calls in flight; Ctrl-C stops at once", len(service.in_flight))
-    deadline = time.monotonic() + patience
-    while service.in_flight and time.monotonic() < deadline and not server.hurried:
-        await asyncio.sleep(0.02)
-    await service.close()
+    await service.drain(patience, lambda: server.hurried)
     server.should_exit = True
 
 

@@ -8,6 +8,7 @@ from app.pool.messages import Caller
 from app.pool.placement import Resident
 from app.service.accounts import Account
 from app.service.deadline import Deadline
+from app.service.ordering import now
 from app.store.keys import User
 
 Held = TypeVar("Held", Lease, Resident)
@@ -32,6 +33,7 @@ class Admission:
         counted: bool,
     ) -> None:
         self.user = user
+        self.arrived = now()
         self.caller = Caller(user.name, request_id)
         self.account = account
         self.allowance = account.allowance_of_a_call()

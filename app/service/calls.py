@@ -67,7 +67,7 @@ class CallInFlight:
         """Once nothing else can fail."""
         if self._kept:
             named = {self.order.keep[result]: each for result, each in self._kept.items()}
-            await self._names.keep(self._owner, named, self.order.ttl)
+            await self._names.keep(self._owner, named, self.order.ttl, self._admission.arrived)
 
     async def plan(self, item: str, specs: Specs) -> Plan:
         def check() -> Plan:

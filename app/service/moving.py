@@ -14,6 +14,7 @@ from app.pool.placement import Part, Placed, Resident, arrays_of
 from app.pool.tasks import Completed, Task
 from app.service.admission import Admission
 from app.service.devices import Devices
+from app.service.durable import Durable
 from app.service.waiting import off_the_loop, on_disk
 from app.settings import Limits
 from app.tensors import INT64, TensorSpec
@@ -108,8 +109,13 @@ class Mover:
     async def bring_to_host(
         self, residents: Mapping[str, Resident], but: str | None = None
     ) -> None:
-        """Copies those that are only on a GPU or another node, unless their device is `but`."""
+        """Copies those that are only on a GPU or another node, unless their device is `but`.
+
+        Every use of a resident's elements comes through here, so files are verified here too.
+        """
         for name, resident in residents.items():
+            if isinstance(resident, Durable):
+                await resident.verify(name)
             if resident.lost:
                 raise Problem(Code.TENSOR_LOST, f"{name} was lost with its worker", name)
             if resident.part is None and resident.device not in (None, but):

@@ -2,22 +2,23 @@
 
 import resource
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from app.errors import Code, Problem, excerpt, in_units
 from app.pool.allowance import Allowance
-from app.pool.placement import Part, Placed, Resident, arrays_of
+from app.pool.placement import Placed, Resident, arrays_of
 from app.service.accounts import Accounts
+from app.service.durable import Durable
+from app.service.ordering import Ordering, now
 from app.service.waiting import DISK_THREADS, on_disk, uninterrupted
-from app.store.tensors import TensorRow, TensorStore
+from app.store.checksums import Stored
+from app.store.tensors import Key, TensorRow, TensorStore
 
 # Of each user.
 MAX_TENSORS = 10_000
 _SLOW_TO_REMOVE = 1 << 26
-
-Key = tuple[str, str]
 
 
 @dataclass(eq=False)
@@ -27,11 +28,21 @@ class Entry:
     shared: bool = False
     ttl: float | None = None
     used_at: float = field(default_factory=time.monotonic)
+    # What the database has, in Unix time.
+    expires: float | None = None
 
     @property
-    def file(self) -> Part | None:
-        part = self.resident.part if self.resident else None
-        return part if part and part.file else None
+    def file(self) -> Stored | None:
+        return self.resident.stored if isinstance(self.resident, Durable) else None
+
+    @property
+    def nbytes(self) -> int:
+        return self.resident.spec.nbytes if self.resident else 0
+
+    @property
+    def damaged(self) -> bool:
+        """Unlike a lost one it keeps its row and its file, which the operator may yet restore."""
+        return isinstance(self.resident, Durable) and self.resident.damaged
 
     @property
     def lost(self) -> bool:
@@ -40,6 +51,11 @@ class Entry:
     @property
     def expired(self) -> bool:
         return self.ttl is not None and time.monotonic() > self.used_at + self.ttl
+
+
+def _expiry(ttl: float | None) -> float | None:
+    """For the database. It is a little late, so that not every use has to be written."""
+    return None if ttl is None else time.time() + ttl + min(ttl / 10, 1)
 
 
 def _server_is_full(what: str, used: str, limit: str) -> Problem:
@@ -51,6 +67,7 @@ class Residents:
     def __init__(self, accounts: Accounts, store: TensorStore, max_kept_bytes: int) -> None:
         self._accounts, self._store = accounts, store
         self._entries: dict[str, dict[str, Entry]] = {}
+        self._ordering = Ordering()
         # A value counts for as long as anything holds it, named or not.
         self._payers: dict[Resident, Allowance] = {}
         self.kept_bytes = Allowance(
@@ -63,8 +80,11 @@ class Residents:
         )
 
     async def load(self) -> None:
-        for (owner, name), (file, shared, ttl) in (await self._store.load()).items():
-            entry = Entry(self._durable(owner, file) if file else None, shared, ttl)
+        for (owner, name), (file, shared, ttl, expires) in (await self._store.load()).items():
+            resident = self._durable(owner, file, just_written=False) if file else None
+            entry = Entry(resident, shared, ttl, expires=expires)
+            if ttl is not None and expires is not None:
+                entry.used_at -= max(time.time() + ttl - expires, 0)
             self._entries.setdefault(owner, {})[name] = entry
 
     def _charge(self, resident: Resident, payer: Allowance | None) -> None:
@@ -80,9 +100,9 @@ class Residents:
         held = [e.resident for e in entries if e and e.resident and bool(e.file) == durable]
         return sum(resident.spec.nbytes for resident in held)
 
-    def _durable(self, owner: str, part: Part) -> Resident:
-        resident, remove = Resident(part.spec, part), partial(self._store.remove, part)
-        slow = part.spec.nbytes > _SLOW_TO_REMOVE
+    def _durable(self, owner: str, stored: Stored, just_written: bool) -> Resident:
+        resident = Durable(stored, self._store, just_written)
+        remove, slow = partial(self._store.remove, stored), resident.spec.nbytes > _SLOW_TO_REMOVE
         resident.at_end.append(partial(DISK_THREADS.submit, remove) if slow else remove)
         self._charge(resident, self._accounts[owner].storage)
         resident.at_end.append(partial(self._charge, resident, None))
@@ -95,7 +115,19 @@ class Residents:
     def of(self, owner: str) -> dict[str, Entry]:
         """Those that can be used."""
         entries = sorted(self._entries.get(owner, {}).items(), key=lambda pair: pair[0])
-        return {name: entry for name, entry in entries if not (entry.lost or entry.expired)}
+        return {name: e for name, e in entries if not (e.lost or e.expired or e.damaged)}
+
+    def unsaved(self) -> dict[Key, Entry]:
+        """The kept tensors that have no ttl."""
+        return {
+            (owner, name): entry
+            for owner, entries in self._entries.items()
+            for name, entry in entries.items()
+            if not (entry.file or entry.lost) and entry.ttl is None
+        }
+
+    def names(self, key: Key, entry: Entry) -> bool:
+        return self._entries.get(key[0], {}).get(key[1]) is entry
 
     def find(self, reader: str, path: str, field: str | None = None) -> Entry:
         """`path` is a name of the reader's own, or `owner/name`. This counts as a use."""
@@ -108,7 +140,12 @@ class Residents:
         if entry.lost:
             detail = f"{path} was kept, not stored, and was lost with its worker or the server"
             raise Problem(Code.TENSOR_LOST, f"{detail}; compute or send it again", field)
+        if isinstance(entry.resident, Durable) and entry.damaged:
+            raise entry.resident.refusal(path, field)
         entry.used_at = time.monotonic()
+        if entry.ttl and entry.file and time.time() + entry.ttl > (entry.expires or 0):
+            entry.expires = _expiry(entry.ttl)
+            self._store.note_expiry((owner, name), entry.file, entry.expires)
         return entry
 
     def pin(self, reader: str, path: str, field: str | None = None) -> Resident:
@@ -124,27 +161,57 @@ class Residents:
         tensors: Mapping[str, Placed],
         shared: bool,
         ttl: float | None,
-        only_over: Entry | None = None,
+        arrived: int,
     ) -> dict[str, Entry]:
-        """Makes them durable, all or none. With `only_over`, unless that has been replaced."""
-        storage, size = self._accounts[owner].storage, sum(t.spec.nbytes for t in tensors.values())
+        """Makes them durable, all or none. `arrived` is the moment of the request."""
 
-        async def write_and_name() -> dict[str, Entry]:
-            self._check_count(owner, tensors)
-            with storage.reserving(size, self._replaced_bytes(owner, tensors, durable=True)):
-                parts = await on_disk(lambda: self._store.write(arrays_of(tensors)))
-            residents = {name: self._durable(owner, part) for name, part in parts.items()}
-            entries = {name: Entry(each, shared, ttl) for name, each in residents.items()}
-            try:
-                async with self._accounts[owner].lock:
-                    if only_over is None or only_over in self._entries[owner].values():
-                        await self._change({(owner, name): e for name, e in entries.items()})
-            finally:
-                for resident in residents.values():
-                    resident.release()
-            return entries
+        async def name_them(entries: dict[Key, Entry]) -> None:
+            newest = {k: e for k, e in entries.items() if self._ordering.may_store(k, arrived)}
+            await self._change(newest)
+            for key in newest:
+                self._ordering.stored(key, arrived)
 
-        return await uninterrupted(write_and_name())
+        return await uninterrupted(self._write(owner, tensors, shared, ttl, name_them))
+
+    async def persist(
+        self,
+        owner: str,
+        tensors: Mapping[str, Placed],
+        shared: bool,
+        old: Entry,
+        go_on: Callable[[], None] = lambda: None,
+    ) -> dict[str, Entry]:
+        """Gives the name of `old` the same value on disk, unless it has got another meanwhile."""
+
+        async def name_it(entries: dict[Key, Entry]) -> None:
+            await self._change({key: e for key, e in entries.items() if self.names(key, old)})
+
+        return await uninterrupted(self._write(owner, tensors, shared, None, name_it, go_on))
+
+    async def _write(
+        self,
+        owner: str,
+        tensors: Mapping[str, Placed],
+        shared: bool,
+        ttl: float | None,
+        name_them: Callable[[dict[Key, Entry]], Awaitable[None]],
+        go_on: Callable[[], None] = lambda: None,
+    ) -> dict[str, Entry]:
+        account, size = self._accounts[owner], sum(t.spec.nbytes for t in tensors.values())
+        self._check_count(owner, tensors)
+        with account.storage.reserving(size, self._replaced_bytes(owner, tensors, durable=True)):
+            files = await on_disk(lambda: self._store.write(arrays_of(tensors), go_on))
+        residents = {n: self._durable(owner, file, just_written=True) for n, file in files.items()}
+        entries = {
+            n: Entry(each, shared, ttl, expires=_expiry(ttl)) for n, each in residents.items()
+        }
+        try:
+            async with account.lock:
+                await name_them({(owner, name): entry for name, entry in entries.items()})
+        finally:
+            for resident in residents.values():
+                resident.release()
+        return entries
 
     def check_room_to_keep(self, owner: str, sizes: Mapping[str, int]) -> None:
         size, freed = sum(sizes.values()), self._replaced_bytes(owner, sizes, durable=False)
@@ -162,18 +229,23 @@ class Residents:
                 detail = f"you would have {count} tensors, but the limit is {MAX_TENSORS}"
                 raise Problem(Code.QUOTA_EXCEEDED, f"{detail}; delete some")
 
-    async def keep(self, owner: str, kept: Mapping[str, Resident], ttl: float | None) -> None:
+    async def keep(
+        self, owner: str, results: Mapping[str, Resident], ttl: float | None, arrived: int
+    ) -> None:
         """All or none. An update of a shared tensor is shared too."""
 
         async def name_them() -> None:
             async with self._accounts[owner].lock:
+                may_keep = self._ordering.may_keep
+                kept = {n: each for n, each in results.items() if may_keep((owner, n), arrived)}
                 self.check_room_to_keep(owner, {n: each.spec.nbytes for n, each in kept.items()})
                 old = self._entries.get(owner, {})
                 shared = {n for n in kept if n in old and old[n].shared and not old[n].expired}
                 await self._change(
                     {(owner, name): Entry(each, name in shared, ttl) for name, each in kept.items()}
                 )
-            for each in kept.values():
+            for name, each in kept.items():
+                self._ordering.kept((owner, name), arrived)
                 self._charge(each, self._accounts[owner].kept)
                 each.at_end.append(partial(self._charge, each, None))
                 self._count_kept(each, 1)
@@ -186,14 +258,21 @@ class Residents:
         self._kept_count.count(sign)
 
     async def delete(self, owner: str, name: str) -> None:
-        async with self._accounts[owner].lock:
-            entry = self._entries.get(owner, {}).get(name)
-            if entry is None or entry.expired:
-                raise Problem(Code.TENSOR_NOT_FOUND, f"there is no tensor {excerpt(name)}")
-            await uninterrupted(self._change({(owner, name): None}))
+        arrived = now()
 
-    async def sweep(self) -> None:
-        """Lets go of what has expired, or was lost with its worker."""
+        async def remove() -> None:
+            async with self._accounts[owner].lock:
+                entry = self._entries.get(owner, {}).get(name)
+                if entry is None or entry.expired:
+                    raise Problem(Code.TENSOR_NOT_FOUND, f"there is no tensor {excerpt(name)}")
+                await self._change({(owner, name): None})
+                self._ordering.stored((owner, name), arrived)
+
+        await uninterrupted(remove())
+
+    async def sweep(self, oldest: int) -> None:
+        """Lets go of what has expired or was lost. No request in flight is older than `oldest`."""
+        self._ordering.forget_before(oldest)
         for owner, entries in list(self._entries.items()):
             if not any(e.expired or (e.resident and e.lost) for e in entries.values()):
                 continue
@@ -220,8 +299,8 @@ class Residents:
         # So a training loop, which keeps under the same names again and again, writes nothing.
         rows = {key: _row(new) for key, new in changes.items() if _row(new) != _row(old[key])}
         if rows:
-            touches_files = any(e and e.file for e in (*changes.values(), *old.values()))
-            await self._store.change(rows, flush=touches_files)
+            replaced = (entry.file for key in rows if (entry := old[key]))
+            await self._store.change(rows, list(filter(None, replaced)))
 
         for (owner, name), entry in changes.items():
             self._entries[owner].pop(name, None)
@@ -235,7 +314,7 @@ class Residents:
 
 
 def _row(entry: Entry | None) -> TensorRow | None:
-    return None if entry is None else TensorRow(entry.file, entry.shared, entry.ttl)
+    return None if entry is None else TensorRow(entry.file, entry.shared, entry.ttl, entry.expires)
 
 
 def unused(name: str, taken: set[str]) -> str:

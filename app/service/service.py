@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 
 from app.errors import Code, Problem
@@ -11,9 +12,12 @@ from app.service.admission import Admission
 from app.service.devices import Devices
 from app.service.jobs import Jobs
 from app.service.models import Models
+from app.service.moving import Mover
+from app.service.ordering import now
 from app.service.programs import Programs
 from app.service.residents import Residents
-from app.service.waiting import THREAD_SHARE, uninterrupted
+from app.service.saving import Saving
+from app.service.waiting import THREAD_SHARE, on_disk, uninterrupted
 from app.settings import Settings
 from app.store.jobs import JobStore
 from app.store.keys import LOCAL_USER, User
@@ -33,6 +37,7 @@ class Service:
     def __init__(self, settings: Settings, devices: Devices, state: State) -> None:
         self.limits = limits = settings.limits
         self.keys = state.keys
+        self._cleanup = state.cleanup
         self.devices = devices
         self.buffers = BufferStock(limits.max_buffer_bytes)
         self.accounts = Accounts(limits, self.buffers.allowance, LimitStore(state))
@@ -55,6 +60,27 @@ class Service:
             asyncio.create_task(_every(_SWEEP_SECONDS, self._sweep)),
             asyncio.create_task(_every(_REVOCATION_SECONDS, self._stop_what_is_revoked)),
         ]
+
+    async def drain(self, seconds: float, hurried: Callable[[], bool]) -> None:
+        """Lets the calls in flight finish, and saves the kept tensors."""
+        began = time.monotonic()
+        saving = Saving(self.residents, self._own_mover, began + seconds, hurried)
+        # Saving starts by half time, so that one slow call cannot cost everyone's tensors.
+        for end in (began + seconds / 2, began + seconds):
+            while self.in_flight and time.monotonic() < end and not hurried():
+                await asyncio.sleep(0.02)
+            idle = not self.in_flight
+            await saving.save_all()
+            if idle:
+                break
+        await self.close()
+        saving.report()
+
+    def _own_mover(self, owner: str) -> Mover:
+        """For the server's own work on a user's tensors, which is no call in flight."""
+        user, account = User(owner, admin=False), self.accounts[owner]
+        admission = Admission(user, "stopping", account, self.buffers, set(), counted=False)
+        return Mover(admission, self.devices, self.limits)
 
     async def close(self) -> None:
         for chore in self._chores:
@@ -111,7 +137,9 @@ class Service:
 
     async def _sweep(self) -> None:
         self.buffers.discard_unneeded()
-        await self.residents.sweep()
+        if self._cleanup.put_off:
+            await on_disk(self._cleanup.catch_up)
+        await self.residents.sweep(min((each.arrived for each in self.in_flight), default=now()))
         await self.jobs.sweep()
 
     async def _stop_what_is_revoked(self) -> None:

@@ -2,9 +2,13 @@
 
 import fcntl
 import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 from app.errors import SetupError
+from app.store import files
+
+NAME = "gradwire.db"
 
 # Step n brings format n to format n + 1. Released steps never change.
 _MIGRATIONS = (
@@ -61,34 +65,115 @@ _MIGRATIONS = (
         limits TEXT NOT NULL
     );
     """,
+    """
+    ALTER TABLE tensors ADD COLUMN checksum INTEGER;
+    ALTER TABLE tensors ADD COLUMN expires REAL;
+    ALTER TABLE jobs ADD COLUMN manifest_checksum INTEGER;
+    -- Until the job ends, so that its items can be failed even if its files are lost.
+    ALTER TABLE jobs ADD COLUMN item_names TEXT;
+    CREATE TABLE job_deaths (
+        job TEXT NOT NULL,
+        item TEXT NOT NULL,
+        deaths INTEGER NOT NULL,
+        PRIMARY KEY (job, item)
+    ) WITHOUT ROWID;
+    """,
 )
 FORMAT_VERSION = len(_MIGRATIONS)
+# The first with rows for tensors and jobs.
+_FORMAT_WITH_FILES = 2
 
 
-def connect(state_dir: Path) -> sqlite3.Connection:
-    """The server and the `keys` command may have it open together. Statements commit at once."""
+def connect(state_dir: Path, upgrade: bool = True) -> sqlite3.Connection:
+    """The server and the `keys` command may have it open together. Statements commit at once.
+
+    Without `upgrade` an older folder keeps its format, since an older server may be running on it.
+    """
+    refuse_if_lost(state_dir)
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         with open(state_dir / "setup.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            path = state_dir / "gradwire.db"
+            path = state_dir / NAME
             path.touch(mode=0o600)
             database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-            _migrate(database, state_dir)
+            version = _format_of(database, state_dir)
+            database.execute("PRAGMA journal_mode = WAL")
+            database.execute("PRAGMA synchronous = FULL")
+            if upgrade or version == 0:
+                _migrate(database)
     except (OSError, sqlite3.Error) as error:
         raise SetupError(f"the state folder {state_dir} cannot be used: {error}") from None
     return database
 
 
-def _migrate(database: sqlite3.Connection, state_dir: Path) -> None:
-    (version,) = database.execute("PRAGMA user_version").fetchone()
+def read_only(state_dir: Path) -> sqlite3.Connection:
+    path = (state_dir / NAME).absolute()
+    # With no log, no process has it open. SQLite would make a log and leave it behind.
+    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+    return sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)
+
+
+def in_memory(database: sqlite3.Connection) -> sqlite3.Connection:
+    """A copy of one moment, in the present format."""
+    copy = sqlite3.connect(":memory:", isolation_level=None)
+    database.backup(copy)
+    _migrate(copy)
+    return copy
+
+
+def refuse_if_lost(state_dir: Path) -> None:
+    """A new database beside old files would disown them, and open the server to anyone."""
+    try:
+        used = [f"{name}/" for name in files.FOLDERS if files.inside(state_dir / name)]
+        fault = _fault_of(state_dir, _FORMAT_WITH_FILES) if used else None
+    except OSError as error:
+        raise SetupError(f"the state folder {state_dir} cannot be used: {error}") from None
+    if fault:
+        raise SetupError(
+            f"{state_dir / NAME} {fault}, but there are files in {' and '.join(used)}; nothing was "
+            "changed. Put the database back, with its -wal file if it has one, or restore a "
+            f"backup. To start afresh with no keys, move {state_dir} away: its tensors are plain "
+            "npy files"
+        )
+
+
+def require(state_dir: Path) -> None:
+    """For a command that reads a state folder, and so must not make one."""
+    refuse_if_lost(state_dir)
+    if fault := _fault_of(state_dir, 1):
+        raise SetupError(f"{state_dir / NAME} {fault}; give the server's --state-dir")
+
+
+def _fault_of(state_dir: Path, least_format: int) -> str | None:
+    path = state_dir / NAME
+    if not path.exists():
+        return "is missing"
+    # SQLite would delete the log of an empty database.
+    if path.stat().st_size == 0:
+        return "is empty"
+    try:
+        with closing(read_only(state_dir)) as database:
+            return "is empty" if _format_of(database, state_dir) < least_format else None
+    except sqlite3.OperationalError:
+        # It is busy, or the disk is full, which says nothing against it.
+        return None
+    except sqlite3.DatabaseError as error:
+        return f"is damaged ({error})"
+
+
+def _format_of(database: sqlite3.Connection, state_dir: Path) -> int:
+    version: int = database.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT_VERSION:
         database.close()
         raise SetupError(
             f"the state folder {state_dir} has format {version}, but this gradwire reads up to "
             f"format {FORMAT_VERSION}: upgrade it"
         )
-    database.execute("PRAGMA journal_mode = WAL")
-    database.execute("PRAGMA synchronous = FULL")
+    return version
+
+
+def _migrate(database: sqlite3.Connection) -> None:
+    (version,) = database.execute("PRAGMA user_version").fetchone()
     for reached, step in enumerate(_MIGRATIONS[version:], version + 1):
         database.executescript(f"BEGIN; {step}; PRAGMA user_version = {reached}; COMMIT;")

@@ -3,11 +3,14 @@
 import errno
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from app.errors import Code, Problem
+
+# Those of the state folder that hold what the rows name.
+FOLDERS = ("tensors", "jobs")
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -51,9 +54,10 @@ def write_new(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         raise
 
 
-def sync_folder(folder: Path) -> None:
+def sync(path: Path) -> None:
+    """A file or a folder."""
     with reporting_a_full_disk():
-        fd = os.open(folder, os.O_RDONLY)
+        fd = os.open(path, os.O_RDONLY)
         try:
             os.fsync(fd)
         finally:
@@ -66,8 +70,9 @@ def remove(path: Path) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def remove_others(folder: Path, known: Collection[str], pattern: str) -> None:
-    """Those that a crash left before their row was written, or after it was deleted."""
-    for path in folder.glob(pattern):
-        if path.name not in known:
-            remove(path)
+def inside(folder: Path) -> list[Path]:
+    """Nothing for a folder that is missing. A file system's own `lost+found` is left out."""
+    try:
+        return [path for path in folder.iterdir() if path.name != "lost+found"]
+    except (FileNotFoundError, NotADirectoryError):
+        return []

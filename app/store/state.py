@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from app.errors import Code, Problem, SetupError
 from app.store import database, files
+from app.store.cleanup import Cleanup
 from app.store.keys import Keys
 
 Statement = tuple[str, Sequence[Any]]
@@ -28,6 +29,7 @@ class State:
         self.folder = folder.absolute()
         self.tensors_folder, self.jobs_folder = self.folder / "tensors", self.folder / "jobs"
         self._reserve = self.folder / "reserve"
+        database.refuse_if_lost(folder)
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = _locked(self.folder)
@@ -36,7 +38,8 @@ class State:
             self._writer, self._reader = database.connect(folder), database.connect(folder)
             for each in (self.tensors_folder, self.jobs_folder):
                 each.mkdir(mode=0o700, exist_ok=True)
-            files.sync_folder(self.folder)
+            self.cleanup = Cleanup(self.folder)
+            files.sync(self.folder)
         except OSError as error:
             raise SetupError(f"the state folder {folder} cannot be used: {error}") from None
         with suppress(Problem):
@@ -46,6 +49,7 @@ class State:
 
     def close(self) -> None:
         self._thread.shutdown()
+        self.cleanup.close()
         self._reader.close()
         self._writer.close()
         self._lock.close()
@@ -62,9 +66,14 @@ class State:
 
         Without `flush` it survives the server's death, but perhaps not the machine's.
         """
-        await asyncio.get_running_loop().run_in_executor(
-            self._thread, self._change, list(statements), frees, flush
-        )
+        if statements := list(statements):
+            await asyncio.get_running_loop().run_in_executor(
+                self._thread, self._change, statements, frees, flush
+            )
+
+    def note(self, statement: Statement) -> None:
+        """A change that nobody waits for. On a full disk it may be left out."""
+        self._thread.submit(self._change, [statement], False, False)
 
     def _change(self, statements: list[Statement], frees: bool, flush: bool) -> None:
         if not frees:

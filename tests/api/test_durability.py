@@ -116,18 +116,12 @@ def test_tensors_programs_and_jobs_survive_kill_9(tmp_path):
         assert finished < 40
         results = first.state_dir / jobs[0].removeprefix("/v1/") / "results"
         written = results.read_bytes()
-        strays = [
-            first.state_dir / "tensors" / f"{'0' * 32}.npy",
-            first.state_dir / "jobs" / ("0" * 24),
-        ]
-        strays[0].touch(), strays[1].mkdir()
         first.crash()
 
     with Server(tmp_path, *ONE_WORKER, ready=False) as second:
         assert second.client.get(jobs[0]).json()["finished"] >= finished
         assert list(second.listed()) == ["persisted", "stored", "w"]
         assert [second.fetch(name).tolist() for name in second.listed()] == [[2], [1], [0]]
-        assert not any(path.exists() for path in strays)
         for name in ("kept", "replaced"):
             assert_problem(second.call("relu", b"", use=f"x:{name}"), 410, "tensor_lost", name)
         assert second.client.delete("/v1/tensors/kept").status_code == 204

@@ -211,6 +211,11 @@ class Server:
             self.process.kill()
 
 
+def rows_of(state_dir, query):
+    with closing(database.read_only(state_dir)) as connection:
+        return connection.execute(query).fetchall()
+
+
 def npz(save=np.savez, **tensors):
     file = io.BytesIO()
     save(file, **tensors)

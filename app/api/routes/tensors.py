@@ -78,7 +78,8 @@ def _storing(
         if not parts:
             raise Problem(Code.MISSING_TENSOR, "the body holds no tensor")
         residents = service_of(request).residents
-        stored = await residents.store(owner, name_them(parts), query.share, query.ttl)
+        named, arrived = name_them(parts), mover.admission.arrived
+        stored = await residents.store(owner, named, query.share, query.ttl, arrived)
         await transfer.send_json(summarise([_described(owner, owner, *e) for e in stored.items()]))
 
     return Transferring(request, serve)
@@ -163,12 +164,14 @@ async def persist_tensor(request: Request, name: str) -> Response:
             raise Problem(Code.FORBIDDEN, f"{name} is not yours; make a copy with as=NAME")
         check_name(target, "a tensor", "as")
         shared = in_place and entry.shared if query.share is None else query.share
-        if not (in_place and entry.file and entry.shared == shared and entry.ttl is None):
-            tensors = {target: mover.admission.own(residents.pin(owner, name))}
-            async with transfer.body():
-                await mover.bring_to_host(tensors)
-            over = entry if in_place else None
-            entry = (await residents.store(owner, tensors, shared, None, over))[target]
+        tensors = {target: mover.admission.own(residents.pin(owner, name))}
+        async with transfer.body():
+            await mover.bring_to_host(tensors)
+        if not in_place:
+            arrived = mover.admission.arrived
+            entry = (await residents.store(owner, tensors, shared, None, arrived))[target]
+        elif not (entry.file and entry.shared == shared and entry.ttl is None):
+            entry = (await residents.persist(owner, tensors, shared, entry))[target]
         await transfer.send_json(_described(owner, owner, target, entry))
 
     return Transferring(request, serve)

@@ -17,10 +17,12 @@ from app.schemas.calls import Callee, check_result_count, reply_format
 from app.service.accounts import Accounts
 from app.service.calls import CallInFlight, specs_of
 from app.service.devices import Devices
+from app.service.durable import Durable
 from app.service.jobs.job import ERRORS_IN_MEMORY, Heading, Job, Request, State
 from app.service.jobs.run import PASSING, PAUSE_SECONDS, JobRun
 from app.service.moving import Mover, Reply
 from app.service.waiting import BYTES_FOR_A_STEP, THREAD_SHARE, off_the_loop, on_disk, uninterrupted
+from app.store import job_files
 from app.store.jobs import JobRow, JobStore
 
 # Of each user. Beyond it, the oldest that have ended expire early.
@@ -33,7 +35,7 @@ class Prepared(NamedTuple):
     heading: Heading
     request: Request
     inputs: dict[str, Placed]
-    items: int
+    items: list[str]
 
 
 class Jobs:
@@ -54,8 +56,8 @@ class Jobs:
         self.unfinished: set[Job] = set()
 
     async def load(self) -> None:
-        for row, progress, errors in await self._store.load(ERRORS_IN_MEMORY):
-            self._enter(Job(row, *progress, errors))
+        for row, progress in await self._store.load(ERRORS_IN_MEMORY):
+            self._enter(Job(row, *progress, resumed=True))
 
     def resume(self) -> None:
         for job in self._jobs.values():
@@ -82,7 +84,8 @@ class Jobs:
 
     def state_of(self, job: Job) -> State:
         if job.row.ended is not None:
-            return job.row.state  # type: ignore[return-value]
+            # Results may have been lost since its end.
+            return "cancelled" if job.row.state == "cancelled" else job.outcome
         pools = self._devices.pools.values()
         return "running" if job.finished or any(p.runs(job.row.id) for p in pools) else "queued"
 
@@ -114,29 +117,33 @@ class Jobs:
             Heading(callee.name, *order.wish, body_format),
             Request(None if isinstance(callee, Op) else callee.text, query, device),
             {**parts, **call.residents},
-            len(items.own),
+            list(items.own),
         )
 
     async def add(self, mover: Mover, prepared: Prepared, key: str | None) -> Job:
         """Returns once the job is on disk. `key` is its idempotency key."""
-        heading, request, inputs, count = prepared
+        heading, request, inputs, items = prepared
         user, account = mover.admission.user, mover.admission.account
         size = len(request.program or "") + sum(tensor.spec.nbytes for tensor in inputs.values())
         text, now = json.dumps(heading._asdict()), time.time()
         row = JobRow(
-            self._store.new_id(), user.name, user.key, key, text, count, size, now, "queued"
+            self._store.new_id(), user.name, user.key, key, text, len(items), size, now, "queued"
         )
 
+        durable = {name: each.stored for name, each in inputs.items() if isinstance(each, Durable)}
+
         async def write_and_enter() -> Job:
-            with account.storage.reserving(size):
-                await on_disk(lambda: self._store.write_inputs(row.id, request._asdict(), inputs))
             try:
+                with account.storage.reserving(size):
+                    await on_disk(
+                        lambda: self._store.write_inputs(row, request._asdict(), inputs, durable)
+                    )
                 async with account.lock:
                     if earlier := self.made_before(user.name, key):
                         return earlier
                     account.jobs.check(1)
                     account.storage.check(size)
-                    await self._store.add(row)
+                    await self._store.add(row, items)
                     self._start(job := self._enter(Job(row)))
                     return job
             finally:
@@ -180,9 +187,8 @@ class Jobs:
                 except Problem as problem:
                     if problem.code in PASSING:
                         raise
-                    job.errors.setdefault("", problem)
-                succeeded = job.finished > job.failed
-                await uninterrupted(self._end(job, "done" if succeeded else "failed"))
+                    await uninterrupted(self._fail_the_rest(job, problem))
+                await uninterrupted(self._end(job, job.outcome))
                 return
             except Problem as problem:
                 job.obstacle = problem
@@ -191,6 +197,11 @@ class Jobs:
                 _log.exception("job %s met a fault; it is tried again", job.row.id)
                 job.obstacle = Problem(Code.INTERNAL_ERROR, "a fault; the server's log has it")
                 await asyncio.sleep(60 * PAUSE_SECONDS)
+
+    async def _fail_the_rest(self, job: Job, problem: Problem) -> None:
+        async with job.lock:
+            await self._store.fail_the_rest(job.row, problem)
+            job.take(await self._store.progress(job.row.id, ERRORS_IN_MEMORY))
 
     async def _end(self, job: Job, state: State) -> None:
         async with job.lock:
@@ -255,17 +266,35 @@ class Jobs:
             detail += f"items finished; wait with GET /v1/jobs/{job.row.id}?wait=60"
             raise Problem(Code.JOB_NOT_READY, detail)
         stored = await self._store.stored_results(job.row.id)
-        if not stored and "" in job.errors:
-            raise Problem(*job.errors[""].args)
+        if not stored:
+            for item, problem in job.errors.items():
+                if item == "" or problem.code is Code.TENSOR_LOST:
+                    raise Problem(*problem.args)
+        folder = self._store.folder_of(job.row.id)
+        if lost := await on_disk(lambda: job_files.lost_results(folder, stored)):
+            # The caller took these for done, so the rest alone would pass for the whole.
+            await uninterrupted(self._lose(job, lost))
+            detail = (
+                f"{next(iter(lost.values()))}, so {len(lost)} more of its {job.row.items} items"
+            )
+            raise Problem(Code.TENSOR_LOST, f"{detail} have failed; fetch again for any others")
 
         def locate() -> tuple[dict[str, Part], bool]:
             tensors, shares_rows = dict[str, Part](), False
             for item, text in stored:
-                parts, shares_rows = self._store.results_of(job.row.id, text)
-                tensors |= {in_item(item, name): part for name, part in parts.items()}
+                results, shares_rows = job_files.results_of(folder, text)
+                tensors |= {in_item(item, name): each.part for name, each in results.items()}
             return tensors, shares_rows and stored[0][0] == ""
 
         tensors, shares_rows = await off_the_loop(locate, BYTES_FOR_A_STEP * len(stored))
         wish = wish if any(wish) else job.heading.wish
         chosen = wish.settle(Format(job.heading.body_format), specs_of(tensors), shares_rows)
         return Reply(chosen, await mover.framed(chosen, tensors))
+
+    async def _lose(self, job: Job, lost: Mapping[str, Problem]) -> None:
+        async with job.lock:
+            # A job that was deleted meanwhile is not found, rather than damaged.
+            self.find(None, job.row.id)
+            _log.error("job %s lost %d results; run `gradwire-server check`", job.row.id, len(lost))
+            await self._store.set_problems(job.row.id, lost)
+            job.take(await self._store.progress(job.row.id, ERRORS_IN_MEMORY))

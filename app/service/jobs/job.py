@@ -12,7 +12,7 @@ from app.formats.reply import Format, Wish
 from app.ops import find_op
 from app.schemas.calls import Order
 from app.service.programs import parsed
-from app.store.jobs import JobRow
+from app.store.jobs import JobRow, Progress
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 
@@ -57,12 +57,25 @@ class Job:
     results_end: int = 0
     # The first few.
     errors: dict[str, Problem] = field(default_factory=dict)
+    # It was made before this start, so its inputs have to be verified.
+    resumed: bool = False
     # Why it cannot go on just now, such as a full disk.
     obstacle: Problem | None = None
     runner: "asyncio.Task[None] | None" = None
     # Around each change of it on disk.
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     over: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def take(self, progress: Progress) -> None:
+        self.finished, self.failed, self.errors = (
+            progress.finished,
+            progress.failed,
+            progress.errors,
+        )
+
+    @property
+    def outcome(self) -> State:
+        return "done" if self.finished > self.failed else "failed"
 
     @cached_property
     def heading(self) -> Heading:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from app.errors import Code, Problem
+from app.formats.common import item_of
 from app.memory import aligned
 from app.pool.buffers import BufferStock, Lease
 from app.pool.messages import Caller, Results
@@ -18,7 +19,10 @@ from app.service.devices import Devices
 from app.service.items import Chunks, side_by_side
 from app.service.jobs.job import ERRORS_IN_MEMORY, Job, Request
 from app.service.waiting import BYTES_FOR_A_STEP, off_the_loop, on_disk, uninterrupted
-from app.store.jobs import ItemResults, JobStore
+from app.store import job_files
+from app.store.checksums import Stored, checksum_of
+from app.store.job_files import ItemResults
+from app.store.jobs import JobStore
 
 # These say nothing about the item, so it waits and is tried again.
 PASSING = (Code.STARTING, Code.DRAINING, Code.MEMORY_FULL, Code.DISK_FULL)
@@ -35,8 +39,15 @@ class JobRun:
         self._deaths: Counter[str] = Counter()
 
     async def to_the_end(self) -> None:
-        job = self._job
-        request, parts = await on_disk(lambda: self._store.read_inputs(job.row.id))
+        job, folder = self._job, self._store.folder_of(self._job.row.id)
+        request, stored = await on_disk(
+            lambda: job_files.read_manifest(folder, job.row.manifest_checksum)
+        )
+        if job.resumed:
+            self._deaths = await self._store.deaths(job.row.id)
+            await self._fail_damaged(stored)
+            job.resumed = False
+        parts = {name: each.part for name, each in stored.items()}
         inputs = dict[str, Placed](parts)
         with ExitStack() as held:
             # As residents, the inputs that all items share are mapped, sent and sorted once.
@@ -58,6 +69,14 @@ class JobRun:
             except Problem as problem:
                 reason = problem
         await self._record(dict.fromkeys(await self._pending(items.own), reason), None)
+
+    async def _fail_damaged(self, inputs: Mapping[str, Stored]) -> None:
+        """Damage to an input that the items share is the whole job's problem."""
+        damaged = await on_disk(lambda: job_files.damaged_inputs(inputs))
+        problems = {item_of(name)[0]: problem for name, problem in damaged.items()}
+        if "" in problems:
+            raise problems[""]
+        await self._record({item: problems[item] for item in await self._pending(problems)}, None)
 
     async def _pending(self, items: Mapping[str, object]) -> list[str]:
         finished = await self._store.finished_items(self._job.row.id)
@@ -102,6 +121,8 @@ class JobRun:
                 chunk.insert(0, chunk.pop(death.item or 0))
                 self._deaths[chunk[0]] += 1
                 if self._deaths[chunk[0]] < _DEATHS_AN_ITEM_MAY_CAUSE:
+                    deaths = self._deaths[chunk[0]]
+                    await uninterrupted(self._store.set_deaths(row.id, chunk[0], deaths))
                     return 0
                 reason = Problem(death.code, f"a worker died on this item twice: {death}")
             except Problem as problem:
@@ -122,13 +143,17 @@ class JobRun:
         async with job.lock:
             start = aligned(job.results_end)
             end = start + len(data) if data else job.results_end
-            if data:
-                with self._accounts[job.row.owner].storage.reserving(end - job.results_end):
-                    await on_disk(lambda: self._store.write_results(job.row.id, start, data))
-            stored = {
-                item: each if isinstance(each, Problem) else _moved(each, start)
-                for item, each in outcomes.items()
-            }
+
+            def write() -> dict[str, ItemResults | Problem]:
+                if data:
+                    self._store.write_results(job.row.id, start, data)
+                return {
+                    item: each if isinstance(each, Problem) else _moved(each, data, start)
+                    for item, each in outcomes.items()
+                }
+
+            with self._accounts[job.row.owner].storage.reserving(end - job.results_end):
+                stored = await on_disk(write)
             await self._store.finish_items(job.row.id, stored, end)
             self._accounts[job.row.owner].storage.count(end - job.results_end)
             job.results_end, job.finished = end, job.finished + len(outcomes)
@@ -148,6 +173,10 @@ def _before_passing_faults(outcomes: Sequence[Results | Problem]) -> Sequence[Re
     return outcomes
 
 
-def _moved(results: Results, start: int) -> ItemResults:
-    tensors = {name: (results.specs[name], start + at) for name, at in results.offsets.items()}
+def _moved(results: Results, data: memoryview, start: int) -> ItemResults:
+    """Their places once `data` lies at `start` of the job's results."""
+    tensors = {}
+    for name, at in results.offsets.items():
+        spec = results.specs[name]
+        tensors[name] = (spec, start + at, checksum_of(data[at : at + spec.nbytes]))
     return ItemResults(tensors, results.shares_rows)
