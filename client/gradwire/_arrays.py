@@ -22,6 +22,21 @@ def dtype_named(name: str) -> np.dtype[Any]:
     return BFLOAT16 if name == "bfloat16" else np.dtype(str if name == "string" else name)
 
 
+def integer_dtype(name: str, least: int, most: int) -> np.dtype[Any]:
+    """One that holds both exactly. NumPy would promote int64 and uint64 to float64."""
+    for dtype in (np.int64, np.uint64):
+        if np.iinfo(dtype).min <= least and most <= np.iinfo(dtype).max:
+            return np.dtype(dtype)
+    detail = f"no integer dtype holds both {least} and {most} in {name}; write them as floats"
+    raise InvalidRequest(detail, "invalid_value", None, name)
+
+
+def _holds_only_integers(value: Any) -> bool:
+    if isinstance(value, list | tuple | range):
+        return all(map(_holds_only_integers, value))
+    return isinstance(value, int) or np.asarray(value).dtype.kind in "biu"
+
+
 def as_array(name: str, value: Any) -> Array:
     """A view, wherever the value allows one."""
     torch = sys.modules.get("torch")
@@ -36,6 +51,10 @@ def as_array(name: str, value: Any) -> Array:
         array = np.asarray(value)
     except ValueError as error:
         raise InvalidRequest(f"{name} is no array: {error}", "invalid_shape", None, name) from None
+    listed = isinstance(value, list | tuple | range) and array.size
+    if listed and array.dtype.kind in "fO" and _holds_only_integers(value):
+        exact = [int(item) for item in np.array(value, object).flat]
+        return np.array(exact, integer_dtype(name, min(exact), max(exact))).reshape(array.shape)
     if array.dtype.kind in "OT" and all(isinstance(item, str) for item in array.flat):
         return np.array(array.tolist(), str).reshape(array.shape)
     if array.dtype == np.dtype("V2"):

@@ -102,6 +102,12 @@ class Differentiable:
         return from_inputs(tensors)
 
 
+def first_derivatives_only(cause: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{cause}, but gradwire gives only first derivatives, in reverse mode"
+    )
+
+
 def no_gradient_for(parameter: str) -> TypeError:
     return TypeError(
         f"{parameter} is a parameter, and only inputs get gradients: pass it as an input (in a "

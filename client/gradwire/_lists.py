@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._arrays import as_array, is_float
+from gradwire._arrays import Array, as_array, integer_dtype, is_float
 from gradwire._tensors import Tensor
 
-_POSITIONS = frozenset(("index", "indices", "segment_ids", "shape", "grad_out_indices"))
-_NOT_VALUES = _POSITIONS | {"condition", "grad_out"}
+POSITIONS = frozenset(("index", "indices", "segment_ids", "shape", "grad_out_indices"))
+_NOT_VALUES = POSITIONS | {"condition", "grad_out"}
 # For these, integers give what they would in NumPy. For the others they are floats.
 _EXACT_OPS = frozenset(
     ("gather", "take", "scatter", "segment_reduce", "add", "multiply", "where", "relu", "sum",
@@ -25,7 +25,7 @@ def with_dtypes(op: str, tensors: Mapping[str, Any], params: Mapping[str, Any]) 
         if isinstance(value, list | tuple | range) or type(value) in (int, float)
     }
     typed = {**tensors, **loose}
-    typed |= {n: a.astype(np.int64) for n, a in loose.items() if n in _POSITIONS and not a.size}
+    typed |= {n: a.astype(np.int64) for n, a in loose.items() if n in POSITIONS and not a.size}
     values = {n: a for n, a in loose.items() if n not in _NOT_VALUES and a.dtype.kind in "biuf"}
     lists = {name: array for name, array in values.items() if array.ndim}
     beside = [name for name in tensors if name not in loose and name not in _NOT_VALUES]
@@ -41,5 +41,14 @@ def with_dtypes(op: str, tensors: Mapping[str, Any], params: Mapping[str, Any]) 
                 typed[name] = array.astype(dtype)
         return typed
     exact = op in _EXACT_OPS and params.get("reduce") != "mean" and "grad_out" not in tensors
-    dtype = np.result_type(*values.values()) if exact else np.dtype(np.float64)
+    dtype = _common_dtype(values) if exact else np.dtype(np.float64)
     return typed | {name: array.astype(dtype) for name, array in values.items()}
+
+
+def _common_dtype(values: Mapping[str, Array]) -> np.dtype[Any]:
+    arrays = [array for array in values.values() if array.size] or [*values.values()]
+    dtype = np.result_type(*arrays)
+    if is_float(dtype) and not any(is_float(array.dtype) for array in arrays):
+        bounds = [int(bound) for array in arrays for bound in (array.min(), array.max())]
+        return integer_dtype(" and ".join(values), min(bounds), max(bounds))
+    return dtype

@@ -1,13 +1,27 @@
 """Handles of stored programs."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from gradwire._calls import Callee
 from gradwire._errors import TraceError
 from gradwire._nesting import Layout, flattened, names_in, nested
 from gradwire._recording import ACTIVE
 from gradwire._signature import Signature
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """The function that was traced. A pickle leaves it out, as it seldom has an importable name."""
+
+    function: Callable[..., Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Origin, ()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 class Program:
@@ -20,7 +34,7 @@ class Program:
         signature: Signature,
         function: Callable[..., Any] | None = None,
     ) -> None:
-        self._callee, self._signature, self._function = callee, signature, function
+        self._callee, self._signature, self._origin = callee, signature, _Origin(function)
         self.name, self.source = callee.name, source
 
     def __call__(self, /, *args: Any, keep: Any = None, **kwargs: Any) -> Any:
@@ -30,9 +44,9 @@ class Program:
         server. One name for a dict or a tuple of results is their prefix.
         """
         if ACTIVE.get() is not None:
-            if self._function is None or keep is not None:
+            if self._origin.function is None or keep is not None:
                 raise TraceError(f"{self.name} can be a part of a trace only as a plain function")
-            return self._function(*args, **kwargs)
+            return self._origin.function(*args, **kwargs)
         tensors, params = self._signature.bound(args, kwargs)
         results = self._callee.call(tensors, params | {"keep": self._kept(keep)})
         return nested(self._signature.results, results)

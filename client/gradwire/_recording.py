@@ -36,7 +36,8 @@ class Recording:
 
     def constant(self, field: str, value: Any) -> str | float:
         """As a step's input: a number, or the name of a captured tensor."""
-        if not isinstance(value, Tensor):
+        # A PyTorch scalar that is being trained must not be frozen into the program.
+        if not isinstance(value, Tensor) and not getattr(value, "requires_grad", False):
             array = as_array(field, value)
             if not array.ndim and array.dtype.kind not in "SU":
                 number: float = array.item()

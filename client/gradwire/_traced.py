@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from numpy.typing import DTypeLike
 
 from gradwire._errors import TraceError
+from gradwire._lists import POSITIONS
 from gradwire._op_methods import OP_NAMES, Axes, Input, Ops, Options, results_of
 from gradwire._query import plain, with_paired_axes
 from gradwire._recording import ACTIVE, Recording
@@ -148,6 +149,8 @@ def source_of(recording: Recording, field: str, value: Any) -> str | float:
 def _parameter(recording: Recording, name: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_parameter(recording, name, item) for item in value]
+    if getattr(value, "requires_grad", False):
+        raise TraceError(f"{name} is an op's parameter, which gets no gradient; detach it")
     if not isinstance(value, Traced):
         return plain(value)
     if not value._is_variable:
@@ -173,6 +176,9 @@ def record(op: str, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> dic
         if params.get(option) is not None:
             raise TraceError(f"{option} is for the call of the whole program, and not for a step")
     sources = {n: source_of(recording, n, v) for n, v in inputs.items() if v is not None}
+    for name in POSITIONS & sources.keys():
+        if isinstance(sources[name], bool):
+            raise TraceError(f"{name} takes integers, and not {sources[name]}; to mask, use where")
     params = with_paired_axes(op, params)
     given = {n: _parameter(recording, n, v) for n, v in params.items() if v is not None}
     if sources.get("a") in recording.numbers and recording.is_tensor(sources.get("b", 0)):

@@ -12,7 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.client import HTTPException, HTTPResponse
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
 from gradwire._connection import Connection, Piece
@@ -97,12 +98,22 @@ class Transport:
         self._prefix = quote(parts.path.rstrip("/"), safe="/%")
         self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
         self.key = (os.environ.get("GRADWIRE_KEY", "") if key is None else key).strip()
+        self._ca_file = os.path.abspath(ca_file) if ca_file else None
         ca_file = ca_file or os.environ.get("GRADWIRE_CA_FILE") or None
         self._tls = ssl.create_default_context(cafile=ca_file) if secure else None
         self._retry_for = retry_for
         # Its `append` and `pop` are atomic, so threads need no lock.
         self._idle: deque[Connection] = deque(maxlen=_MOST_IDLE_CONNECTIONS)
         self._process = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The key goes only to a child that is being started. Any other pickle may be saved."""
+        key = None if get_spawning_popen() is None else self.key
+        return Transport, (self.url, key, self._ca_file, self._retry_for)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model shares the connections, and so keeps the key."""
+        return self
 
     def json(self, method: str, path: str, document: Any = None, /, **query: str) -> Any:
         body = None if document is None else Body.of(json.dumps(document).encode())

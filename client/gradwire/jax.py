@@ -3,14 +3,21 @@
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradwire._arrays import Array, is_float
 from gradwire._client import Client
-from gradwire._differentiable import TOKEN_BYTES, Differentiable, no_gradient_for
+from gradwire._differentiable import (
+    TOKEN_BYTES,
+    Differentiable,
+    first_derivatives_only,
+    no_gradient_for,
+)
 from gradwire._errors import TraceError
 from gradwire._leftovers import LEFTOVERS
 from gradwire._nesting import nested
@@ -28,18 +35,17 @@ def function(client: Client, name: str | Program, /, **params: Any) -> Callable[
 
     It works under `grad`, `jit` and `vmap`. Under the last two, no size may hang on the data.
     """
-    remote = Differentiable(client, name, params)
+    return partial(_call, Differentiable(client, name, params))
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        tensors, given = remote.bound(args, kwargs)
-        inputs = {n: tensors.pop(n) for n, v in [*tensors.items()] if isinstance(v, jax.Array)}
-        variables = {n: given.pop(n) for n, v in [*given.items()] if _is_tracer(v)}
-        passes = _Call(remote, tensors, given)
-        differentiable = jax.custom_vjp(lambda *operands: passes.evaluate(*operands))
-        differentiable.defvjp(passes.forward, passes.backward, symbolic_zeros=True)
-        return nested(remote.signature.results, differentiable(inputs, variables))
 
-    return call
+def _call(remote: Differentiable, /, *args: Any, **kwargs: Any) -> Any:
+    tensors, given = remote.bound(args, kwargs)
+    inputs = {n: tensors.pop(n) for n, v in [*tensors.items()] if isinstance(v, jax.Array)}
+    variables = {n: given.pop(n) for n, v in [*given.items()] if _is_tracer(v)}
+    passes = _Call(remote, tensors, given)
+    differentiable = jax.custom_vjp(lambda *operands: passes.evaluate(*operands))
+    differentiable.defvjp(passes.forward, passes.backward, symbolic_zeros=True)
+    return nested(remote.signature.results, differentiable(inputs, variables))
 
 
 def _is_tracer(value: Any) -> bool:
@@ -59,14 +65,42 @@ def _later(callback: Callable[..., Any], shapes: Any, *operands: Any) -> Any:
     def on_the_host(*values: Any) -> Any:
         return callback(*jax.tree.map(np.asarray, values))
 
-    return jax.pure_callback(on_the_host, shapes, *operands, vmap_method="sequential")
+    def refuse(*_: Any) -> NoReturn:
+        raise first_derivatives_only("a gradient is being differentiated")
+
+    staged = jax.custom_jvp(
+        partial(jax.pure_callback, on_the_host, shapes, vmap_method="sequential")
+    )
+    staged.defjvp(refuse)
+    return staged(*operands)
+
+
+def _narrowed(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    """Unless `jax_enable_x64` is set, JAX has only 32 bits, and would wrap what needs more."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype)
+    lost = np.isinf(narrow) & np.isfinite(array) if is_float(dtype) else narrow != array
+    if lost.any():
+        raise OverflowError(
+            f"{name} holds {array[lost][0]}, which does not fit JAX's {dtype}; set jax_enable_x64"
+        )
+    return narrow
+
+
+def _in_jax(arrays: Arrays) -> Arrays:
+    return {
+        name: jnp.asarray(_narrowed(name, array, jax.dtypes.canonicalize_dtype(array.dtype)))
+        for name, array in arrays.items()
+    }
 
 
 def _fitted(results: Arrays, shapes: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
     for name, expected in shapes.items():
         if results[name].shape != expected.shape:
             raise TraceError(f"a traced parameter decides the shape of {name}; make it static")
-    return {name: results[name].astype(each.dtype, copy=False) for name, each in shapes.items()}
+    return {name: _narrowed(name, results[name], each.dtype) for name, each in shapes.items()}
 
 
 @dataclass(frozen=True)
@@ -82,7 +116,7 @@ class _Call:
             return self.remote.evaluate(inputs | self.tensors, variables | self.params)
 
         if not _is_staged(inputs, variables):
-            return jax.tree.map(jnp.asarray, now(inputs, variables))
+            return _in_jax(now(inputs, variables))
         shapes = self._shapes(inputs, variables)
         return _later(lambda *values: _fitted(now(*values), shapes), shapes, inputs, variables)
 
@@ -100,14 +134,19 @@ class _Call:
             def keeping(inputs: Arrays, variables: Arrays) -> Any:
                 tensors, params = inputs | self.tensors, variables | self.params
                 results, token = self.remote.forward(tensors, params, single_use=True)
-                return _fitted(results, shapes), np.frombuffer(token, np.uint8)
+                try:
+                    return _fitted(results, shapes), np.frombuffer(token, np.uint8)
+                except Exception:
+                    LEFTOVERS.release(token)
+                    raise
 
             results, carrier = _later(keeping, (shapes, _TOKEN), inputs, variables)
         else:
             arrays, token = self.remote.forward(inputs | self.tensors, variables | self.params)
-            results, carrier = jax.tree.map(jnp.asarray, (arrays, np.frombuffer(token, np.uint8)))
+            carrier = jnp.asarray(np.frombuffer(token, np.uint8))
             # JAX holds the residuals for as long as a backward pass can come.
             weakref.finalize(carrier, LEFTOVERS.release, token)
+            results = _in_jax(arrays)
         return results, (carrier, inputs, variables, wanted)
 
     def backward(self, residuals: Any, incoming: Arrays) -> tuple[Any, Any]:
@@ -132,7 +171,7 @@ class _Call:
             shapes = {n: jax.ShapeDtypeStruct(inputs[n].shape, inputs[n].dtype) for n in wanted}
             gradients = _later(now, shapes, *operands)
         else:
-            gradients = jax.tree.map(jnp.asarray, now(*operands))
+            gradients = _in_jax(now(*operands))
         return {name: gradients.get(name) for name in inputs}, dict.fromkeys(variables)
 
     def _shapes(self, inputs: Arrays, variables: Arrays) -> dict[str, jax.ShapeDtypeStruct]:

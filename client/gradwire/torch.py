@@ -3,14 +3,17 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from gradwire._arrays import BFLOAT16, Array
 from gradwire._client import Client
-from gradwire._differentiable import Differentiable, no_gradient_for
+from gradwire._differentiable import Differentiable, first_derivatives_only, no_gradient_for
+from gradwire._errors import TraceError
 from gradwire._leftovers import LEFTOVERS
 from gradwire._nesting import nested
 from gradwire._programs import Program
@@ -25,24 +28,35 @@ def function(client: Client, name: str | Program, /, **params: Any) -> Callable[
 
     A sparse COO tensor stands for `indices`, `values` and `shape`, and the result is sparse too.
     """
-    remote = Differentiable(client, name, params)
+    return partial(_call, Differentiable(client, name, params))
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs, sparse = _unpack_sparse(list(remote.signature.inputs), args, kwargs)
-        tensors, given = remote.bound(args, kwargs)
-        if sparse is not None and remote.callee.kind == "ops":
-            given["outputs"] = ["out", "out_indices"]
-        results = _results(remote, tensors, given)
-        if sparse is not None and results.keys() == {"out", "out_indices"}:
-            indices, values = results["out_indices"], results["out"]
-            # An op keeps the order of the entries, which were coalesced.
-            in_order = remote.callee.kind == "ops" or None
-            return torch.sparse_coo_tensor(
-                indices, values, sparse.shape, is_coalesced=in_order, check_invariants=not in_order
-            )
-        return nested(remote.signature.results, results)
 
-    return call
+def _call(remote: Differentiable, /, *args: Any, **kwargs: Any) -> Any:
+    _refuse_tracing()
+    args, kwargs, sparse = _unpack_sparse(list(remote.signature.inputs), args, kwargs)
+    tensors, given = remote.bound(args, kwargs)
+    if sparse is not None and remote.callee.kind == "ops":
+        given["outputs"] = ["out", "out_indices"]
+    results = _results(remote, tensors, given)
+    if sparse is not None and results.keys() == {"out", "out_indices"}:
+        indices, values = results["out_indices"], results["out"]
+        # An op keeps the order of the entries, which were coalesced.
+        in_order = remote.callee.kind == "ops" or None
+        return torch.sparse_coo_tensor(
+            indices, values, sparse.shape, is_coalesced=in_order, check_invariants=not in_order
+        )
+    return nested(remote.signature.results, results)
+
+
+def _refuse_tracing() -> None:
+    """These see only PyTorch's own ops, and would take the server's reply for a constant."""
+    if (
+        torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+    ):
+        raise TraceError("gradwire.torch cannot run under jit.trace, make_fx, export or torch.func")
 
 
 def _is_sparse(value: Any) -> bool:
@@ -94,6 +108,9 @@ class _Call:
 def _results(
     remote: Differentiable, tensors: dict[str, Any], params: dict[str, Any]
 ) -> dict[str, Any]:
+    for name, value in (tensors | params).items():
+        if isinstance(value, torch.Tensor) and unpack_dual(value).tangent is not None:
+            raise first_derivatives_only(f"{name} has a tangent")
     for name, value in params.items():
         if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise no_gradient_for(name)
@@ -121,23 +138,39 @@ class _Remote(torch.autograd.Function):
         return tuple(_from_numpy(array, call.device) for array in arrays.values())
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        call: _Call = ctx.call
-        carrier, *inputs = ctx.saved_tensors
+        _refuse_tracing()
+        needs = zip(ctx.call.followed, ctx.needs_input_grad[1:], strict=True)
+        wanted = [name for name, needed in needs if needed]
+        return None, *_Gradients.apply(ctx.call, wanted, *ctx.saved_tensors, *incoming)
+
+
+class _Gradients(torch.autograd.Function):
+    """Ties the gradients to all that they depend on, so that differentiating them raises.
+
+    `once_differentiable` does not, and autograd then takes them for constants.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, wanted: list[str], carrier: Any, *operands: Any) -> Any:
+        inputs, incoming = operands[: len(call.followed)], operands[len(call.followed) :]
         seeds = {
             name: _compact(seed)
             for name, seed in zip(call.results, incoming, strict=True)
             if seed is not None
         }
-        needs = zip(call.followed, ctx.needs_input_grad[1:], strict=True)
-        wanted = [name for name, needed in needs if needed]
         token, tensors = carrier.numpy().tobytes(), call.inputs(inputs)
         found = call.remote.backward(token, tensors, call.params, seeds, wanted) if seeds else {}
-        return None, *(
+        return tuple(
             _from_numpy(found[name], tensors[name].device) if name in found else None
             for name in call.followed
         )
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> NoReturn:
+        raise first_derivatives_only("a gradient is being differentiated")
+
+    jvp = backward
 
 
 def _compact(seed: torch.Tensor) -> torch.Tensor:

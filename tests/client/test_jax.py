@@ -82,3 +82,42 @@ def test_a_parameter_is_not_silently_given_the_gradient_0(client, wrap):
     assert_allclose(jax.grad(total)(X, 2.0), 3)
     with pytest.raises(TypeError, match="alpha is a parameter"):
         jax.grad(total, 1)(X, 2.0)
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        jax.hessian,
+        lambda f: jax.jit(jax.jacrev(jax.grad(f))),
+        lambda f: jax.grad(lambda x: f(x) + jnp.square(jax.grad(f)(x)).sum()),
+        lambda f: lambda x: jax.grad(lambda seed: jax.vjp(f, x)[1](seed)[0].sum())(1.0),
+    ],
+)
+def test_a_higher_derivative_raises(client, derivative):
+    energy = gradwire.jax.function(client, client.trace(lambda x: (x * x).sum()))
+    with pytest.raises(NotImplementedError, match="only first derivatives"):
+        derivative(energy)(jnp.array([1.0, 2.0]))
+
+
+def test_forward_mode_raises(client):
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jacfwd(gradwire.jax.function(client, "exp"))(X)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("wide", [np.int64(2**32 + 7), np.uint64(2**32), np.float64(1e300)])
+def test_a_result_that_needs_64_bits_is_not_wrapped(client, kept, wrap, wide):
+    f = gradwire.jax.function(client, client.trace(lambda x, y: (x.sum(), y * 1)))
+    for run in (f, jax.grad(f, has_aux=True)):
+        with pytest.raises((OverflowError, jax.errors.JaxRuntimeError), match="jax_enable_x64"):
+            jax.block_until_ready(
+                wrap(lambda x, run=run: run(x, np.array([5, wide], wide.dtype)))(X)
+            )
+    assert wrap(lambda x: f(x, np.array([5], wide.dtype)))(X)[1].tolist() == [5]
+    gc.collect()
+    assert not kept()
+
+
+def test_with_x64_a_wide_result_is_exact(client):
+    with jax.enable_x64():
+        assert gradwire.jax.function(client, "add")(np.array([2**32]), 7).tolist() == [2**32 + 7]

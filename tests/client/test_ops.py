@@ -166,3 +166,31 @@ def test_tensordot_takes_numpys_pair_of_axes_everywhere(client):
         traced(X, X),
     ):
         assert_allclose(results["out"], np.tensordot(X, X, axes))
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [
+        ([2**63 + 1, 5], "uint64"),
+        (([2**64 - 1], [True]), "uint64"),
+        (range(2**63 - 1, 2**63 + 2), "uint64"),
+        ([np.uint64(2**53 + 1), -1], "int64"),
+        ([np.uint64([2**63 + 1]), np.int64([5])], "uint64"),
+    ],
+)
+def test_a_list_of_integers_stays_exact(client, given, dtype):
+    expected = np.array([np.array(row, object).tolist() for row in given], dtype)
+    for found in (client.put("ids", given).numpy(), client.reshape(given, expected.shape)):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_lists_of_integers_stay_exact_together(client):
+    assert (
+        client.add([2**63 + 1], [1]).tolist() == client.add([2**63 + 1], 1).tolist() == [2**63 + 2]
+    )
+    assert client.concat([2**53 + 1], []).tolist() == [2**53 + 1]
+    pooled = client.segment_reduce([1, 2, 4], [2**63 + 1, 2**63 + 2, 5], compact=True)
+    assert pooled.tolist() == [4, 1, 2]
+    for a, b in (([2**63, -1], [0, 0]), ([2**63], [-1]), ([2**64], [0])):
+        with pytest.raises(gradwire.InvalidRequest, match="no integer dtype holds"):
+            client.add(a, b)

@@ -175,3 +175,17 @@ def test_a_batch_times_a_matrix(client):
 
     cube = np.stack([X, W, X])
     assert_allclose(client.trace(function)(cube, cube), function(cube, cube), rtol=1e-5)
+
+
+@pytest.mark.parametrize("index", [True, np.False_, np.array(True), [True, False, True]], ids=repr)
+def test_a_bool_is_never_read_as_a_position(client, index):
+    for attempt in (
+        lambda: client.trace(lambda x: x[index])(X),
+        lambda: client.trace(lambda x: ops.take(x, index))(X),
+        lambda: client.trace(lambda x, i: x[i])(X, index),
+        lambda: client.trace(lambda x, *, i: x[i])(X, i=index),
+        lambda: client.trace(lambda x: x.sum(index))(X),
+        lambda: client.take(X, index),
+    ):
+        with pytest.raises((gradwire.TraceError, gradwire.InvalidRequest)):
+            attempt()
