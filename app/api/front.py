@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 
 from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -20,7 +21,7 @@ from app.api.access import Gate
 from app.api.direct import Direct
 from app.api.metrics import Metrics
 from app.api.problems import response_for
-from app.api.requests import Headers, read_headers
+from app.api.requests import HEAD_KEY, Headers, outside_path, read_headers
 from app.errors import Code, Problem
 from app.service.service import Service
 from app.store.keys import LOCAL_USER
@@ -30,6 +31,8 @@ _DRAIN_SECONDS = 10
 _DRAIN_PAUSE = 1
 # The router gives these replies itself.
 _ROUTING_CODES = {404: Code.NOT_FOUND, 405: Code.METHOD_NOT_ALLOWED}
+# A job, and the router's redirect of a path with a slash too many.
+_WITH_A_LOCATION = (202, 307)
 
 _log = logging.getLogger(__name__)
 
@@ -52,11 +55,12 @@ def _template_of(scope: Scope) -> str:
 class _Exchange:
     """One request's two channels, watched."""
 
-    def __init__(self, headers: Headers, receive: Receive, send: Send) -> None:
+    def __init__(self, method: str, headers: Headers, receive: Receive, send: Send) -> None:
         self.id = os.urandom(12).hex()
         self.responded = False
         self.status = served.HUNG_UP
         self.code: Code | None = None
+        self._method, self._headers = method, headers
         self._started = time.perf_counter()
         self._reply_headers: list[tuple[bytes, bytes]] = []
         self._bytes_in = self._bytes_out = 0
@@ -75,11 +79,15 @@ class _Exchange:
         return message
 
     async def send(self, message: Message) -> None:
-        self._bytes_out += len(message.get("body", b""))
+        if self._method != "HEAD":
+            self._bytes_out += len(message.get("body", b""))
         if message["type"] == "http.response.start":
             self.responded, self.status = True, message["status"]
             self._reply_headers = message["headers"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
+            if self.status in _WITH_A_LOCATION:
+                reply = MutableHeaders(scope=message)
+                reply["location"] = outside_path(reply["location"], self._headers)
             if self._body_pending:
                 message["headers"].append((b"connection", b"close"))
         elif self._body_pending and not self._client_waits and not message.get("more_body"):
@@ -105,7 +113,7 @@ class _Exchange:
             id=self.id,
             user=user.name if user else None,
             client=client[0] if client else None,
-            method=scope["method"],
+            method=self._method,
             route=_template_of(scope),
             name="/".join(map(str, scope.get("path_params", {}).values())),
             is_call="op" in scope,
@@ -127,7 +135,10 @@ class Front:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = read_headers(scope)
-        exchange = _Exchange(headers, receive, send)
+        exchange = _Exchange(scope["method"], headers, receive, send)
+        if scope["method"] == "HEAD":
+            # Each GET route answers it. uvicorn still sees HEAD in its scope, and drops the body.
+            scope = {**scope, "method": "GET", HEAD_KEY: True}
         try:
             await self._answer(scope, headers, exchange)
         finally:

@@ -105,6 +105,13 @@ def json_body(model: type[BaseModel], example: Json) -> Json:
     return {"application/json": {"schema": schema, "example": example}}
 
 
+def _typed(example: Any, schema: Json) -> Any:
+    """An op's example spells a list as a query does, which Swagger UI cannot take for an array."""
+    if schema["type"] == "array" and isinstance(example, str):
+        return [int(item) for item in example.split(",")]
+    return example
+
+
 def _parameters(query: type[BaseModel], examples: Json) -> list[Json]:
     """An op's own come first."""
     model = query.model_json_schema()
@@ -130,7 +137,7 @@ def _parameters(query: type[BaseModel], examples: Json) -> list[Json]:
         if name in model.get("required", ()):
             parameter["required"] = True
         if name in examples:
-            parameter["example"] = examples[name]
+            parameter["example"] = _typed(examples[name], schema)
         parameters.append(parameter)
     return parameters
 
@@ -211,6 +218,8 @@ def add_calls(api: FastAPI) -> None:
                 "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
             },
             "security": [{"key": []}, {}],
+            # The folder of this document, which a proxy may have put under a prefix.
+            "servers": [{"url": "."}],
         }
 
     api.openapi = document  # type: ignore[method-assign]

@@ -1,6 +1,8 @@
 """What the routes read from a request."""
 
+import re
 from functools import lru_cache
+from urllib.parse import quote, urlsplit
 
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
@@ -15,9 +17,11 @@ from app.store.keys import User
 # By lower-case name. A lookup in Starlette's costs as much as making one of these.
 Headers = dict[str, str]
 
+# In a scope whose method was HEAD, and now reads GET.
+HEAD_KEY = "gradwire.head"
 _HEADERS_KEY = "gradwire.headers"
 # Several lines of these make one list. Of any other, the first counts.
-_LISTS = ("accept", "prefer")
+_LISTS = ("accept", "prefer", "x-forwarded-prefix")
 _BY_MEDIA_TYPE = {media: chosen for chosen, media in reversed(MEDIA_TYPES.items())}
 
 
@@ -37,6 +41,16 @@ def read_headers(scope: Scope) -> Headers:
 def headers_of(scope: Scope) -> Headers:
     headers: Headers = scope[_HEADERS_KEY]
     return headers
+
+
+def outside_path(url: str, headers: Headers) -> str:
+    """One of our URLs as the client must ask for it, with the prefix that proxies took off.
+
+    The prefix is rebuilt from its segments, so that no header can make it name another host.
+    """
+    segments = re.findall(r"[^/,\s]+", headers.get("x-forwarded-prefix", ""))
+    prefix = "".join(f"/{quote(each, safe='%', encoding='latin-1')}" for each in segments)
+    return prefix + urlsplit(url)._replace(scheme="", netloc="").geturl()
 
 
 @lru_cache(maxsize=64)

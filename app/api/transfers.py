@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from app.api.direct import WORTH_IT, Direct
-from app.api.requests import headers_of, service_of
+from app.api.requests import HEAD_KEY, headers_of, service_of
 from app.errors import Code, Problem, excerpt, in_units
 from app.formats.common import Piece
 from app.formats.reply import MEDIA_TYPES, Format
@@ -39,7 +39,7 @@ class Transfer:
         self._admission, self._limits = mover.admission, mover.limits
         self._deadline = mover.admission.deadline
         self._watcher: asyncio.Task[None] | None = None
-        self._direct = Direct.of(scope)
+        self._direct, self._head_only = Direct.of(scope), HEAD_KEY in scope
 
     @asynccontextmanager
     async def body(
@@ -127,9 +127,9 @@ class Transfer:
         if reply.timing is not None:
             encoded.append((b"server-timing", _SERVER_TIMING % (*[1e3 * s for s in reply.timing],)))
         start = {"type": "http.response.start", "status": status, "headers": encoded}
-        if remaining < WORTH_IT:
+        if remaining < WORTH_IT or self._head_only:
             # A copy: the transport may hold it after the buffer has gone to another call.
-            sending = self._send_whole(start, b"".join(reply.pieces))
+            sending = self._send_whole(start, b"" if self._head_only else b"".join(reply.pieces))
             at_once = self._direct is not None and self._direct.can_send_at_once
             await (sending if at_once else self._unless_blocked(sending))
             return

@@ -8,10 +8,11 @@ from app.schemas.calls import Callee, Order
 from app.schemas.query import MAX_TIMEOUT
 
 _OF_EVERY_CALL = ("device", "use", "keep", "ttl")
-# The protocol's own. All but the first two are hints for schedulers that we do not have.
+# The protocol's own, and MLServer's. The last five are hints for parts that we do not have.
 _RESERVED = (
     "timeout",
     "binary_data_output",
+    "content_type",
     "priority",
     "sequence_id",
     "sequence_start",

@@ -167,6 +167,9 @@ class Durations(BaseModel):
     compute_input: Duration = Duration()
     compute_infer: Duration = Duration()
     compute_output: Duration = Duration()
+    # Replies are never cached, but Triton's perf_analyzer reads these unchecked.
+    cache_hit: Duration = Duration()
+    cache_miss: Duration = Duration()
 
 
 class ModelStatistics(BaseModel):

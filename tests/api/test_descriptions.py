@@ -32,8 +32,8 @@ def test_the_docs_page_loads_all_from_the_server(server):
     links = re.findall(r'(?:src|href)="([^"]+)"', page)
     assert len(links) >= 2
     for link in links:
-        assert link.startswith("/") and not link.startswith("//")
-        assert server.client.get(link).status_code == 200
+        assert link.startswith("./")
+        assert server.client.get(link[1:]).status_code == 200
 
 
 def test_metrics_count_calls(server):

@@ -309,3 +309,43 @@ def test_bombs(locked):
     ids = np.array(["a" * 2000] + [""] * 2000, object)
     with refused(413, "1 MiB"):
         infer(client, "segment_reduce", {"segment_ids": ids}, headers=ada)
+
+
+def test_kserve_s_client_finds_the_json_that_it_reads(server):
+    assert server.client.get("/v2/health/live").json() == {"live": True}
+    assert server.client.get("/v2/health/ready").json() == {"ready": True}
+    assert server.client.get("/v2/models/take/ready").json() == {"name": "take", "ready": True}
+
+
+def test_perf_analyzer_finds_each_statistic_that_it_reads(client):
+    phases = ("success", "queue", "compute_input", "compute_infer", "compute_output")
+    for model in client.get_inference_statistics()["model_stats"]:
+        assert {"name", "version", "inference_count", "execution_count"} <= model.keys()
+        durations = model["inference_stats"]
+        assert all(durations[phase].keys() == {"count", "ns"} for phase in phases)
+        assert durations["cache_hit"] == durations["cache_miss"] == {"count": 0, "ns": 0}
+
+
+def from_mlserver(server, model, content_type, *inputs, headers=None):
+    """A request as `model_dump()` gives it. Each input is (name, datatype, shape, data, kind)."""
+    keys = ("name", "datatype", "shape", "data", "parameters")
+    listed = [
+        dict(zip(keys, (*each, kind and {"content_type": kind, "headers": None}), strict=True))
+        for *each, kind in inputs
+    ]
+    parameters = {"content_type": content_type, "headers": headers}
+    if model == "segment_reduce":
+        parameters["compact"] = True
+    body = {"id": None, "parameters": parameters, "inputs": listed, "outputs": None}
+    reply = server.client.post(f"/v2/models/{model}/infer", json=body)
+    assert reply.status_code == 200, reply.text
+    return next((o["shape"], o["data"]) for o in reply.json()["outputs"] if o["name"] == "out")
+
+
+def test_the_requests_of_mlserver_s_codecs(server):
+    array = ("input-1", "FP64", [2, 1], [-1, 2], "np")
+    assert from_mlserver(server, "relu", "np", array, headers={"a": "b"}) == ([2, 1], [0, 2])
+    column = ("x", "FP64", [2, 1], [3, 3], None)
+    assert from_mlserver(server, "softmax", "pd", column) == ([2], [0.5, 0.5])
+    ids = ("segment_ids", "BYTES", [2, 1], ["a", "a"], "str")
+    assert from_mlserver(server, "segment_reduce", None, column, ids) == ([1, 1], [6])

@@ -1,18 +1,17 @@
 """The page in a real browser."""
 
 import re
-import shutil
 import tomllib
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support import ROOT
+from tests.support.browser import browser_tab
 from tests.support.server import Server, npz, wait_for
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = "<img src=x onerror=alert(1)>" + "w" * 100
 # Which makes the page poll at once.
 RETURN_TO_THE_TAB = "document.dispatchEvent(new Event('visibilitychange'))"
@@ -24,11 +23,7 @@ expect.set_options(timeout=60_000)
 @pytest.fixture(scope="module")
 def tab():
     """One for all tests, as each takes seconds to open."""
-    if CHROMIUM is None:
-        pytest.skip("there is no Chromium on PATH")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
-        page.set_default_timeout(60_000)
+    with browser_tab() as page:
         page.on("dialog", lambda asked: asked.accept())
         yield page
 

@@ -26,6 +26,7 @@ def create_app(service: Service | None) -> FastAPI:
         version=package.__version__,
         description=openapi.INTRODUCTION,
         static_url=DOCS_ASSETS,
+        docs_url=None,
         redoc_url=None,
         responses=openapi.PROBLEM_RESPONSES,
         generate_unique_id_function=lambda route: route.name,
@@ -64,5 +65,7 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
     response = response_for(
         Problem(Code.METHOD_NOT_ALLOWED, f"{excerpt(path)} does not take {request.method}"), path
     )
-    response.headers.update(error.headers or {})
+    response.headers["allow"] = (
+        (error.headers or {}).get("Allow", "GET").replace("GET", "GET, HEAD")
+    )
     return response

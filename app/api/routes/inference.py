@@ -44,7 +44,7 @@ _ERROR = {
         }
     },
 }
-_PUBLIC: dict[str, Any] = {"openapi_extra": {"security": []}, "response_class": Response}
+_PUBLIC: dict[str, Any] = {"openapi_extra": {"security": []}}
 _EXAMPLE = {
     "inputs": [{"name": "x", "datatype": "FP32", "shape": [2, 2], "data": [1, 2, 3, 4]}],
     "parameters": {"axis": 0},
@@ -144,16 +144,16 @@ async def server_metadata() -> ServerMetadata:
 
 
 @router.get("/health/live", **_PUBLIC)
-async def server_live() -> Response:
+async def server_live() -> dict[str, bool]:
     """As `/healthz`."""
-    return Response()
+    return {"live": True}
 
 
 @router.get("/health/ready", **_PUBLIC)
-async def server_ready(request: Request) -> Response:
+async def server_ready(request: Request) -> dict[str, bool]:
     """As `/readyz`."""
     service_of(request).check_ready()
-    return Response()
+    return {"ready": True}
 
 
 @router.post("/repository/index")
@@ -183,10 +183,10 @@ async def model_metadata(request: Request, name: str) -> ModelMetadata:
     return ModelMetadata.of(name, await _model(request, name))
 
 
-@_model_route("GET", "/ready", response_class=Response)
-async def model_ready(request: Request, name: str) -> Response:
+@_model_route("GET", "/ready")
+async def model_ready(request: Request, name: str) -> dict[str, str | bool]:
     await _model(request, name)
-    return await server_ready(request)
+    return {"name": name, **await server_ready(request)}
 
 
 @_model_route("GET", "/config")

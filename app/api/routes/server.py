@@ -4,8 +4,10 @@ import dataclasses
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from app.api.access import DOCS_ASSETS
 from app.api.metrics import Metrics
 from app.api.protocol import LONGEST_HEAD
 from app.api.requests import service_of, user_of
@@ -60,19 +62,29 @@ async def limits(request: Request) -> LimitsDescription:
     )
 
 
-@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", **_PUBLIC)
 async def health() -> dict[str, str]:
     """200 while the server process answers, however busy its workers are."""
     return {"status": "ok"}
 
 
-@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", **_PUBLIC)
 async def readiness(request: Request) -> dict[str, str]:
     """200 once a worker can compute; 503 before that, and while the server drains."""
     service_of(request).check_ready()
     return {"status": "ready"}
+
+
+@router.get("/docs", include_in_schema=False)
+async def docs() -> Response:
+    """Its links are relative, so that it works under any prefix of a proxy's."""
+    return get_swagger_ui_html(
+        title="gradwire - Swagger UI",
+        openapi_url="./openapi.json",
+        swagger_js_url=f".{DOCS_ASSETS}/swagger-ui-bundle.js",
+        swagger_css_url=f".{DOCS_ASSETS}/swagger-ui.css",
+        swagger_favicon_url=f".{DOCS_ASSETS}/favicon.png",
+    )
 
 
 @router.get("/metrics", response_class=Response)

@@ -29,6 +29,10 @@ _NOT_OFFERED = {
     "leave it on the server with the parameters use and keep",
     "classification": "classification is not offered: ask for the tensor itself",
 }
+# MLServer's codecs give an array with no name this one, which stands for the first input.
+_UNNAMED = "input-1"
+# In these content types of MLServer's, the shape [n, 1] stands for a column of n values.
+_COLUMNS = ("pd", "str")
 
 
 class Envelope(NamedTuple):
@@ -103,11 +107,13 @@ def read_header(body: memoryview, length: int, selection: Selection, memory: Mem
         detail = f"the request has {len(listed)} inputs, but the limit is {MOST_INPUTS}"
         raise Problem(Code.BATCH_TOO_LARGE, detail)
     tensors = [_tensor(each, "input") for each in listed]
-    places = selection.choose([str(each.field) for each in tensors])
+    names = [str(each.field) for each in tensors]
+    unnamed = names == [_UNNAMED] and _UNNAMED not in (selection.known or ())
+    places = selection.choose(["arr_0"] if unnamed else names)
 
     inputs, end, last = {}, length, "the JSON"
     for name, place in places.items():
-        entry = inputs[name] = _entry(name, tensors[place], end)
+        entry = inputs[name] = _entry(name, tensors[place], end, envelope)
         if entry.place is not None:
             end, last = entry.place.stop, name
         if end > len(body):
@@ -132,7 +138,12 @@ def _tensor(value: Any, kind: str) -> _Object:
 def _envelope(request: _Object) -> Envelope:
     given = request.parameters()
     binary = given.get("binary_data_output", bool, False)
-    parameters = {name: _spelled(name, value) for name, value in given.members.items()}
+    # MLServer's clients send null for what is not set, and may send headers as an object.
+    parameters = {
+        name: _spelled(name, value)
+        for name, value in given.members.items()
+        if not (name in ("content_type", "headers") and (value is None or type(value) is tuple))
+    }
     outputs: dict[str, bool] = {}
     for each in request.get("outputs", list, []):
         output = _tensor(each, "output")
@@ -159,7 +170,7 @@ def _spelled(name: str, value: Any) -> str:
     return str(value).lower() if type(value) is bool else str(value)
 
 
-def _entry(name: str, tensor: _Object, offset: int) -> Entry:
+def _entry(name: str, tensor: _Object, offset: int, envelope: Envelope) -> Entry:
     datatype, sizes = tensor.get("datatype", str), tensor.get("shape", list)
     if datatype not in DATATYPES.values():
         known = ", ".join(DATATYPES.values())
@@ -169,6 +180,9 @@ def _entry(name: str, tensor: _Object, offset: int) -> Entry:
         raise Problem(Code.INVALID_SHAPE, f"the shape of {name} must be a list of sizes", name)
     dtype, shape = None if datatype == BYTES else _DTYPES[datatype], tuple(sizes)
     check_shape(name, shape, FLOAT64)
+    kinds = envelope.parameters.get("content_type"), tensor.parameters().members.get("content_type")
+    if shape[1:] == (1,) and any(kind in _COLUMNS for kind in kinds):
+        shape = shape[:1]
 
     size = tensor.parameters().get("binary_data_size", int, None)
     data = tensor.get("data", list, None)
