@@ -5,6 +5,7 @@ Each archive here is what record.py saved of one release, and never changes.
 
 import importlib
 import json
+import re
 import subprocess
 import sys
 import tarfile
@@ -106,7 +107,8 @@ def test_every_route_parameter_flag_and_name_is_still_there(release, server):
         "command": interface.of_command("gradwire", command, environment),
     }
     gone = [line for part in today for line in set(release.interface[part]) - set(today[part])]
-    assert sorted(gone) == []
+    # An object in a reply may gain fields. Each of its old ones has lines of its own.
+    assert sorted(line for line in gone if not re.search(r" gives .* defaults to \{", line)) == []
     for page in ("/", "/docs"):
         assert server.client.get(page).headers["content-type"].startswith("text/html")
 
