@@ -6,12 +6,13 @@ An actor is held with SIGSTOP wherever a test needs it busy, or needs to know wh
 import os
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.cluster.nodes import Cluster, held, only_on, serving, wait_for_workers
 from tests.cluster.work import LARGE, SMALL, assert_all_added, items, keep_doubled, plus_one
 from tests.support.gpu import EMULATOR
-from tests.support.server import Server, assert_problem, npz, tensors_of, wait_for
+from tests.support.server import Server, assert_problem, npz, suspend, tensors_of, wait_for
 
 ENDLESS = npz(np.savez_compressed, a=np.zeros((9000, 9000), "f2"))
 ENDLESS_PARAMS = {"columns": "a:a,b:a", "axes": 1, "outputs": "out"}
@@ -114,13 +115,19 @@ def test_an_actor_that_dies_fails_its_call_and_loses_no_tensor(own_cluster, pair
     np.testing.assert_array_equal(tensors_of(plus_one(pair, "safe"))["out"], 2 * LARGE + 1)
 
 
-def test_a_fault_in_the_relay_fails_the_call_and_spares_the_actor(own_cluster, tmp_path):
+def test_a_fault_in_the_relay_fails_the_call_and_spares_the_actor(own_cluster, tmp_path, clients):
     with serving(own_cluster, tmp_path) as server:
         assert server.put("unreadable", LARGE).is_success
         (file,) = (path for path in (server.state_dir / "tensors").rglob("*") if path.is_file())
+        # The server checks the file first, so it is spoiled while the call waits for the relay.
+        (relay,) = psutil.Process(server.process.pid).children()
+        suspend(relay)
+        call = clients.submit(plus_one, server, "unreadable", timeout=20)
+        wait_for(lambda: server.metric("workers_busy") == 1)
         file.unlink()
         file.mkdir()
-        assert_problem(plus_one(server, "unreadable", timeout=20), 500, "internal_error")
+        relay.resume()
+        assert_problem(call.result(), 500, "internal_error")
         assert server.metric("worker_restarts") == 0
 
 

@@ -154,6 +154,15 @@ def test_a_spoiled_context_restarts_its_worker_and_readyz_says_so(box, fault_fil
     assert worker_of(box, "cuda:1") != spoiled and "illegal memory access" in box.log
 
 
+def test_what_is_kept_on_a_gpu_is_saved_at_a_stop(tmp_path, driver):
+    env = driver | {"PYTHONPATH": str(EMULATOR), "GPUS": "1"}
+    with Server(tmp_path, "--workers", 1, env=env) as server:
+        server.call("softmax", SMALL, keep="out:w", device="cuda")
+        assert server.listed()["w"]["device"] == "cuda:0"
+    (file,) = (server.state_dir / "tensors").iterdir()
+    assert np.load(file).tolist() == [0.5, 0.5] and "saved 1 kept" in server.log
+
+
 def test_a_gpu_whose_worker_cannot_start_is_reported_and_avoided(tmp_path, driver):
     env = driver | {"GPUS": "1", "PYTHONPATH": str(EMULATOR), "EMULATED_GPU_BYTES": "0"}
     with Server(tmp_path, "--workers", 1, env=env, ready=False) as server:
