@@ -19,6 +19,8 @@ NUMBERS = (*FLOATS, *INTEGERS)
 BOOL = "bool"
 STRING = "string"
 
+BOOLEAN = np.dtype(np.bool_)
+UINT64 = np.dtype(np.uint64)
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)

@@ -1,7 +1,11 @@
-"""Plans a call of an op or a graph from dtypes and shapes alone, and runs it on a back end."""
+"""A small compiler, from a call of an op or a program to kernels on a back end.
 
+program -> decompose -> differentiate -> simplify -> fuse -> schedule -> execution
+"""
+
+from app.engine.calls import Call
 from app.engine.execution import execute
-from app.engine.graph import Call, Graph, Late, Node, Number, Slot
 from app.engine.planning import Plan, plan
+from app.engine.program import Program
 
-__all__ = ["Call", "Graph", "Late", "Node", "Number", "Plan", "Slot", "execute", "plan"]
+__all__ = ["Call", "Plan", "Program", "execute", "plan"]

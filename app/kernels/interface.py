@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from app.kernels.formulas import Formula
+from app.kernels.maps import Map
 from app.kernels.memos import Memos
 from app.memory import Memory
 from app.tensors import Array, DType, Shape
@@ -133,24 +133,6 @@ class Scatter:
         return self.reduce == "sum" and self.out is None and self.grad_base is None
 
 
-class Messages(NamedTuple):
-    """Rows of `x` (n, heads, depth) travel along edges to `size` targets. Nothing is empty.
-
-    `sources` and `targets` are int64 lists that have been checked; negative values wrap. `out`
-    (size, heads, depth) is each target's sum of `weight * x[source]`, for a `weight` (edges or 1,
-    heads). `products` (edges, heads) is the sum of `x[source] * partner[target]` along the depth.
-    """
-
-    x: Array
-    sources: Array
-    targets: Array
-    size: int
-    weight: Array | None = None
-    out: Array | None = None
-    partner: Array | None = None
-    products: Array | None = None
-
-
 class Classes(NamedTuple):
     """Equal items put in classes: the first item of each class, and the class of each item."""
 
@@ -164,6 +146,8 @@ class Backend(Protocol):
 
     def session(self) -> AbstractContextManager[None]:
         """Around all of a call's work. It may raise `DeviceLost`."""
+
+    def stop_if_cancelled(self) -> None: ...
 
     def upload(self, host: Array) -> Array:
         """An input, where the primitives can read it."""
@@ -187,11 +171,11 @@ class Backend(Protocol):
         A float becomes an integer by cutting toward 0 and clamping, and NaN becomes 0.
         """
 
-    def elementwise(self, formula: Formula, operands: Sequence[Array], out: Array) -> None:
-        """The operands have the dtype of `out` and broadcast to it.
-
-        One may be `out` itself, if the others have its shape or one element.
-        """
+    def map(
+        self, kernel: Map, sizes: Shape, constants: Sequence[int],
+        inputs: Sequence[Array], outputs: Sequence[Array],
+    ) -> None:  # fmt: skip
+        """Over these sizes, none of them 0. An array counts only as its elements, in order."""
 
     def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
         """Sum floats (outer, n, inner), not empty, into (outer, inner). `factors` multiply them."""
@@ -216,8 +200,6 @@ class Backend(Protocol):
 
     def scatter(self, job: Scatter) -> None:
         """Raises `OutOfRange`."""
-
-    def pass_messages(self, job: Messages) -> None: ...
 
     def softmax(self, job: Softmax) -> None:
         """Normalise (outer, n, inner) arrays along the middle axis."""

@@ -64,7 +64,7 @@ class Memos:
         """
         if not (self.limit_bytes and array.flags.c_contiguous):
             return
-        start, owner = _address(array), weakref.ref(_owner(array))
+        start, owner = address_of(array), weakref.ref(_owner(array))
         known = self._watches.get(key)
         if known is not None and known.nbytes == array.nbytes:
             known.start, known.owner = start, owner
@@ -118,7 +118,7 @@ class Memos:
         """In the oldest watch over the array, which likely lasts longest."""
         if not (self._watches and array.size and array.flags.c_contiguous):
             return None
-        start, nbytes = _address(array), array.nbytes
+        start, nbytes = address_of(array), array.nbytes
         for watch in self._watches.values():
             if 0 <= start - watch.start <= watch.nbytes - nbytes and watch.owner() is not None:
                 return _View(watch, start - watch.start, nbytes, array.dtype)
@@ -150,7 +150,7 @@ class Memos:
             self.forget(key)
 
 
-def _address(array: Any) -> int:
+def address_of(array: Any) -> int:
     """Host and GPU memory share one address space."""
     return int(array.ctypes.data if isinstance(array, np.ndarray) else array.address)
 

@@ -1,131 +1,105 @@
 """Element-wise ops of one tensor."""
 
 import hashlib
-from typing import NamedTuple
+import math
+from collections.abc import Callable
 
-from app.kernels.formulas import Formula, Function
-from app.ops.record import Example, Inference, Input, Op, Parameter, Params, Specs, Step
-from app.tensors import FLOATS, NUMBERS, TensorSpec
-
-
-def _infer(specs: Specs, params: Params) -> Inference:
-    return Inference({"out": TensorSpec(specs["x"].dtype, specs["x"].shape)}, ("x",))
+from app.graph.core import Value
+from app.kernels.functions import DRAW_BITS
+from app.ops.record import Example, Input, Op, Parameter, Setting
+from app.tensors import FLOATS, NUMBERS, UINT64
 
 
-class _Rule(NamedTuple):
-    value: Function
-    gradient: Function
-    # What the gradient is found from. Not `out` where that has lost the digits, as tanh's has.
-    source: str = "x"
-
-    def compute(self, step: Step) -> None:
-        backend, x = step.backend, step.inputs["x"]
-        slope = float(step.params.get("slope", 1))
-        out, grad_x = step.result("out"), step.result("grad_x")
-        if out is not None:
-            backend.elementwise(Formula(self.value, slope), (x,), out)
-        grad_out = step.grad_out(x.shape, x.dtype)
-        if grad_x is None or grad_out is None:
-            return
-        known = x if self.source == "x" else step.saved if out is None else out
-        if known is None:
-            known = grad_x
-            backend.elementwise(Formula(self.value, slope), (x,), known)
-        operands = (grad_out, known) if self.gradient is Function.DIVIDE else (known, grad_out)
-        backend.elementwise(Formula(self.gradient, slope), operands, grad_x)
-
-
-def _activation(
-    name: str, summary: str, rule: _Rule, example: Example,
+def unary(
+    name: str, summary: str, example: Example, define: Callable[..., Value] | None = None,
     parameters: tuple[Parameter, ...] = (), dtypes: tuple[str, ...] = FLOATS,
 ) -> Op:  # fmt: skip
+    """With no `define`, it is the scalar function of its name."""
     return Op(
         name,
         summary,
         inputs=(Input("x", "The values.", dtypes),),
         parameters=parameters,
-        infer=_infer,
-        compute=rule.compute,
-        reads=lambda name, params: (rule.source,),
+        define=define or (lambda x: x.apply(name)),
         example=example,
+        elementwise=True,
     )
 
 
-def _dropout(step: Step) -> None:
-    x, p = step.inputs["x"], float(step.params["p"])
-    digest = hashlib.blake2b(f"{step.params['seed']} {step.name}".encode(), digest_size=8).digest()
-    formula = Formula(Function.DROPOUT, p, int.from_bytes(digest, "little", signed=True))
-    for name, source in (("out", x), ("grad_x", step.grad_out(x.shape, x.dtype))):
-        if source is None or not step.wants(name):
-            continue
-        if p == 0:
-            step.forward(name, source)
-        elif (result := step.result(name)) is not None:
-            step.backend.elementwise(formula, (source,), result)
+def _elu(x: Value) -> Value:
+    # The exponential must stay finite where it is not used, or 0 times its slope would be NaN.
+    return (x > 0).select(x, (x > 0).select(0, x).apply("expm1"))
+
+
+def _dropout_key(seed: int, step: str) -> int:
+    digest = hashlib.blake2b(f"{seed} {step}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def _least_surviving_draw(p: float) -> int:
+    return math.ceil(p * (1 << DRAW_BITS))
+
+
+def _dropout_scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def _dropout(x: Value, p: Setting, seed: Setting) -> Value:
+    if p.known == 0:
+        return x
+    key = seed.value(UINT64, _dropout_key, x.graph.origin.name)
+    draws = key.apply("draw", x.graph.positions(x.shape, UINT64))
+    dropped = draws < p.value(UINT64, _least_surviving_draw)
+    return dropped.select(0, x * p.value(x.dtype, _dropout_scale))
 
 
 OPS = (
-    _activation(
+    unary(
         "relu",
         "`x` where it is above 0, and 0 elsewhere. NaN stays NaN.",
-        _Rule(Function.RELU, Function.RELU_GRADIENT, "out"),
         Example({}, {"x": [-1, 0, 2], "grad_out": 1}, {"out": [0, 0, 2], "grad_x": [0, 0, 1]}),
         dtypes=NUMBERS,
     ),
-    _activation(
+    unary(
         "leaky_relu",
         "`x` where it is above 0, and `slope * x` elsewhere.",
-        _Rule(Function.LEAKY_RELU, Function.LEAKY_RELU_GRADIENT),
         Example({"slope": 0.25}, {"x": [-2, 3]}, {"out": [-0.5, 3]}),
+        lambda x, slope: x * (x > 0).select(1, slope.value(x.dtype)),
         parameters=(Parameter("slope", "The slope at and below 0.", "number", 0.01, late=True),),
     ),
-    _activation(
+    unary(
         "elu",
         "`x` where it is above 0, and `exp(x) - 1` elsewhere.",
-        _Rule(Function.ELU, Function.ELU_GRADIENT),
         Example({}, {"x": [-100, 0, 2]}, {"out": [-1, 0, 2]}),
+        _elu,
     ),
-    _activation(
-        "tanh",
-        "The hyperbolic tangent.",
-        _Rule(Function.TANH, Function.TANH_GRADIENT),
-        Example({}, {"x": [-100, 0, 100]}, {"out": [-1, 0, 1]}),
+    unary(
+        "tanh", "The hyperbolic tangent.", Example({}, {"x": [-100, 0, 100]}, {"out": [-1, 0, 1]})
     ),
-    _activation(
+    unary(
         "sigmoid",
         "`1 / (1 + exp(-x))`.",
-        _Rule(Function.SIGMOID, Function.SIGMOID_GRADIENT),
         Example({}, {"x": [0], "grad_out": 1}, {"out": [0.5], "grad_x": [0.25]}),
     ),
-    _activation(
-        "exp",
-        "The exponential.",
-        _Rule(Function.EXP, Function.MULTIPLY, "out"),
-        Example({}, {"x": [0, -1000]}, {"out": [1, 0]}),
-    ),
-    _activation(
+    unary("exp", "The exponential.", Example({}, {"x": [0, -1000]}, {"out": [1, 0]})),
+    unary(
         "log",
         "The natural logarithm.",
-        _Rule(Function.LOG, Function.DIVIDE),
         Example({}, {"x": [1], "grad_out": 3}, {"out": [0], "grad_x": [3]}),
     ),
-    _activation(
+    unary(
         "sqrt",
         "The square root.",
-        _Rule(Function.SQRT, Function.SQRT_GRADIENT, "out"),
         Example({}, {"x": [4], "grad_out": 1}, {"out": [2], "grad_x": [0.25]}),
     ),
-    Op(
+    unary(
         "dropout",
         "Set elements to 0 at random, and scale the others by `1 / (1 - p)`.",
-        inputs=(Input("x", "The values.", FLOATS),),
+        Example({"p": 0.5, "seed": 1}, {"x": [1, 2, 3, 4]}, {"out": [2, 0, 0, 0]}),
+        _dropout,
         parameters=(
             Parameter("p", "The probability of a 0.", "number", 0.5, bounds=(0, 1), late=True),
             Parameter("seed", "With the step's name, it fixes the mask.", "integer", 0, late=True),
         ),
-        infer=_infer,
-        compute=_dropout,
-        reads=lambda name, params: (),
-        example=Example({"p": 0.5, "seed": 1}, {"x": [1, 2, 3, 4]}, {"out": [2, 0, 0, 0]}),
     ),
 )

@@ -1,153 +1,54 @@
 """Element-wise ops of several tensors, which broadcast as in NumPy."""
 
 from app.errors import Code, Problem
-from app.kernels.formulas import Formula, Function
-from app.ops.checks import converted, wrong_shape
-from app.ops.record import (
-    Example,
-    Inference,
-    Input,
-    Op,
-    Parameter,
-    Params,
-    Role,
-    Specs,
-    Step,
-    gradient_of,
-)
-from app.ops.summing import sum_stretched_axes
-from app.tensors import (
-    BOOL,
-    INTEGERS,
-    NUMBERS,
-    Array,
-    Shape,
-    TensorSpec,
-    at_least_float32,
-    dtype_named,
-    is_float,
-    name_of,
-)
-
-_OPERANDS = ("a", "b", "condition")
-_MULTIPLY, _DIVIDE = Formula(Function.MULTIPLY), Formula(Function.DIVIDE)
-_WHERE = Formula(Function.WHERE)
+from app.graph.core import Kind, Primitive, Value
+from app.graph.indices import first_where
+from app.kernels.interface import Backend
+from app.ops.record import Example, Input, Op, Parameter, Role, Setting
+from app.tensors import BOOL, BOOLEAN, FLOAT64, INTEGERS, NUMBERS, Array, is_float, name_of
 
 
-def _broadcast(shapes: dict[str, Shape]) -> Shape:
-    rank = max(map(len, shapes.values()))
-    sizes, owners = [1] * rank, [""] * rank
-    for name, shape in shapes.items():
-        for axis, size in enumerate(shape, rank - len(shape)):
-            if sizes[axis] == 1:
-                sizes[axis], owners[axis] = size, name
-            elif size not in (1, sizes[axis]):
-                other = owners[axis]
-                needed = (
-                    f"it must broadcast with {other}, of shape {shapes[other]}: "
-                    f"on axis {axis - rank} the sizes are {size} and {sizes[axis]}"
-                )
-                raise wrong_shape(name, shape, needed)
-    return tuple(sizes)
-
-
-def _infer(specs: Specs, params: Params) -> Inference:
-    shapes = {name: specs[name].shape for name in _OPERANDS if name in specs}
-    out = _broadcast(shapes)
-    with_rows = [n for n, shape in shapes.items() if (len(shape), shape[:1]) == (len(out), out[:1])]
-    return Inference({"out": TensorSpec(specs["a"].dtype, out)}, tuple(with_rows))
-
-
-def _infer_add(specs: Specs, params: Params) -> Inference:
-    dtype, alpha = specs["a"].dtype, params["alpha"]
-    if not is_float(dtype) and (alpha != int(alpha) or abs(alpha) >= 1 << 53):
-        detail = f"alpha is {alpha}, but for {name_of(dtype)} tensors it must be a whole number"
-        detail += " below 2^53"
+def _whole_alpha(alpha: float, dtype: str) -> int:
+    if alpha != int(alpha) or abs(alpha) >= 1 << 53:
+        detail = f"alpha is {alpha}, but for {dtype} tensors it must be a whole number below 2^53"
         raise Problem(Code.INVALID_PARAMETER, detail, "alpha")
-    return _infer(specs, params)
+    return int(alpha)
 
 
-def _infer_divide(specs: Specs, params: Params) -> Inference:
-    if not is_float(dtype := specs["a"].dtype):
-        name = "b" if specs["b"].rank and not specs["a"].rank else "a"
-        detail = f"{name} is {name_of(dtype)}, but divide needs floats: cast it first"
+def _add(a: Value, b: Value, alpha: Setting) -> Value:
+    if alpha.known in (1, -1):
+        return a + b if alpha.known == 1 else a - b
+    if not is_float(a.dtype):
+        return a + b * alpha.value(a.dtype, _whole_alpha, name_of(a.dtype))
+    # The product alone may round badly, or overflow.
+    return (a.astype(FLOAT64) + b.astype(FLOAT64) * alpha.value(FLOAT64)).astype(a.dtype)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    if not is_float(a.dtype):
+        name = "b" if b.rank and not a.rank else "a"
+        detail = f"{name} is {name_of(a.dtype)}, but divide needs floats: cast it first"
         raise Problem(Code.INVALID_DTYPE, detail, name)
-    return _infer(specs, params)
+    return a / b
 
 
-def _value(step: Step, formula: Formula, *operands: Array) -> Array | None:
-    """Write `out` if it is wanted. Returns `grad_out`, if a gradient is."""
-    if (out := step.result("out")) is not None:
-        step.backend.elementwise(formula, operands, out)
-    shape = _broadcast({name: step.inputs[name].shape for name in _OPERANDS if name in step.inputs})
-    return step.grad_out(shape, step.inputs["a"].dtype)
+def _checked_exponents(backend: Backend, b: Array) -> Array:
+    if b.size and backend.bounds(b)[0] < 0:
+        found = backend.fetch(b)
+        detail = f"{first_where('b', found, found < 0)}, but an integer has no negative power"
+        raise Problem(Code.INVALID_VALUE, f"{detail}: cast it to a float first", "b")
+    return b
 
 
-def _gradient(
-    step: Step, name: str, grad_out: Array, formula: Formula | None, *operands: Array
-) -> None:
-    """An input's gradient: the formula's terms, summed over the axes that it was stretched along.
-
-    With no formula, the terms are `grad_out`.
-    """
-    backend, wanted, own = step.backend, gradient_of(name), step.inputs[name]
-    if not step.wants(wanted):
-        return
-    stretched = own.size != grad_out.size
-    if formula is None and not stretched:
-        step.forward(wanted, grad_out.reshape(own.shape))
-        return
-    # A half type would round away the terms of a sum.
-    dtype = at_least_float32(own.dtype) if stretched else own.dtype
-    result = step.result(wanted, dtype)
-    assert result is not None
-    wide = [converted(backend, a, dtype) if is_float(a.dtype) else a for a in operands]
-    if formula is None:
-        sum_stretched_axes(backend, converted(backend, grad_out, dtype), result)
-    elif not stretched:
-        backend.elementwise(formula, wide, result.reshape(grad_out.shape))
-    elif formula == _MULTIPLY and wide[0].shape == wide[1].shape:
-        sum_stretched_axes(backend, wide[0], result, factors=wide[1])
-    else:
-        terms = backend.empty(grad_out.shape, dtype)
-        backend.elementwise(formula, wide, terms)
-        sum_stretched_axes(backend, terms, result)
+_CHECKED_EXPONENTS = Primitive("checked_exponents", _checked_exponents, kind=Kind.RETURNS)
 
 
-def _add(step: Step) -> None:
-    alpha = float(step.params["alpha"])
-    grad = _value(step, Formula(Function.ADD, alpha), step.inputs["a"], step.inputs["b"])
-    if grad is None:
-        return
-    _gradient(step, "a", grad, None)
-    if alpha == 1:
-        _gradient(step, "b", grad, None)
-    else:
-        _gradient(step, "b", grad, Formula(Function.SCALE, alpha), grad)
-
-
-def _multiply(step: Step) -> None:
-    a, b = step.inputs["a"], step.inputs["b"]
-    if (grad := _value(step, _MULTIPLY, a, b)) is not None:
-        _gradient(step, "a", grad, _MULTIPLY, grad, b)
-        _gradient(step, "b", grad, _MULTIPLY, grad, a)
-
-
-def _divide(step: Step) -> None:
-    a, b = step.inputs["a"], step.inputs["b"]
-    if (grad := _value(step, _DIVIDE, a, b)) is not None:
-        _gradient(step, "a", grad, _DIVIDE, grad, b)
-        _gradient(step, "b", grad, Formula(Function.DIVISOR_GRADIENT), a, grad, b)
-
-
-def _where(step: Step) -> None:
-    backend = step.backend
-    condition = converted(backend, step.inputs["condition"], dtype_named(BOOL))
-    if (grad := _value(step, _WHERE, step.inputs["a"], step.inputs["b"], condition)) is not None:
-        zero = backend.empty((), grad.dtype)
-        backend.zero(zero)
-        _gradient(step, "a", grad, _WHERE, grad, zero, condition)
-        _gradient(step, "b", grad, _WHERE, zero, grad, condition)
+def _pow(a: Value, b: Value) -> Value:
+    if not is_float(a.dtype) and (b.known is None or b.known < 0):
+        b = b.graph.add(_CHECKED_EXPONENTS, (b,), b.dtype, b.shape)
+    if b.known == 0.5:
+        return a.apply("sqrt")
+    return 1 / a if b.known == -1 else a.power(b)
 
 
 def _pair(first: str, second: str) -> tuple[Input, Input]:
@@ -159,10 +60,11 @@ OPS = (
         "add",
         "`a + alpha * b`, with broadcasting.",
         inputs=_pair("The first term.", "The second term."),
-        parameters=(Parameter("alpha", "The factor of `b`: -1 subtracts.", "number", 1.0),),
-        infer=_infer_add,
-        compute=_add,
-        reads=lambda name, params: (),
+        parameters=(
+            Parameter("alpha", "The factor of `b`: -1 subtracts.", "number", 1.0, late=True),
+        ),
+        define=_add,
+        elementwise=True,
         example=Example(
             {"alpha": -2},
             {"a": [[1, 2], [3, 4]], "b": [1, 0], "grad_out": 1},
@@ -174,9 +76,8 @@ OPS = (
         "`a * b`, with broadcasting.",
         inputs=_pair("The first factor.", "The second factor."),
         parameters=(),
-        infer=_infer,
-        compute=_multiply,
-        reads=lambda name, params: ("b",) if name == "a" else ("a",),
+        define=lambda a, b: a * b,
+        elementwise=True,
         example=Example(
             {},
             {"a": [1, 2], "b": 3, "grad_out": 1},
@@ -188,10 +89,18 @@ OPS = (
         "`a / b` in floats, with broadcasting.",
         inputs=_pair("The dividend.", "The divisor."),
         parameters=(),
-        infer=_infer_divide,
-        compute=_divide,
-        reads=lambda name, params: ("b",) if name == "a" else ("a", "b"),
+        define=_divide,
+        elementwise=True,
         example=Example({}, {"a": [1, 6], "b": [2, 4]}, {"out": [0.5, 1.5]}),
+    ),
+    Op(
+        "pow",
+        "`a` to the power `b`, with broadcasting. Integers wrap, and take no negative power.",
+        inputs=_pair("The base.", "The exponent."),
+        parameters=(),
+        define=_pow,
+        elementwise=True,
+        example=Example({}, {"a": [2, -3], "b": 3}, {"out": [8, -27]}),
     ),
     Op(
         "where",
@@ -203,9 +112,8 @@ OPS = (
             *_pair("The values where it holds.", "The values elsewhere."),
         ),
         parameters=(),
-        infer=_infer,
-        compute=_where,
-        reads=lambda name, params: ("condition",),
+        define=lambda condition, a, b: condition.astype(BOOLEAN).select(a, b, "where"),
+        elementwise=True,
         example=Example({}, {"condition": [1, 0], "a": [5, 6], "b": -1}, {"out": [5, -1]}),
     ),
 )

@@ -1,51 +1,36 @@
 """Sparse tensors in coordinate form: their checks, and moving rows between patterns."""
 
-import numpy as np
-
 from app.errors import Code, Problem
-from app.kernels.interface import Backend, Scatter
-from app.ops.checks import as_int64, first_where, wrong_shape
-from app.ops.record import Specs
-from app.tensors import INT64, MAX_RANK, Array
+from app.graph.core import Kind, Primitive, Value
+from app.graph.indexing import scatter
+from app.graph.indices import as_int64, class_of, first_where
+from app.graph.layout import concat, take_slice
+from app.graph.sizes import Dim, differ, fixed, is_open
+from app.kernels.interface import Backend, Classes
+from app.ops.checks import wrong_shape
+from app.tensors import INT64, MAX_RANK, UINT64, Array, Shape
 
 
-def check_layout(specs: Specs, indices: str, values: str) -> int:
+def check_layout(indices: Value, name: str, values: Value, shape: Value) -> int:
     """Check what can be told without the data, and return the sparse tensor's rank."""
-    coordinates, entries, shape = specs[indices], specs[values], specs["shape"]
-    if coordinates.rank != 2:
-        raise wrong_shape(indices, coordinates.shape, "it must be (sparse dimensions, entries)")
-    sparse_rank, count = coordinates.shape
-    if entries.shape[:1] != (count,):
-        needed = f"{indices} has {count} entries, and each needs one row"
-        raise wrong_shape(values, entries.shape, needed)
-    rank = sparse_rank + entries.rank - 1
+    if indices.rank != 2 or is_open(indices.shape[0]):
+        raise wrong_shape("indices", indices.shape, "it must be (sparse dimensions, entries)")
+    sparse_rank, count = fixed(indices.shape[0]), indices.shape[1]
+    if differ(values.shape[:1], (count,)):
+        needed = f"indices has {count} entries, and each needs one row"
+        raise wrong_shape(name, values.shape, needed)
+    rank = sparse_rank + values.rank - 1
     if rank > MAX_RANK:
-        raise wrong_shape(indices, coordinates.shape, f"a tensor has at most {MAX_RANK} dimensions")
-    if shape.shape != (rank,):
-        needed = f"it must list {rank} sizes: {sparse_rank} sparse and {entries.rank - 1} dense"
+        raise wrong_shape("indices", indices.shape, f"a tensor has at most {MAX_RANK} dimensions")
+    if differ(shape.shape, (rank,)):
+        needed = f"it must list {rank} sizes: {sparse_rank} sparse and {values.rank - 1} dense"
         raise wrong_shape("shape", shape.shape, needed)
     return rank
 
 
-def check_sizes(shape: Array, name: str, values: Array) -> None:
-    if (shape < 0).any():
-        detail = f"{first_where('shape', shape, shape < 0)}, but a size cannot be negative"
-        raise Problem(Code.INVALID_VALUE, detail, "shape")
-    dense = tuple(shape.tolist()[len(shape) + 1 - values.ndim :])
-    if dense != values.shape[1:]:
-        raise wrong_shape(name, values.shape, f"shape gives the dense dimensions as {dense}")
-
-
-def coordinates(backend: Backend, name: str, indices: Array, shape: Array) -> Array:
-    """The indices as int64 keys, once each is known to lie inside the shape."""
-    keys = as_int64(backend, indices)
-    check_inside(backend, name, indices, keys, shape)
-    return keys
-
-
-def check_inside(backend: Backend, name: str, indices: Array, keys: Array, shape: Array) -> None:
-    exact = indices if indices.dtype == np.uint64 else keys
-    for dimension, size in enumerate(shape.tolist()[: len(indices)] if indices.size else ()):
+def _check_inside(backend: Backend, name: str, indices: Array, sizes: Array) -> None:
+    exact = indices if indices.dtype == UINT64 else as_int64(backend, indices)
+    for dimension, size in enumerate(sizes.tolist()[: len(indices)] if indices.size else ()):
         least, greatest = backend.bounds(exact[dimension])
         if least < 0 or greatest >= size:
             row = backend.fetch(indices[dimension])
@@ -58,61 +43,70 @@ def check_inside(backend: Backend, name: str, indices: Array, keys: Array, shape
             )
 
 
-def without_row(backend: Backend, keys: Array, row: int) -> Array:
-    if row == 0:
-        return keys[1:]
-    if row == len(keys) - 1:
-        return keys[:-1]
-
-    def derive() -> Array:
-        rest = backend.empty((len(keys) - 1, keys.shape[1]), INT64)
-        backend.copy(keys[:row], rest[:row])
-        backend.copy(keys[row + 1 :], rest[row:])
-        return rest
-
-    return backend.memos.recall(keys, ("without row", row, keys.shape), derive, is_index=True)
-
-
-def distinct(backend: Backend, keys: Array, first: Array) -> Array:
-    """The columns of `keys` at `first`, which are the first of each class of duplicates."""
-
-    def derive() -> Array:
-        columns = backend.empty((len(keys), len(first)), INT64)
-        take_columns(backend, keys, first, columns)
-        return columns
-
-    return backend.memos.recall(keys, ("distinct", keys.shape), derive, is_index=True)
+def _duplicates(
+    backend: Backend, indices: Array, shape: Array, name: str, values: Shape
+) -> Classes | None:
+    """Checks the coordinates and the shape too. `values` is the shape of the tensor `name`."""
+    sizes = backend.fetch(shape)
+    if (sizes < 0).any():
+        detail = f"{first_where('shape', sizes, sizes < 0)}, but a size cannot be negative"
+        raise Problem(Code.INVALID_VALUE, detail, "shape")
+    dense = tuple(sizes.tolist()[len(indices) :])
+    if dense != values[1:]:
+        raise wrong_shape(name, values, f"shape gives the dense dimensions as {dense}")
+    # Any integers are safe to compare, and the same pass finds the bounds for the check.
+    classes = backend.duplicates(as_int64(backend, indices))
+    _check_inside(backend, "indices", indices, sizes)
+    return classes
 
 
-def take_columns(backend: Backend, matrix: Array, columns: Array, out: Array) -> None:
-    backend.gather(matrix[:, :, None], columns.reshape(1, -1, 1), out[:, :, None])
+def _count(backend: Backend, indices: Array, shape: Array, values: Shape) -> int:
+    classes = _duplicates(backend, indices, shape, "values", values)
+    return int(indices.shape[1]) if classes is None else len(classes.first)
 
 
-def take_rows(backend: Backend, rows: Array, picks: Array, out: Array) -> None:
-    if out.size:
-        backend.gather(_flat_rows(rows), picks.reshape(1, -1, 1), _flat_rows(out))
+def _all_distinct(backend: Backend, indices: Array, shape: Array, values: Shape) -> Array:
+    if (classes := _duplicates(backend, indices, shape, "out", values)) is None:
+        return indices
+    first, inverse = map(backend.fetch, classes)
+    entry = int((first[inverse] != range(len(inverse))).argmax())
+    raise Problem(
+        Code.INVALID_VALUE,
+        f"indices[:, {entry}] repeats indices[:, {first[inverse[entry]]}], but a saved result "
+        "has each entry once: send the forward op's out_indices",
+        "indices",
+    )
 
 
-def summed_rows(backend: Backend, rows: Array, targets: Array, count: int) -> Array:
-    """`count` rows, each the sum of the rows that have it as their target."""
-    out = backend.empty((count, *rows.shape[1:]), rows.dtype)
-    if out.size:
-        src = rows.reshape(1, len(rows), out.size // count)
-        backend.scatter(Scatter("sum", count, targets.reshape(1, -1, 1), src, _flat_rows(out)))
-    return out
+def _inside(backend: Backend, indices: Array, shape: Array, name: str) -> Array:
+    _check_inside(backend, name, indices, backend.fetch(shape))
+    return indices
 
 
-def realigned(backend: Backend, keys: Array, other_keys: Array, other_values: Array) -> Array:
+_COUNT = Primitive("count_entries", _count, kind=Kind.MEASURES)
+_ALL_DISTINCT = Primitive("distinct_coordinates", _all_distinct, kind=Kind.RETURNS)
+_INSIDE = Primitive("checked_coordinates", _inside, kind=Kind.RETURNS)
+
+
+def count_entries(indices: Value, shape: Value, values: Value) -> Dim:
+    """The number of distinct coordinates, once they are known to lie inside the shape."""
+    return indices.graph.measure(_COUNT, indices, shape, values=values.shape)
+
+
+def all_distinct(indices: Value, shape: Value, out: Value) -> Value:
+    """The same indices, once they are known to differ and to lie inside the shape."""
+    return indices.graph.add(
+        _ALL_DISTINCT, (indices, shape), indices.dtype, indices.shape, values=out.shape
+    )
+
+
+def inside(name: str, indices: Value, shape: Value) -> Value:
+    return indices.graph.add(_INSIDE, (indices, shape), indices.dtype, indices.shape, name=name)
+
+
+def realigned(keys: Value, other_keys: Value, other_values: Value) -> Value:
     """Another sparse tensor's values at the distinct coordinates `keys`; 0 where it has none."""
-    count, total = keys.shape[1], keys.shape[1] + other_keys.shape[1]
-    both = backend.empty((len(keys), total), INT64)
-    backend.copy(keys, both[:, :count])
-    backend.copy(other_keys, both[:, count:])
-    classes = backend.duplicates(both)
-    if classes is None:
-        return summed_rows(backend, other_values[:0], backend.empty((0,), INT64), count)
-    return summed_rows(backend, other_values, classes.inverse[count:], len(classes.first))[:count]
-
-
-def _flat_rows(array: Array) -> Array:
-    return array.reshape(1, len(array), -1)
+    count, others = keys.shape[1], other_keys.shape[1]
+    classes = class_of(concat([keys.astype(INT64), other_keys.astype(INT64)], axis=1))
+    summed = scatter(other_values, take_slice(classes, 0, count, others), count + others)
+    return take_slice(summed, 0, 0, count)

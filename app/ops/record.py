@@ -1,13 +1,13 @@
 """The record that defines an op. Routes, checks, OpenAPI and the op list all follow from it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
-from app.kernels.interface import Backend
-from app.tensors import BOOL, NUMBERS, Array, DType, Shape, TensorSpec
+from app.graph.core import Graph, Late, Value
+from app.tensors import BOOL, NUMBERS, DType, TensorSpec
 
 GRAD_OUT = "grad_out"
 
@@ -19,12 +19,16 @@ def gradient_of(name: str) -> str:
     return f"grad_{name}"
 
 
+def tangent_of(name: str) -> str:
+    return f"tangent_{name}"
+
+
 class Role(Enum):
     # The values of one call share a dtype, and the floating ones have gradients.
     VALUE = auto()
     # Positions, ids, shapes and conditions.
     INDEX = auto()
-    # A gradient that flows in. It is converted to the dtype that it meets.
+    # A gradient or a tangent that flows in. It is converted to the dtype that it meets.
     COTANGENT = auto()
 
 
@@ -55,16 +59,37 @@ class Parameter:
     # Of a number, which is always finite.
     bounds: tuple[float, float] | None = None
     required: bool = False
-    # No shape rule reads it, so one plan serves all its values.
+    # It changes no shape, so one plan serves all its values. `define` gets it as a `Setting`.
     late: bool = False
+    # It counts elements, so one plan serves most of its values. `define` may get it as a `Size`.
+    is_size: bool = False
 
 
-class Inference(NamedTuple):
-    """What a shape rule finds, gradients aside."""
+class Setting(NamedTuple):
+    """A late parameter: a constant of the program, or else an argument of each call."""
 
-    results: dict[str, TensorSpec]
-    # The inputs and results whose first axis is that of `out` by the rule, not by chance.
+    graph: Graph
+    known: float | None
+    argument: str = ""
+
+    def value(
+        self, dtype: DType, convert: Callable[..., float] | None = None, *extra: Hashable
+    ) -> Value:
+        """It, or `convert(it, *extra)`, as a 0-d value. `convert` may raise a `Problem`."""
+        if self.known is None:
+            return self.graph.number(Late(self.argument, convert, extra), dtype)
+        return self.graph.number(convert(self.known, *extra) if convert else self.known, dtype)
+
+
+class Results(NamedTuple):
+    values: dict[str, Value]
+    # The inputs and results whose first axis is that of `out` by the rule, not by chance. An Arrow
+    # reply is a table if all its tensors have such rows.
     rows_of_out: tuple[str, ...] = ()
+
+
+def with_rows(out: Value, *names: str) -> Results:
+    return Results({"out": out}, names)
 
 
 class Example(NamedTuple):
@@ -75,72 +100,43 @@ class Example(NamedTuple):
     reply: dict[str, Any]
 
 
-class Step(Protocol):
-    """What an op computes with. It fills the wanted results, in as few passes as it can."""
-
-    @property
-    def name(self) -> str:
-        """The step's name in its program. For an op called alone, the op's."""
-
-    @property
-    def backend(self) -> Backend: ...
-
-    @property
-    def params(self) -> Params: ...
-
-    @property
-    def inputs(self) -> Mapping[str, Array]:
-        """In a pass for gradients alone, one that `Op.reads` omits has only a shape and dtype."""
-
-    @property
-    def saved(self) -> Array | None:
-        """`out` from an earlier pass, if `Op.reads` names it. If None, no such input is omitted."""
-
-    def wants(self, name: str) -> bool: ...
-
-    def result(self, name: str, dtype: DType | None = None, open_size: int = 0) -> Array | None:
-        """Where to write a result, or None if it is not wanted.
-
-        `dtype` is the one to compute it in, and `open_size` the size that the data decided.
-        """
-
-    def forward(self, name: str, array: Array) -> None:
-        """In place of `result`: it is this array, which is copied or converted only if need be."""
-
-    def grad_out(self, shape: Shape, dtype: DType) -> Array | None:
-        """`grad_out`, checked against this shape and stretched to it; None if nothing needs it."""
-
-
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
     summary: str
     inputs: tuple[Input, ...]
     parameters: tuple[Parameter, ...]
-    # Checks shapes and parameters against each other. Dtypes have been checked and made one.
-    infer: Callable[[Specs, Params], Inference]
-    # The value, the gradients, or both in one pass.
-    compute: Callable[[Step], None]
+    # Takes the inputs and parameters by name, checks them against each other, and gives the result
+    # in terms of primitives. All derivatives follow from that. Values have one dtype by then,
+    # except that beside a half type a single number is float32.
+    define: Callable[..., Value | Results]
     example: Example
     # Tensors that may come with the inputs, but have no place in their order.
     extras: tuple[Input, ...] = ()
     # All that it can give, gradients of its inputs aside.
     results: tuple[str, ...] = ("out",)
+    # Whether `grad_out` asks for its gradients. If not, that is the name of one of its inputs.
     differentiable: bool = True
     aliases: tuple[str, ...] = ()
-    # Roughly one core's seconds for each result, if arithmetic and not memory bounds the op.
-    arithmetic: Callable[[Specs, Params], float] | None = None
-    # Given an input's name: the inputs, or `out`, whose values its gradient needs. A program frees
-    # the others early. None stands for all inputs.
-    reads: Callable[[str, Params], tuple[str, ...]] | None = None
+    # Its inputs broadcast. Half types reach `define` as float32, and its result is narrowed again.
+    elementwise: bool = False
+    # Lays `grad_out` out like `out`, where the extras give it a layout of its own. It takes the
+    # results, and then all tensors by name. None leaves it as it is.
+    align: Callable[..., Value | None] | None = None
 
     @cached_property
     def tensors(self) -> dict[str, Input]:
         """All that a request may hold, by name."""
         doc = "The gradient of a loss with respect to `out`, or one number. Asks for gradients."
         grad_out = Input(GRAD_OUT, doc, (*NUMBERS, BOOL), Role.COTANGENT, required=False)
-        optional = (grad_out,) if self.differentiable else ()
-        return {each.name: each for each in (*self.inputs, *optional, *self.extras)}
+        given = (*self.inputs, *[grad_out] * self.differentiable)
+        doc = "A direction in which `{}` changes, or one number. Asks for the results' tangents."
+        tangents = [
+            Input(tangent_of(each.name), doc.format(each.name), NUMBERS, Role.COTANGENT, False)
+            for each in given
+            if each.role is not Role.INDEX and "float32" in each.dtypes
+        ]
+        return {each.name: each for each in (*given, *self.extras, *tangents)}
 
     @cached_property
     def defaults(self) -> dict[str, Any]:

@@ -1,88 +1,59 @@
 """Scatter, with six reductions."""
 
-from app.kernels.interface import Scatter, reshaped
+from app.graph.core import Value
+from app.graph.indexing import Reducer, scatter
+from app.graph.layout import take_slice
+from app.graph.sizes import Dims, differ, stretches
+from app.kernels.interface import Reduce
 from app.ops import addressing
 from app.ops.addressing import Addressing
-from app.ops.checks import converted, fill_with_zeros, wrong_shape
+from app.ops.checks import wrong_shape
 from app.ops.gather import AXIS, BROADCAST, INDEX
-from app.ops.record import GRAD_OUT, Example, Inference, Input, Op, Parameter, Params, Specs, Step
-from app.ops.summing import sum_stretched_axes
-from app.tensors import NUMBERS, Shape, TensorSpec, at_least_float32
+from app.ops.record import Example, Input, Op, Parameter, Results, with_rows
+from app.tensors import NUMBERS
 
 REDUCE_ALIASES = (("add", "sum"), ("amax", "max"), ("amin", "min"))
 
 
-def _layout(x: Shape, index: Shape, src: Shape, params: Params) -> Addressing:
-    where = addressing.of_index(x, index, params["axis"], params["broadcast"])
+def _check_src(src: Dims, index: Dims, where: Addressing, broadcast: bool) -> None:
     picked = where.picked
     sizes = list(zip(reversed(src), reversed(picked), strict=False))
-    if not src:
-        return where
-    if params["broadcast"]:
-        if len(src) > len(picked) or any(size not in (1, needed) for size, needed in sizes):
+    if broadcast:
+        if len(src) > len(picked) or not all(stretches(size, needed) for size, needed in sizes):
             raise wrong_shape("src", src, f"it must broadcast to {picked}")
     elif where.by_slices:
-        if src != picked:
+        if differ(src, picked):
             raise wrong_shape("src", src, f"a slice of x for each index makes {picked}")
     elif len(src) != len(picked) or any(size < needed for size, needed in sizes):
         needed = f"it must have the rank of index, of shape {index}, and be nowhere smaller"
         raise wrong_shape("src", src, needed)
-    return where
 
 
-def _infer(specs: Specs, params: Params) -> Inference:
-    x = specs["x"]
-    where = _layout(x.shape, specs["index"].shape, specs["src"].shape, params)
-    src_keeps_rows = where.by_slices and where.axis > 0 and not params["broadcast"]
-    return Inference(
-        {"out": TensorSpec(x.dtype, x.shape)}, ("x", "src") if src_keeps_rows else ("x",)
-    )
-
-
-def _compute(step: Step) -> None:
-    backend, params = step.backend, step.params
-    x, index, src = step.inputs["x"], step.inputs["index"], step.inputs["src"]
-    where = _layout(x.shape, index.shape, src.shape, params)
-    stretched = src.shape != where.picked and (params["broadcast"] or src.ndim == 0)
-    used = ... if stretched else tuple(slice(size) for size in where.picked)
-
-    # The gradient of a stretched value is a sum, whose terms a half type would round away.
-    dtype = at_least_float32(x.dtype) if stretched and GRAD_OUT in step.inputs else x.dtype
-    x = converted(backend, x, dtype)
-    out, grad_x = step.result("out", dtype), step.result("grad_x", dtype)
-    grad_src = grad_used = step.result("grad_src", dtype)
-    grad_out = step.grad_out(x.shape, dtype)
-    with addressing.kernel_form(backend, where, index) as form:
-        if form is None:
-            for source, result in ((x, out), (grad_out, grad_x)):
-                if source is not None and result is not None:
-                    backend.copy(source, result)
-            fill_with_zeros(backend, grad_src)
-            return
-        if grad_src is not None and src.shape != where.picked:
-            grad_used = backend.empty(where.picked, x.dtype)
-        backend.scatter(
-            Scatter(
-                params["reduce"],
-                form.x[1],
-                form.index,
-                converted(backend, src[used], x.dtype, where.picked).reshape(form.picked),
-                out=reshaped(out, form.x),
-                base=x.reshape(form.x),
-                grad_out=reshaped(grad_out, form.x),
-                grad_base=reshaped(grad_x, form.x),
-                grad_src=reshaped(grad_used, form.picked),
-                include_self=params["include_self"],
-            )
-        )
-
-    if grad_src is None or grad_used is None or grad_used is grad_src:
-        return
-    if stretched:
-        sum_stretched_axes(backend, grad_used, grad_src)
-    else:
-        fill_with_zeros(backend, grad_src)
-        backend.copy(grad_used, grad_src[used])
+def _scatter(
+    x: Value,
+    index: Value,
+    src: Value,
+    axis: int,
+    reduce: Reduce,
+    include_self: bool,
+    broadcast: bool,
+) -> Results:
+    where = addressing.of_index(x.shape, index.shape, axis, broadcast)
+    if src.rank:
+        _check_src(src.shape, index.shape, where, broadcast)
+    base = x
+    if (broadcast or not src.rank) and (src.shape != where.picked or src.dtype != x.dtype):
+        # The gradient of a stretched value is a sum, whose terms a half type would round away.
+        base, src = x.widened(), src.widened().broadcast_to(where.picked)
+    for other, size in enumerate(where.picked):
+        src = take_slice(src, other, 0, size)
+    form = addressing.primitive_form(where, index)
+    out = scatter(
+        src.reshape(form.picked), form.index, form.x[form.along.axis], form.along,
+        Reducer(reduce, include_self), base.reshape(form.x),
+    )  # fmt: skip
+    src_keeps_rows = where.by_slices and where.axis > 0 and not broadcast
+    return with_rows(out.reshape(x.shape).narrowed(x.dtype), "x", *["src"] * src_keeps_rows)
 
 
 OPS = (
@@ -112,8 +83,7 @@ OPS = (
             ),
             BROADCAST,
         ),
-        infer=_infer,
-        compute=_compute,
+        define=_scatter,
         example=Example(
             {"reduce": "max"},
             {"x": [0, 5], "index": [0, 0, 1], "src": [3, 3, 1], "grad_out": 1},

@@ -3,140 +3,100 @@
 from functools import partial
 
 from app.errors import Code, Problem
+from app.graph.core import Value
+from app.graph.indexing import Along, gather, scatter
+from app.graph.indices import class_of, firsts
+from app.graph.sizes import differ
+from app.graph.softmax import Variant, softmax, softmax_gradient
 from app.ops import coo
-from app.ops.checks import as_int64, axis_of, check_grad_out, converted, wrong_shape
-from app.ops.record import (
-    GRAD_OUT,
-    Example,
-    Inference,
-    Input,
-    Op,
-    Params,
-    Role,
-    Specs,
-    Step,
-)
-from app.ops.softmax import AXIS, DTYPE, INCOMING, MASKED, SAVED_OUT, Form, normalise_axis
-from app.tensors import INTEGERS, NUMBERS, Array, DType, TensorSpec, at_least_float32
+from app.ops.checks import axis_of, stretched_like, wrong_shape
+from app.ops.record import GRAD_OUT, Example, Input, Op, Results, Role
+from app.ops.softmax import AXIS, DTYPE, INCOMING, MASKED, SAVED_OUT, as_scores, backward_dtypes
+from app.tensors import INTEGERS, NUMBERS
 
 _PATTERN = "grad_out_indices"
 
 
-def _infer(form: Form, specs: Specs, params: Params) -> Inference:
-    name = "out" if form.saved else "values"
-    rank = coo.check_layout(specs, "indices", name)
-    axis_of(params["axis"], rank, "the sparse tensor")
-    indices, values = specs["indices"], specs[name]
-    dtype = form.result_dtype(name, values.dtype, params)
-    # Duplicates merge, so the data decides the number of entries.
-    out = TensorSpec(dtype, (0, *values.shape[1:]), open_axes=(0,))
-    if _PATTERN in specs:
-        _check_gradient_pattern(specs, values)
-    elif form.saved:
-        check_grad_out(specs[GRAD_OUT].shape, values)
-    if form.saved:
-        return Inference({"grad_values": TensorSpec(dtype, values.shape)})
-    out_indices = TensorSpec(indices.dtype, (indices.shape[0], 0), open_axes=(1,))
-    return Inference({"out": out, "out_indices": out_indices})
+def _slices(
+    log: bool, keys: Value, values: Value, rank: int, axis: int, masked: str
+) -> tuple[Value | None, Variant]:
+    axis, sparse_rank = axis_of(axis, rank, "the sparse tensor"), rank + 1 - values.rank
+    if axis < sparse_rank or rank == 0:
+        return keys, Variant(log, masked == "zero", axis)
+    return None, Variant(log, masked == "zero", axis - sparse_rank + 1)
 
 
-def _check_gradient_pattern(specs: Specs, values: TensorSpec) -> None:
-    if GRAD_OUT not in specs:
+def _forward(
+    log: bool, indices: Value, values: Value, shape: Value,
+    axis: int, dtype: str | None, masked: str,
+) -> Results:  # fmt: skip
+    rank = coo.check_layout(indices, "values", values, shape)
+    axis_of(axis, rank, "the sparse tensor")
+    scores = entries = as_scores("values", values, dtype)
+    count = coo.count_entries(indices, shape, values)
+    all_distinct = count == indices.shape[1]
+    if not all_distinct:
+        # The sum of duplicates need not fit a half type.
+        entries = scatter(scores.widened(), class_of(indices), count)
+        indices = gather(indices, firsts(indices, count), Along(axis=1))
+    out = softmax(entries, *_slices(log, indices, values, rank, axis, masked))
+    return Results({"out": out.narrowed(scores.dtype), "out_indices": indices})
+
+
+def _realigned(keys: Value, like: Value, shape: Value, pattern: Value, g: Value | None) -> Value:
+    """`grad_out`, which has a pattern of its own, with a row for each row of `like`."""
+    if g is None:
         detail = f"{_PATTERN} is given, but grad_out, which holds its values, is missing"
         raise Problem(Code.MISSING_TENSOR, detail, GRAD_OUT)
-    pattern, sparse_rank = specs[_PATTERN].shape, specs["indices"].shape[0]
-    if len(pattern) != 2 or pattern[0] != sparse_rank:
-        raise wrong_shape(_PATTERN, pattern, f"it must be ({sparse_rank}, entries), like indices")
-    needed = (pattern[1], *values.shape[1:])
-    if specs[GRAD_OUT].shape not in ((), needed):
-        raise wrong_shape(GRAD_OUT, specs[GRAD_OUT].shape, f"{_PATTERN} needs it to be {needed}")
+    if pattern.rank != 2 or pattern.shape[0] != keys.shape[0]:
+        needed = f"it must be ({keys.shape[0]}, entries), like indices"
+        raise wrong_shape(_PATTERN, pattern.shape, needed)
+    rows = (pattern.shape[1], *like.shape[1:])
+    if g.rank and differ(g.shape, rows):
+        raise wrong_shape(GRAD_OUT, g.shape, f"{_PATTERN} needs it to be {rows}")
+    g = stretched_like(g, rows, like.dtype)
+    return coo.realigned(keys, coo.inside(_PATTERN, pattern, shape), g)
 
 
-def _incoming(step: Step, shape: Array, keys: Array, values: Array, dtype: DType) -> Array | None:
-    """`grad_out`, with one row for each distinct entry."""
-    if _PATTERN not in step.inputs:
-        return step.grad_out(values.shape, dtype)
-    pattern = coo.coordinates(step.backend, _PATTERN, step.inputs[_PATTERN], shape)
-    grad = step.grad_out((pattern.shape[1], *values.shape[1:]), dtype)
-    return None if grad is None else coo.realigned(step.backend, keys, pattern, grad)
+def _align(results: Results, shape: Value, **given: Value) -> Value | None:
+    if _PATTERN not in given:
+        return None
+    keys, out = results.values["out_indices"], results.values["out"]
+    return _realigned(keys, out, shape, given[_PATTERN], given.get(GRAD_OUT))
 
 
-def _compute(form: Form, step: Step) -> None:
-    backend, name = step.backend, "out" if form.saved else "values"
-    indices, values, shape = (
-        step.inputs["indices"],
-        step.inputs[name],
-        backend.fetch(step.inputs["shape"]),
-    )
-    coo.check_sizes(shape, name, values)
-    keys = as_int64(backend, indices)
-    # Any integers are safe to compare, and the same pass finds the bounds for the check.
-    classes = backend.duplicates(keys)
-    coo.check_inside(backend, "indices", indices, keys, shape)
-    dtype = form.working_dtype(name, values.dtype, step.params)
-    values = converted(backend, values if step.saved is None else step.saved, dtype)
-
-    if classes is not None and form.saved:
-        raise _repeated_entry(*map(backend.fetch, classes))
-    count = keys.shape[1] if classes is None else len(classes.first)
-    out_indices = step.result("out_indices", open_size=count)
-    if classes is None:
-        if out_indices is not None:
-            backend.copy(indices, out_indices)
-    else:
-        if out_indices is not None:
-            coo.take_columns(backend, indices, classes.first, out_indices)
-        keys = coo.distinct(backend, keys, classes.first)
-        # The sum of duplicates need not fit a half type.
-        dtype = at_least_float32(dtype)
-        values = converted(backend, values, dtype)
-        if step.saved is None:
-            values = coo.summed_rows(backend, values, classes.inverse, count)
-
-    grad_out = _incoming(step, shape, keys, values, dtype)
-    grad_values = grad_entries = step.result("grad_values", dtype)
-    if classes is not None and grad_values is not None:
-        grad_entries = backend.empty(values.shape, dtype)
-    job = form.job(step, values, step.result("out", dtype, count), grad_out, grad_entries)
-    if values.size == 0 or (job.out is None and job.grad_x is None):
-        return
-
-    axis, sparse_rank = step.params["axis"] % max(len(shape), 1), len(keys)
-    if axis < sparse_rank or len(shape) == 0:
-        backend.grouped_softmax(job.reshaped((count, -1)), coo.without_row(backend, keys, axis))
-    else:
-        normalise_axis(backend, job, axis - sparse_rank + 1)
-    if classes is not None and grad_values is not None and grad_entries is not None:
-        coo.take_rows(backend, grad_entries, classes.inverse, grad_values)
+def _backward(
+    log: bool, indices: Value, out: Value, shape: Value, grad_out: Value,
+    axis: int, dtype: str | None, masked: str, grad_out_indices: Value | None = None,
+) -> Results:  # fmt: skip
+    rank = coo.check_layout(indices, "out", out, shape)
+    working, result = backward_dtypes(out, dtype)
+    out, indices = out.astype(working), coo.all_distinct(indices, shape, out)
+    indices.graph.effects.append(indices)
+    keys, variant = _slices(log, indices, out, rank, axis, masked)
+    if grad_out_indices is not None:
+        grad_out = _realigned(indices, out, shape, grad_out_indices, grad_out)
+    g = stretched_like(grad_out, out.shape, working)
+    return Results({"grad_values": softmax_gradient(out, keys, g, variant).astype(result)})
 
 
-def _repeated_entry(first: Array, inverse: Array) -> Problem:
-    entry = int((first[inverse] != range(len(inverse))).argmax())
-    return Problem(
-        Code.INVALID_VALUE,
-        f"indices[:, {entry}] repeats indices[:, {first[inverse[entry]]}], but a saved result "
-        "has each entry once: send the forward op's out_indices",
-        "indices",
-    )
-
-
-def _op(name: str, summary: str, form: Form, example: Example) -> Op:
+def _op(name: str, summary: str, example: Example) -> Op:
     indices = Input("indices", "Coordinates: (sparse dimensions, entries).", INTEGERS, Role.INDEX)
     values = Input("values", "(entries, *dense dimensions). Duplicates are summed.", NUMBERS)
     shape = Input("shape", "The whole shape, as a 1-D tensor.", INTEGERS, Role.INDEX)
     pattern_doc = "Makes `grad_out` a sparse tensor with these coordinates, and 0 elsewhere."
+    saved = name.endswith("_backward")
     return Op(
         name,
         summary,
-        inputs=(indices, SAVED_OUT, shape, INCOMING) if form.saved else (indices, values, shape),
+        inputs=(indices, SAVED_OUT, shape, INCOMING) if saved else (indices, values, shape),
         extras=(Input(_PATTERN, pattern_doc, INTEGERS, Role.INDEX, required=False),),
         parameters=(AXIS, DTYPE, MASKED),
-        infer=partial(_infer, form),
-        compute=partial(_compute, form),
+        define=partial(_backward if saved else _forward, "log" in name),
         example=example,
-        results=("grad_values",) if form.saved else ("out", "out_indices"),
-        differentiable=not form.saved,
-        reads=lambda name, params: ("out", "indices", "shape"),
+        results=("grad_values",) if saved else ("out", "out_indices"),
+        differentiable=not saved,
+        align=None if saved else _align,
     )
 
 
@@ -147,7 +107,6 @@ OPS = (
     _op(
         "sparse_softmax",
         "Softmax over the stored entries of a COO tensor.",
-        Form(log=False, saved=False),
         Example(
             {"axis": 1},
             {**_ENTRIES, "values": [4, 4, 7]},
@@ -157,7 +116,6 @@ OPS = (
     _op(
         "sparse_log_softmax",
         "Log-softmax over the stored entries of a COO tensor.",
-        Form(log=True, saved=False),
         Example(
             {"axis": 1},
             {**_ONE_EACH, "values": [4, 7]},
@@ -167,7 +125,6 @@ OPS = (
     _op(
         "sparse_softmax_backward",
         "The gradient of sparse softmax, from its saved result.",
-        Form(log=False, saved=True),
         Example(
             {"axis": 1},
             {**_ENTRIES, "out": [0.5, 0.5, 1], "grad_out": [1, 0, 1]},
@@ -177,7 +134,6 @@ OPS = (
     _op(
         "sparse_log_softmax_backward",
         "The gradient of sparse log-softmax, from its saved result.",
-        Form(log=True, saved=True),
         Example(
             {"axis": 1}, {**_ONE_EACH, "out": [0, 0], "grad_out": [1, 2]}, {"grad_values": [0, 0]}
         ),

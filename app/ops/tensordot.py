@@ -1,19 +1,17 @@
 """Tensordot: both operands are viewed as matrices, and are copied only if they must be."""
 
-import math
-from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from app.errors import Code, Problem
-from app.kernels.interface import Backend
-from app.ops.checks import axis_of, converted, fill_with_zeros
-from app.ops.record import Example, Inference, Input, Op, Parameter, Params, Specs, Step
-from app.tensors import FLOATS, Array, DType, Shape, TensorSpec, at_least_float32
+from app.graph.core import Value
+from app.graph.layout import moves_elements, transpose
+from app.graph.products import product
+from app.graph.sizes import Dims, count_of
+from app.ops.checks import axis_of
+from app.ops.record import Example, Input, Op, Parameter, Params, Results, with_rows
+from app.tensors import FLOATS
 
 Axes = tuple[int, ...]
-
-# By one core with AVX2.
-BYTES_MULTIPLIED_A_SECOND = 150e9
 
 
 class _Split(NamedTuple):
@@ -39,7 +37,7 @@ def _listed_axes(params: Params, operand: str, rank: int) -> Axes:
     return axes
 
 
-def _contracted(a: Shape, b: Shape, params: Params) -> tuple[Axes, Axes]:
+def _contracted(a: Dims, b: Dims, params: Params) -> tuple[Axes, Axes]:
     if params["axes_a"] is None and params["axes_b"] is None:
         count = 2 if params["axes"] is None else params["axes"]
         if count > min(len(a), len(b)):
@@ -55,7 +53,7 @@ def _contracted(a: Shape, b: Shape, params: Params) -> tuple[Axes, Axes]:
     return axes_a, axes_b
 
 
-def _splits(a: Shape, b: Shape, params: Params) -> tuple[_Split, _Split]:
+def _splits(a: Dims, b: Dims, params: Params) -> tuple[_Split, _Split]:
     pairs = list(zip(*_contracted(a, b, params), strict=True))
     for in_a, in_b in pairs:
         if a[in_a] != b[in_b]:
@@ -66,102 +64,32 @@ def _splits(a: Shape, b: Shape, params: Params) -> tuple[_Split, _Split]:
                 "b",
             )
     # The pairs may come in any order: that of the larger operand may spare it a copy.
-    pairs.sort(key=lambda pair: pair[math.prod(b) > math.prod(a)])
+    if len(pairs) > 1:
+        larger = count_of(b) > count_of(a)
+        pairs.sort(key=lambda pair: pair[larger])
     axes_a, axes_b = tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
     free_a = tuple(axis for axis in range(len(a)) if axis not in axes_a)
     free_b = tuple(axis for axis in range(len(b)) if axis not in axes_b)
     return _Split(free_a, axes_a), _Split(axes_b, free_b)
 
 
-def _out_shape(a: Shape, b: Shape, left: _Split, right: _Split) -> Shape:
-    return (*(a[axis] for axis in left.rows), *(b[axis] for axis in right.columns))
+def _as_matrix(x: Value, split: _Split) -> tuple[Value, bool]:
+    """With whether it is flipped. If it must be copied, its fastest axis stays so if it can."""
+    flipped = moves_elements(x.shape, split.rows + split.columns) and (
+        not moves_elements(x.shape, split.columns + split.rows) or x.rank - 1 in split.rows
+    )
+    parts = split[::-1] if flipped else split
+    shape = tuple(count_of(x.shape[axis] for axis in part) for part in parts)
+    return transpose(x, parts[0] + parts[1]).widened().reshape(shape), flipped
 
 
-def _infer(specs: Specs, params: Params) -> Inference:
-    a, b = specs["a"], specs["b"]
+def _tensordot(a: Value, b: Value, **params: Any) -> Results:
     left, right = _splits(a.shape, b.shape, params)
-    leading = [("a", axis) for axis in left.rows] + [("b", axis) for axis in right.columns]
-    rows_of_out = tuple(name for name, axis in leading[:1] if axis == 0)
-    return Inference(
-        {"out": TensorSpec(a.dtype, _out_shape(a.shape, b.shape, left, right))}, rows_of_out
-    )
-
-
-def _arithmetic(specs: Specs, params: Params) -> float:
-    a, b = specs["a"], specs["b"]
-    columns = math.prod(b.shape[axis] for axis in _splits(a.shape, b.shape, params)[1].columns)
-    return (
-        math.prod(a.shape)
-        * columns
-        * at_least_float32(a.dtype).itemsize
-        / BYTES_MULTIPLIED_A_SECOND
-    )
-
-
-def _matrix_view(tensor: Array, split: _Split) -> Array | None:
-    """The tensor's own memory as a matrix, in C or Fortran order, if it is one."""
-    rows = math.prod(tensor.shape[axis] for axis in split.rows)
-    if tensor.transpose(split.rows + split.columns).flags.c_contiguous:
-        return tensor.transpose(split.rows + split.columns).reshape(rows, -1)
-    if tensor.transpose(split.columns + split.rows).flags.c_contiguous:
-        return tensor.transpose(split.columns + split.rows).reshape(-1, rows).T
-    return None
-
-
-def _staging(backend: Backend, tensor: Array, split: _Split, dtype: DType) -> tuple[Array, Array]:
-    """A new matrix, and a view of it in the tensor's shape. The fastest axis stays so if it can."""
-    flipped = tensor.ndim - 1 in split.rows
-    order = split.columns + split.rows if flipped else split.rows + split.columns
-    block = backend.empty(tuple(tensor.shape[axis] for axis in order), dtype)
-    shaped = block.transpose([order.index(axis) for axis in range(tensor.ndim)])
-    matrix = _matrix_view(shaped, split)
-    assert matrix is not None
-    return matrix, shaped
-
-
-def _as_matrix(backend: Backend, tensor: Array, split: _Split, dtype: DType) -> Array:
-    matrix = _matrix_view(tensor, split) if tensor.dtype == dtype else None
-    if matrix is None:
-        matrix, shaped = _staging(backend, tensor, split, dtype)
-        backend.copy(tensor, shaped)
-    return matrix
-
-
-def _multiply_into(backend: Backend, a: Array, b: Array, result: Array, split: _Split) -> None:
-    matrix = _matrix_view(result, split) if result.dtype == a.dtype else None
-    if matrix is not None:
-        backend.matmul(a, b, matrix)
-        return
-    matrix, shaped = _staging(backend, result, split, a.dtype)
-    backend.matmul(a, b, matrix)
-    backend.copy(shaped, result)
-
-
-def _compute(step: Step) -> None:
-    backend, a, b = step.backend, step.inputs["a"], step.inputs["b"]
-    left, right = _splits(a.shape, b.shape, step.params)
-    shape, dtype = _out_shape(a.shape, b.shape, left, right), at_least_float32(a.dtype)
-    out, grad_a, grad_b = step.result("out"), step.result("grad_a"), step.result("grad_b")
-    grad_out = step.grad_out(shape, a.dtype)
-    if a.size == 0 or b.size == 0:
-        fill_with_zeros(backend, out, grad_a, grad_b)
-        return
-
-    matrix_a = cache(lambda: _as_matrix(backend, a, left, dtype))
-    matrix_b = cache(lambda: _as_matrix(backend, b, right, dtype))
-    if out is not None:
-        axes = tuple(range(len(shape)))
-        split = _Split(axes[: len(left.rows)], axes[len(left.rows) :])
-        _multiply_into(backend, matrix_a(), matrix_b(), out, split)
-    if grad_out is not None:
-        rows = math.prod(shape[: len(left.rows)])
-        grad = converted(backend, grad_out, dtype).reshape(rows, -1)
-        if grad_a is not None:
-            _multiply_into(backend, grad, matrix_b().T, grad_a, left)
-        # A copy of b makes room for the staging of its gradient.
-        matrix_b.cache_clear()
-        if grad_b is not None:
-            _multiply_into(backend, matrix_a().T, grad, grad_b, right)
+    (first, flip_a), (second, flip_b) = _as_matrix(a, left), _as_matrix(b, right)
+    free = [("a", a, axis) for axis in left.rows] + [("b", b, axis) for axis in right.columns]
+    out = product(first, second, flip_a, flip_b).reshape(tuple(x.shape[n] for _, x, n in free))
+    dtype = a.dtype if a.rank or not b.rank else b.dtype
+    return with_rows(out.narrowed(dtype), *(name for name, _, axis in free[:1] if axis == 0))
 
 
 OPS = (
@@ -180,15 +108,12 @@ OPS = (
                 minimum=0,
             ),
         ),
-        infer=_infer,
-        compute=_compute,
+        define=_tensordot,
         example=Example(
             {"axes": 1},
             {"a": [[1, 2]], "b": [[3], [4]], "grad_out": 1},
             {"out": [[11]], "grad_a": [[3, 4]], "grad_b": [[1], [2]]},
         ),
         aliases=("tensormmul",),
-        arithmetic=_arithmetic,
-        reads=lambda name, params: ("b",) if name == "a" else ("a",),
     ),
 )

@@ -14,7 +14,7 @@ from app.formats.common import Selection, in_item, item_of
 from app.formats.reply import Format, Wish
 from app.memory import Memory
 from app.ops import find_op
-from app.ops.record import Op, Role, Specs, gradient_of
+from app.ops.record import Op, Role, Specs, gradient_of, tangent_of
 from app.schemas.names import check_name
 from app.schemas.programs import Program
 from app.schemas.query import CallQuery, parse_query, query_model
@@ -121,7 +121,8 @@ def selection_of(callee: Callee) -> Selection:
     if isinstance(callee, Program):
         inputs = tuple(callee.source.inputs)
         seeds = map(gradient_of, callee.source.outputs)
-        return Selection(inputs, (*inputs, *seeds), callee.integral_inputs)
+        known = (*inputs, *seeds)
+        return Selection(inputs, (*known, *map(tangent_of, known)), callee.integral_inputs)
     integral = frozenset(name for name, each in callee.tensors.items() if each.role is Role.INDEX)
     return Selection(tuple(each.name for each in callee.inputs), tuple(callee.tensors), integral)
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from itertools import islice
 
-from app.engine import Graph, Plan
+from app.engine import Plan
 from app.errors import Code, Problem
 from app.formats.common import Piece, in_item, item_of
 from app.formats.reply import Format
@@ -84,7 +84,7 @@ class CallInFlight:
     @property
     def _steps(self) -> int:
         target = self.order.call.target
-        return len(target.nodes) + len(target.inputs) if isinstance(target, Graph) else 1
+        return 1 if isinstance(target, str) else len(target.steps) + len(target.inputs)
 
     async def items(self, parts: Mapping[str, Part]) -> tuple[Items[Placed], str]:
         """With the largest, which stands for all in the choice of a device."""

@@ -19,6 +19,7 @@ from app.settings import Settings, machine_cores
 # would not always give the same bits. The first rate is about that of one thread copying memory.
 _BYTES_TO_A_GPU_A_SECOND = 8e9
 _BYTES_THROUGH_THE_CPU_A_SECOND = 20e9
+_BYTES_MULTIPLIED_BY_A_CORE_A_SECOND = 150e9
 _SECONDS_FOR_A_STEP_ON_A_GPU = 3e-4
 
 
@@ -90,22 +91,14 @@ class Devices:
 
     def _gpu_is_faster(self, plan: Plan, residents: Collection[str]) -> bool:
         """Residents and kept results stay on a GPU, so only the rest counts as copied."""
-        on_cpu = 0.0
-        for step in plan.instructions:
-            slots = [slot for slot in (*step.reads, *step.results.values()) if slot in plan.specs]
-            seconds = sum(plan.specs[s].nbytes for s in slots) / _BYTES_THROUGH_THE_CPU_A_SECOND
-            inputs = {n: plan.specs[s] for n, s in step.inputs.items() if s in plan.specs}
-            if step.op.arithmetic and step.rule and all(i.name in inputs for i in step.op.inputs):
-                products = step.op.arithmetic(inputs, step.params) * len(step.results)
-                seconds = max(seconds, products / self._cores)
-            on_cpu += seconds
-        sent = [
-            spec
-            for slot, spec in plan.specs.items()
-            if not slot.step and slot.name not in residents
-        ]
+        work = plan.work
+        on_cpu = max(
+            work.moved_bytes / _BYTES_THROUGH_THE_CPU_A_SECOND,
+            work.multiplied_bytes / _BYTES_MULTIPLIED_BY_A_CORE_A_SECOND / self._cores,
+        )
+        sent = [spec for name, spec in plan.inputs.items() if name not in residents]
         moved = sum(spec.nbytes for spec in (*sent, *plan.returned.values()))
-        on_gpu = _SECONDS_FOR_A_STEP_ON_A_GPU * len(plan.instructions)
+        on_gpu = _SECONDS_FOR_A_STEP_ON_A_GPU * work.steps
         return on_cpu > on_gpu + moved / _BYTES_TO_A_GPU_A_SECOND
 
 

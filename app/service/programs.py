@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping
 
-from app.engine.cache import WeighedCache
+from app.cache import WeighedCache
+from app.engine.program import variables_in
 from app.errors import Code, Problem, excerpt, in_units
-from app.schemas.programs import Program, parse_program, variables_in
+from app.schemas.programs import Program, parse_program
 from app.schemas.stored import ProgramSummary
 from app.service.accounts import Accounts
 from app.service.residents import unused
@@ -18,7 +19,7 @@ _MOST_BYTES = 1 << 26
 # A program's text takes as long to check as this many times its bytes take to go through.
 SLOWNESS = 8
 
-_PARSED: WeighedCache[Program] = WeighedCache(1 << 23)
+_PARSED: WeighedCache[Program] = WeighedCache(1 << 25)
 
 
 def parsed(name: str, text: str) -> Program:
@@ -32,7 +33,12 @@ def parsed(name: str, text: str) -> Program:
 def summary_of(name: str, text: str) -> ProgramSummary:
     """For a program that has been checked, and much quicker than checking it."""
     source = json.loads(text)
-    variables = dict.fromkeys(name for step in source["steps"] for name in variables_in(step))
+    variables = dict.fromkeys(
+        variable
+        for step in source["steps"]
+        for given in (*step["inputs"].values(), *step.get("params", {}).values())
+        for variable in variables_in(given)
+    )
     return ProgramSummary(
         name=name, inputs=source["inputs"], outputs=[*source["outputs"]], variables=[*variables]
     )

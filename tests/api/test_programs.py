@@ -206,7 +206,7 @@ def test_the_longest_program_runs_and_a_longer_one_is_refused(server):
     assert server.run("long", b'{"s0": 0, "grad_out": 2}').json() == {"out": limit, "grad_s0": 2}
     assert_problem(put(server, "long", chain(limit + 1)), 413, "program_too_large", "step 's1'")
     assert_problem(
-        put(server, "long", LAYER | {"description": "x" * 2**20}), 413, "program_too_large"
+        put(server, "long", LAYER | {"description": "x" * 2**23}), 413, "program_too_large"
     )
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from app.errors import Code, Problem
 from app.kernels import DEVICES
 from tests.support.compute import assert_close, assert_results, run
 from tests.support.graphs import graph, random_graph
@@ -72,10 +71,8 @@ def test_a_mask_spoils_no_gradient_further_up():
     assert_results(run(program, {"x": x, "grad_out": 1}), {"out": 1, "grad_x": np.zeros_like(x)})
 
 
-def test_a_gradient_through_a_step_that_has_none_is_refused():
+def test_a_gradient_passes_a_backward_op():
     program = graph("y g", "back.grad_x", back=("softmax_backward", "y", "g"))
-    body = {"y": [0.25, 0.75], "g": [1.0, 0.0]}
-    assert_results(run(program, body), {"out": [0.1875, -0.1875]})
-    with pytest.raises(Problem, match="step back") as refusal:
-        run(program, body | {"grad_out": 1})
-    assert refusal.value.code == Code.INVALID_PARAMETER
+    results = run(program, {"y": [0.25, 0.75], "g": [1.0, 0.0], "grad_out": [1, 0]})
+    expected = {"out": [0.1875, -0.1875], "grad_y": [0.5, 0], "grad_g": [0.1875, -0.1875]}
+    assert_results(results, expected)

@@ -5,13 +5,13 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from app.engine import Call, Late, Number, Slot, execute, plan
+from app.engine import Call, execute, execution, plan
 from app.errors import Code, Problem
-from app.kernels import DEVICES, Resources, open_backend
+from app.kernels import Resources, open_backend
 from app.kernels.cpu import CpuBackend
 from app.memory import Memory
 from app.tensors import TensorSpec
-from tests.support.compute import assert_close, run
+from tests.support.compute import run
 from tests.support.graphs import attention, attention_inputs, graph
 
 
@@ -20,8 +20,8 @@ def planned(program, tensors, outputs=None):
     return plan(Call(program, {}, outputs), specs)
 
 
-def ops_of(program, tensors, outputs=None):
-    return [each.op.name for each in planned(program, tensors, outputs).instructions]
+def spying(method):
+    return patch.object(CpuBackend, method, autospec=True, side_effect=getattr(CpuBackend, method))
 
 
 def run_within(limit, program, tensors):
@@ -34,7 +34,7 @@ def run_within(limit, program, tensors):
 
 def test_only_what_outputs_needs_is_computed_or_must_be_sent():
     program = graph("x bad", {"a": "e", "b": "g"}, e=("exp", "x"), g=("gather", "x", "bad"))
-    assert ops_of(program, {"x": [1.0]}, ("a",)) == ["exp"]
+    assert list(run(program, {"x": [1.0]}, outputs=("a",))) == ["a"]
     assert list(run(program, {"x": [1.0], "bad": [9]}, outputs=("a",))) == ["a"]
     with pytest.raises(Problem, match="bad is missing"):
         planned(program, {"x": [1.0]})
@@ -44,10 +44,7 @@ def test_forward_runs_once():
     program = graph("x w", "loss", z=("tensordot", "x", "w", {"axes": 1}),
                     p=("softmax", "z"), q=("multiply", "p", "p"), loss=("sum", "q"))  # fmt: skip
     tensors = {"x": np.ones((3, 4)), "w": np.ones((4, 2)), "grad_out": 1}
-    with (
-        patch.object(CpuBackend, "matmul", autospec=True, side_effect=CpuBackend.matmul) as matmul,
-        patch.object(CpuBackend, "softmax", autospec=True, side_effect=CpuBackend.softmax) as soft,
-    ):
+    with spying("matmul") as matmul, spying("softmax") as soft:
         run(program, tensors, outputs=("out", "grad_w"))
     assert matmul.call_count == 2
     assert [call.args[1].saved for call in soft.call_args_list] == [False, True]
@@ -59,74 +56,6 @@ def test_intermediates_are_freed_when_they_are_dead(gradient):
     x = np.zeros(100_000, np.float32)
     results = run_within(5 * x.nbytes, graph("x", "s39", **steps), {"x": x} | gradient)
     assert (results["out"] == 40).all() and (results.get("grad_x", 1) == np.float32(1)).all()
-
-
-def test_the_fused_layer_never_makes_the_tensor_of_edges_by_features():
-    tensors = attention_inputs(nodes=100, edges=20_000, heads=2, depth=64, dtype="float32")
-    third = 20_000 * 2 * 64 * 4 // 3
-    assert run_within(third, attention(), tensors)["grad_h"].any()
-    with pytest.raises(Problem) as refusal:
-        run_within(third, attention({"also": "messages"}), tensors)
-    assert refusal.value.code == Code.RESULT_TOO_LARGE
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("nodes", [None, 50])
-def test_fused_is_as_unfused(nodes, dtype, device):
-    tensors, unfused = attention_inputs(dtype=dtype), attention({"also": "messages"}, nodes)
-    assert "pooled_messages" in ops_of(attention(nodes=nodes), tensors)
-    assert "pooled_messages" not in ops_of(unfused, tensors)
-    expected = run(unfused, tensors, device)
-    for name, value in run(attention(nodes=nodes), tensors, device).items():
-        assert_close(value, expected[name], name, scale=np.abs(expected[name]).max())
-
-
-SENT = {"sent": ("gather", "h", "source")}
-PATTERNS = {
-    "the weight second": (True, SENT | {"m": ("multiply", "sent", "scores")}),
-    "by take": (
-        True,
-        {"sent": ("take", "h", "source", {"axis": -3}), "m": ("multiply", "scores", "sent")},
-    ),
-    "a number": (True, SENT | {"m": ("multiply", 0.5, "sent")}),
-    "no weight": (True, {"m": ("gather", "h", "source")}),
-    "the gathered rows give the weight too": (
-        True,
-        SENT | {"t": ("tanh", "sent"), "m": ("multiply", "t", "sent")},
-    ),
-    "after a layer whose size the data decides": (
-        True,
-        {
-            "first": ("segment_reduce", "scores", "target"),
-            "sent": ("gather", "first", "source"),
-            "m": ("multiply", "scores", "sent"),
-        },
-    ),
-    "padding": (
-        False,
-        {
-            "sent": ("gather", "h", "source", {"ignore_index": 3}),
-            "m": ("multiply", "scores", "sent"),
-        },
-    ),
-    "a sum in place of the product": (False, SENT | {"m": ("add", "scores", "sent")}),
-}
-
-
-@pytest.mark.parametrize("name", PATTERNS)
-def test_the_pattern_is_found_in_any_program(name):
-    fusible, steps = PATTERNS[name]
-    steps = steps | {"pooled": ("segment_reduce", "m", "target"), "end": ("tanh", "pooled")}
-    fused, unfused = (
-        graph("scores h source target", outputs, **steps)
-        for outputs in ("end", {"out": "end", "also": "m"})
-    )
-    tensors = attention_inputs() | {"grad_out": 1}
-    assert ("pooled_messages" in ops_of(fused, tensors)) == fusible
-    expected = run(unfused, tensors)
-    for result, value in run(fused, tensors).items():
-        assert_close(value, expected[result], result, scale=100)
 
 
 @pytest.mark.parametrize("also", [None, {"also": "messages"}])
@@ -175,18 +104,59 @@ def test_shapes_are_checked_as_early_as_they_can_be():
         run(program, tensors)
 
 
+def counting_compiles():
+    return patch.object(execution, "build", side_effect=execution.build)
+
+
 def test_variables_that_change_no_shape_share_one_plan():
-    program = graph("x", "less", kept=("dropout", "x"), less=("multiply", "kept", 0.0))
-    nodes = (program.nodes[0], program.nodes[1]._replace(
-        inputs=(("a", Slot("kept", "out")), ("b", Number("0.0", "scale")))
-    ))  # fmt: skip
-    x, plans = np.ones(4, np.float32), []
-    for scale, p, expected in ((2.5, 0, 2.5), (-1.0, 0, -1), (3.0, 1, 0)):
-        late = Late({"scale": Number(repr(scale))}, {"kept": {"p": p}})
-        plans.append(
-            plan(Call(program._replace(nodes=nodes), {}, late=late), {"x": TensorSpec.of(x)})
-        )
-        backend = open_backend("cpu", Resources(Memory(1 << 20)))
-        results = execute(plans[-1], {"x": x}, backend, lambda _, s: np.empty(s.shape, s.dtype))
-        assert (results["out"] == expected).all()
-    assert plans[0].instructions is plans[2].instructions
+    program = graph(
+        "x", "less", kept=("dropout", "x", {"p": "$p"}), scaled=("multiply", "kept", "$scale"),
+        less=("add", "scaled", "x", {"alpha": "$alpha"}),
+    )  # fmt: skip
+    with counting_compiles() as compiles:
+        for scale, p, alpha, expected in ((2.5, 0, 1, 3.5), (-1.0, 0, 0.5, -0.5), (3.0, 1, 2, 2)):
+            found = run(program, {"x": np.ones(4, np.float32)}, p=p, scale=scale, alpha=alpha)
+            assert (found["out"] == expected).all()
+    assert compiles.call_count == 1
+
+
+@pytest.mark.parametrize("nodes", [None, "$nodes"])
+def test_a_new_number_of_nodes_and_edges_costs_no_new_plan(nodes):
+    program = attention({"twice": "pooled"}, nodes)
+    with counting_compiles() as compiles:
+        for count in range(50, 60):
+            tensors = attention_inputs(nodes=count, edges=7 * count)
+            found = run(program, tensors, **({"nodes": count} if nodes else {}))
+            assert found["out"].shape == found["grad_h"].shape == (count, 3, 5)
+    assert compiles.call_count == 1
+
+
+def test_a_size_from_the_data_that_changes_what_broadcasts_gets_its_own_plan():
+    program = graph("x ids y", "last", **POOLED, last=("add", "pooled", "y"))
+    tensors = {"x": np.ones((5, 4)), "y": np.zeros((3, 4)), "grad_out": 1}
+    for ids, out, grad in [([0, 1, 2, 2, 2], [1, 1, 3], 1), ([0] * 5, [5, 5, 5], 3)] * 2:
+        found = run(program, tensors | {"ids": ids})
+        assert found["out"][:, 0].tolist() == out and (found["grad_x"] == grad).all()
+
+
+def test_a_chain_is_one_pass_forward_and_one_backward():
+    steps = {f"s{n}": ("tanh" if n % 2 else "exp", f"s{n - 1}" if n else "x") for n in range(12)}
+    program = graph("x w", "y", **steps, y=("matmul", "s11", "w"))
+    tensors = {"x": np.ones((9, 4)), "w": np.ones((4, 2)), "grad_out": np.ones((9, 2))}
+    with spying("map") as maps:
+        run(program, tensors, outputs=("out", "grad_x"))
+    # The gradient reads the chain's input and result, and computes the rest again.
+    assert [(len(c.args[4]), len(c.args[5])) for c in maps.call_args_list] == [(1, 1), (2, 1)]
+
+
+def test_adam_is_one_kernel_for_a_weight():
+    program = graph(
+        "w g m v", {"w1": "w1", "m1": "m1", "v1": "v1"},
+        m0=("multiply", "m", 0.9), m1=("add", "m0", "g", {"alpha": 0.1}),
+        v0=("multiply", "v", 0.999), g2=("pow", "g", 2), v1=("add", "v0", "g2", {"alpha": 0.001}),
+        root=("sqrt", "v1"), safe=("add", "root", 1e-8), ratio=("divide", "m1", "safe"),
+        step=("multiply", "ratio", "$lr"), w1=("add", "w", "step", {"alpha": -1}),
+    )  # fmt: skip
+    with spying("map") as maps:
+        found = run(program, {name: np.ones((3, 5), np.float32) for name in "wgmv"}, lr=0.25)
+    assert maps.call_count == 1 and np.allclose(found["w1"], 0.75)

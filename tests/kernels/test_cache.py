@@ -150,5 +150,5 @@ def test_the_hash_covers_every_module_whose_names_are_compiled_in():
             origin = origins[name]
             choices = (origin / f"{name}.py", origin / "__init__.py", origin.with_suffix(".py"))
             needed.add(next(path for path in choices if path.exists()))
-    assert ROOT / "app/kernels/formulas.py" in needed
+    assert ROOT / "app/kernels/interface.py" in needed
     assert needed <= sources

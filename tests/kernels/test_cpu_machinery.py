@@ -11,7 +11,6 @@ from app.memory import Memory
 from app.tensors import HALVES, dtype_named
 from tests.support import samples
 from tests.support.compute import assert_close, run
-from tests.support.messages import draw_graph, fused
 from tests.support.samples import Draw
 
 
@@ -58,7 +57,6 @@ def test_no_float32_call_compiles_after_the_warm_up(monkeypatch):
     for family in (*samples.DIFFERENTIABLE, samples.backward):
         for seed in range(40):
             assert samples.with_gradient(Draw(seed, "float32", True, seed < 2), family).run()
-    assert fused(draw_graph(Draw(0, "float32"), edges=5000) | {"grad_out": np.float32(1)})
 
 
 def test_a_cancelled_kernel_computes_nothing_more():

@@ -6,22 +6,11 @@ import numpy as np
 import pytest
 
 from app.kernels import DEVICES
-from app.ops import OPS
 from app.tensors import BOOL, FLOATS, INTEGERS, NUMBERS, dtype_named
-from tests.support import samples
 from tests.support.compute import run
-from tests.support.passes import run_in_passes
+from tests.support.graphs import graph
 from tests.support.reference import compare_with_reference
-from tests.support.samples import Draw, Sample
-
-
-@pytest.mark.parametrize("family", samples.JOINING)
-def test_a_gradient_needs_only_what_its_op_says_it_reads(family):
-    for seed in range(100):
-        sample = samples.with_gradient(Draw(seed, "float32", wild=True), family)
-        found = run_in_passes(OPS[sample.op], sample.tensors, **sample.params)
-        for name, value in sample.run().items():
-            assert found[name].tobytes() == value.tobytes(), f"{name} of {sample.op}"
+from tests.support.samples import Sample
 
 
 @pytest.mark.parametrize(("dtype", "reach"), [("float32", 88.7), ("float64", 709.7)])
@@ -37,7 +26,8 @@ def test_functions_are_accurate_over_their_range(op, dtype, reach):
 
 def _mask(seed, name="dropout", p=0.5, dtype="float32", device="cpu", shape=(200_000,)):
     x = np.ones(shape, dtype_named(dtype))
-    return run_in_passes(OPS["dropout"], {"x": x}, device, name, p=p, seed=seed)["out"].ravel() != 0
+    program = graph("x", name, **{name: ("dropout", "x", {"p": p, "seed": seed})})
+    return run(program, {"x": x}, device)["out"].ravel() != 0
 
 
 def test_the_dropout_mask_follows_from_seed_name_and_position_alone():

@@ -43,6 +43,8 @@ def run(op, tensors, device="cpu", threads=2, outputs=None, **params):
     inputs = {name: fenced(array.shape, array.dtype) for name, array in given.items()}
     for name, array in inputs.items():
         array[...] = given[name]
+    if not isinstance(op, str):
+        params = op.bind("the program", {name: str(value) for name, value in params.items()})
     planned = plan(Call(op, params, outputs), {n: TensorSpec.of(a) for n, a in inputs.items()})
     results = execute(
         planned,

@@ -1,29 +1,23 @@
 """Graphs for tests that run without pydantic."""
 
+import json
+
 import numpy as np
 
-from app.engine import Graph, Node, Number, Slot
-from app.ops import find_op
+from app.engine import Program
+from app.engine.program import op_of_step
 
 
 def graph(inputs, outputs, **steps):
     """A step is (op, *its inputs in order), perhaps with a dict of parameters last."""
-    inputs = tuple(inputs.split())
-
-    def source(given):
-        if not isinstance(given, str):
-            return Number(repr(given))
-        step, _, result = given.partition(".")
-        return Slot("", given) if given in inputs else Slot(step, result or "out")
-
-    nodes = []
+    listed = []
     for name, (op, *rest) in steps.items():
         params = rest.pop() if isinstance(rest[-1], dict) else {}
-        names = [each.name for each in find_op(op).inputs]
-        pairs = zip(names, map(source, rest), strict=True)
-        nodes.append(Node(name, op, tuple(pairs), tuple(params.items())))
+        names = [each.name for each in op_of_step(op).inputs]
+        given = dict(zip(names[: len(rest)], rest, strict=True))
+        listed.append({"name": name, "op": op, "inputs": given, "params": params})
     outputs = {"out": outputs} if isinstance(outputs, str) else outputs
-    return Graph(inputs, tuple(nodes), tuple((n, source(s)) for n, s in outputs.items()))
+    return Program(json.dumps({"inputs": inputs.split(), "steps": listed, "outputs": outputs}))
 
 
 def attention(also=None, nodes=None):

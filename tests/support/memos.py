@@ -2,29 +2,29 @@
 
 import numpy as np
 
+from app.engine import Call, execute, plan
 from app.kernels import Resources, open_backend
 from app.kernels.interface import Scatter
 from app.kernels.memos import Memos
 from app.memory import Memory
-from app.ops import OPS
-from app.ops.messages import POOLED_MESSAGES
-from tests.support.passes import run_on
+from app.tensors import TensorSpec
+from tests.support.graphs import attention
 
 _RNG = np.random.default_rng(0)
 _ROWS, _IDS = _RNG.standard_normal((40, 3), np.float32), _RNG.integers(0, 40, 40)
 _OTHER_IDS = _RNG.integers(0, 40, 40, np.int32)
 _POOLING = {"x": _ROWS, "segment_ids": _OTHER_IDS}
-_EDGES = {"index": _IDS - 20, "weight": _ROWS, "segment_ids": _OTHER_IDS}
+_EDGES = {"source": _IDS - 20, "scores": _ROWS, "target": _OTHER_IDS}
 _ENTRIES = {"indices": np.stack([_IDS % 5, _RNG.permutation(40)]), "values": _ROWS[:, 0]}
 
 # Calls that must sort their indices.
 SORTING = {
-    "pooling": (OPS["segment_reduce"], _POOLING, {"reduce": "max"}),
-    "a group-by": (OPS["segment_reduce"], _POOLING, {"compact": True}),
-    "segment softmax": (OPS["segment_softmax"], _POOLING, {}),
-    "sparse softmax": (OPS["sparse_softmax"], _ENTRIES | {"shape": np.array([5, 40])}, {}),
-    "the gradient of gather": (OPS["gather"], {"x": _ROWS, "index": _IDS - 20}, {}),
-    "message passing": (POOLED_MESSAGES, {"x": _ROWS, **_EDGES}, {}),
+    "pooling": ("segment_reduce", _POOLING, {"reduce": "max"}),
+    "a group-by": ("segment_reduce", _POOLING, {"compact": True}),
+    "segment softmax": ("segment_softmax", _POOLING, {}),
+    "sparse softmax": ("sparse_softmax", _ENTRIES | {"shape": np.array([5, 40])}, {}),
+    "the gradient of gather": ("gather", {"x": _ROWS, "index": _IDS - 20}, {}),
+    "message passing": (attention(), {"h": _ROWS, **_EDGES}, {}),
 }
 
 
@@ -39,7 +39,9 @@ def check_that_only_the_first_call_sorts(name, device, sorts):
 
     def call():
         sorts.reset_mock()
-        return {key: value.tobytes() for key, value in run_on(backend, op, inputs, params).items()}
+        planned = plan(Call(op, params), {key: TensorSpec.of(a) for key, a in inputs.items()})
+        results = execute(planned, inputs, backend, lambda _, s: np.empty(s.shape, s.dtype))
+        return {key: value.tobytes() for key, value in results.items()}
 
     expected = call()
     for key in indices:

@@ -8,20 +8,19 @@ import numpy as np
 from app.kernels.cpu import (
     classes,
     copying,
-    elementwise,
     gather,
     indices,
+    maps,
     matmul,
-    messages,
     scatter,
     softmax,
     totals,
 )
 from app.kernels.cpu.lang import compile_ahead
 from app.kernels.cpu.team import Team
-from app.kernels.formulas import Formula
 from app.kernels.host import OnHost
-from app.kernels.interface import Classes, Messages, Resources, Scatter, Softmax
+from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.maps import Map
 from app.kernels.numpy import grouping as plain_grouping
 from app.kernels.numpy import indexing as plain_indexing
 from app.tensors import INT64, Array, DType, Shape
@@ -35,7 +34,7 @@ def warm_up() -> None:
 class CpuBackend(OnHost):
     def __init__(self, resources: Resources) -> None:
         self._team = Team(resources)
-        self.memos = resources.memos
+        self.memos, self.stop_if_cancelled = resources.memos, resources.stop_if_cancelled
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self._team.empty(shape, dtype)
@@ -46,8 +45,11 @@ class CpuBackend(OnHost):
     def copy(self, source: Array, target: Array) -> None:
         copying.copy(self._team, source, target)
 
-    def elementwise(self, formula: Formula, operands: Sequence[Array], out: Array) -> None:
-        elementwise.evaluate(self._team, formula, operands, out)
+    def map(
+        self, kernel: Map, sizes: Shape, constants: Sequence[int],
+        inputs: Sequence[Array], outputs: Sequence[Array],
+    ) -> None:  # fmt: skip
+        maps.evaluate(self._team, kernel, sizes, constants, inputs, outputs)
 
     def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
         totals.total(self._team, x, out, mean, factors)
@@ -67,9 +69,6 @@ class CpuBackend(OnHost):
 
     def scatter(self, job: Scatter) -> None:
         scatter.scatter(self._team, job)
-
-    def pass_messages(self, job: Messages) -> None:
-        messages.pass_messages(self._team, job)
 
     def softmax(self, job: Softmax) -> None:
         softmax.dense(self._team, job)

@@ -18,7 +18,7 @@ from app.kernels.cpu.lang import (
     transpose_block,
 )
 from app.kernels.cpu.team import CHUNK, Team, rows_in_chunk, worth_streaming
-from app.kernels.numpy.elementwise import convert
+from app.kernels.numpy.maps import convert
 from app.tensors import Array, pieces
 
 _TILE = 64

@@ -1,15 +1,20 @@
 """Runs a kernel or a function on the threads that one call was granted."""
 
 import itertools
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from app.cache import WeighedCache
 from app.kernels.cpu.lang import FLAG, Kernel
 from app.kernels.cpu.lang.work import new_work
 from app.kernels.interface import Resources, Signal
+from app.kernels.llvm import jit
+from app.kernels.memos import address_of
 from app.tensors import INT64, Array, DType, Shape
 
 # Elements in one chunk of work: enough to hide a claim, few enough to balance and to cancel.
@@ -19,6 +24,8 @@ _STREAMING_BYTES = 1 << 22
 
 # Threads start on demand, so the maximum costs nothing.
 _HELPERS = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="kernel")
+# The generated kernels that stay loaded. The others are read from the disk again.
+_GENERATED: WeighedCache[jit.Compiled] = WeighedCache(2000)
 
 
 def rows_in_chunk(row_elements: int) -> int:
@@ -35,6 +42,7 @@ class Team:
         self.memory = resources.memory
         self.memos = resources.memos
         self.threads = resources.threads
+        self._cancel_flag = address_of(resources.signals[Signal.CANCEL :])
 
     def empty(self, shape: Shape, dtype: DType = INT64) -> Array:
         return self.memory.empty(shape, dtype)
@@ -49,6 +57,18 @@ class Team:
                 kernel.compile(dtype)
         self._run([kernel.bind(dtype, args, self.memory) for _ in range(min(self.threads, chunks))])
         return bool(work[FLAG])
+
+    def launch_generated(
+        self, kernel: Any, source_of: Callable[[Any], str], chunks: int, words: Sequence[int]
+    ) -> None:
+        """`kernel` is a description with a `key`, and `words` are the arguments of its code."""
+        compiled = _GENERATED.get(kernel.key)
+        if compiled is None:
+            with self._resources.compiling():
+                compiled = jit.compiled(source_of(kernel))
+            _GENERATED.put(kernel.key, compiled, weight=1)
+        launch = array("q", (0, chunks, self._cancel_flag, *words))
+        self._run([partial(compiled.call, launch.buffer_info()[0])] * min(self.threads, chunks))
 
     def each(self, function: Callable[[int], object], chunks: int) -> None:
         """Call `function` with each chunk's number. It should spend its time without the GIL."""

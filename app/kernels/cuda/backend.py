@@ -8,10 +8,9 @@ import numpy as np
 
 from app.kernels.cuda import (
     copying,
-    elementwise,
     grouping,
     indexing,
-    messages,
+    maps,
     modules,
     scatter,
     softmax,
@@ -19,8 +18,8 @@ from app.kernels.cuda import (
 )
 from app.kernels.cuda.arrays import DeviceArray
 from app.kernels.cuda.gpu import Gpu, OnGpu, context_of
-from app.kernels.formulas import Formula
-from app.kernels.interface import Classes, Messages, Resources, Scatter, Softmax
+from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.maps import Map
 from app.kernels.numpy import grouping as plain_grouping
 from app.memory import Memory
 from app.tensors import FLOAT32, INT64, Array, DType, Shape
@@ -48,7 +47,7 @@ class CudaBackend:
 
     def __init__(self, number: int, resources: Resources) -> None:
         self._gpu = Gpu(number, resources)
-        self.memos = resources.memos
+        self.memos, self.stop_if_cancelled = resources.memos, resources.stop_if_cancelled
 
     def session(self) -> AbstractContextManager[None]:
         return self._gpu.session()
@@ -75,8 +74,11 @@ class CudaBackend:
     def copy(self, source: Array, target: Array) -> None:
         copying.copy(self._gpu, source, target)
 
-    def elementwise(self, formula: Formula, operands: Sequence[Array], out: Array) -> None:
-        elementwise.evaluate(self._gpu, formula, operands, out)
+    def map(
+        self, kernel: Map, sizes: Shape, constants: Sequence[int],
+        inputs: Sequence[Array], outputs: Sequence[Array],
+    ) -> None:  # fmt: skip
+        maps.evaluate(self._gpu, kernel, sizes, constants, inputs, outputs)
 
     def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
         totals.total(self._gpu, x, out, mean, factors)
@@ -94,9 +96,6 @@ class CudaBackend:
 
     def scatter(self, job: Scatter) -> None:
         scatter.scatter(self._gpu, job)
-
-    def pass_messages(self, job: Messages) -> None:
-        messages.pass_messages(self._gpu, job)
 
     def softmax(self, job: Softmax) -> None:
         softmax.dense(self._gpu, job)

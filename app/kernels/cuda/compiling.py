@@ -18,7 +18,8 @@ _STORE = KernelCache("cuda")
 
 def compile_module(module: Module, architecture: str) -> bytes:
     """`architecture` is a compute capability, such as 90."""
-    program = nvrtc.createProgram((SOURCES / module.source).read_text(), module.source, [], [])
+    text = module.text or (SOURCES / module.source).read_text()
+    program = nvrtc.createProgram(text, module.source, [], [])
     try:
         options = [f"-arch=sm_{architecture}", "--std=c++17", f"-I{SOURCES}", *module.macros]
         nvrtc.compileProgram(program, options)

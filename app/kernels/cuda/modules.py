@@ -10,13 +10,15 @@ from app.tensors import BOOL, FLOATS, INTEGERS, NUMBERS
 RUN = 32
 # The values of a slice that one thread holds, and the most threads that share a slice.
 HELD, LARGEST_TEAM = 16, 512
-SUMMARY_BYTES, TOTAL_BYTES = 32, 8
+SUMMARY_BYTES = 32
 ITEM_SIZES = (16, 8, 4, 2, 1)
 
 
 class Module(NamedTuple):
     source: str
     macros: tuple[str, ...]
+    # Of a generated module, for which `source` is only a name.
+    text: str | None = None
 
 
 def _module(source: str, **macros: object) -> Module:
@@ -56,10 +58,6 @@ def move(itemsize: int) -> Module:
     return _module("move.cu", VALUE=f"uint{8 * itemsize}")
 
 
-def elementwise(dtype: str) -> Module:
-    return _module("elementwise.cu", VALUE=dtype, ON_FLOATS=int(dtype in FLOATS))
-
-
 def scatter(reduce: Reduce, dtype: str) -> Module:
     struct, state, memo = reduction(reduce, dtype)
     return _module(
@@ -76,10 +74,6 @@ def grouped_softmax(dtype: str) -> Module:
     return _module("grouped_softmax.cu", VALUE=dtype, RUN=RUN, STATE_BYTES=SUMMARY_BYTES)
 
 
-def messages(dtype: str) -> Module:
-    return _module("messages.cu", VALUE=dtype, RUN=RUN, STATE_BYTES=TOTAL_BYTES)
-
-
 def for_dtype(dtype: str) -> Iterator[Module]:
     """All that calls on values of this dtype launch, conversions from unusual dtypes aside."""
     yield INDICES
@@ -87,13 +81,11 @@ def for_dtype(dtype: str) -> Iterator[Module]:
     yield from (convert(*pair) for pair in (("int32", "int64"), ("int64", "int32")))
     yield from (convert(source, dtype) for source in (dtype, "float64", "int64"))
     yield from (convert(dtype, "float64"), convert("int64", "int64"), convert("int64", BOOL))
-    yield elementwise(dtype)
     reduce: Reduce
     for reduce in ("assign", "sum", "mean", "prod", "max", "min"):
         yield scatter(reduce, dtype)
     if dtype in FLOATS:
         yield grouped_softmax(dtype)
-        yield messages(dtype)
         for across, pack in ((True, 1), (False, 1), (False, 128 // int(dtype[-2:]))):
             yield from (dense_softmax(dtype, across, pack, gradient) for gradient in (False, True))
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from app.kernels.formulas import Formula
 from app.kernels.host import OnHost
-from app.kernels.interface import Classes, Messages, Resources, Scatter, Softmax
-from app.kernels.numpy import elementwise, grouping, indexing, messages, reductions, softmax
+from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.maps import Map
+from app.kernels.numpy import grouping, indexing, maps, reductions, softmax
 from app.tensors import Array, DType, Shape
 
 # NumPy makes its temporaries unseen, so they are held against the limit by this estimate.
@@ -19,7 +19,7 @@ _BYTES_AN_OPERAND = 24
 class NumpyBackend(OnHost):
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
-        self.memos = resources.memos
+        self.memos, self.stop_if_cancelled = resources.memos, resources.stop_if_cancelled
 
     def _admit(self, elements: int, bytes_each: int = _BYTES_AN_ELEMENT) -> None:
         self._resources.stop_if_cancelled()
@@ -34,11 +34,14 @@ class NumpyBackend(OnHost):
     def copy(self, source: Array, target: Array) -> None:
         if source.dtype.kind != target.dtype.kind:
             self._admit(source.size, _BYTES_AN_OPERAND)
-        elementwise.convert(source, target)
+        maps.convert(source, target)
 
-    def elementwise(self, formula: Formula, operands: Sequence[Array], out: Array) -> None:
-        self._admit(out.size * (len(operands) + 1), _BYTES_AN_OPERAND)
-        elementwise.evaluate(formula, operands, out)
+    def map(
+        self, kernel: Map, sizes: Shape, constants: Sequence[int],
+        inputs: Sequence[Array], outputs: Sequence[Array],
+    ) -> None:  # fmt: skip
+        self._admit(math.prod(sizes) * (len(inputs) + len(outputs) + 1), _BYTES_AN_OPERAND)
+        maps.evaluate(kernel, sizes, constants, inputs, outputs)
 
     def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
         self._admit(2 * x.size, _BYTES_AN_OPERAND)
@@ -63,10 +66,6 @@ class NumpyBackend(OnHost):
         outer, _, inner = job.src.shape
         self._admit(job.src.size + math.prod((outer, job.size, inner)))
         reductions.scatter(job)
-
-    def pass_messages(self, job: Messages) -> None:
-        self._admit((len(job.sources) + len(job.x) + job.size) * job.x[0].size)
-        messages.pass_messages(job)
 
     def softmax(self, job: Softmax) -> None:
         self._admit(job.x.size)

@@ -1,5 +1,7 @@
 """Products with an exponent of their own, so that no partial product overflows or underflows."""
 
+import itertools
+
 import numpy as np
 
 from app.tensors import Array
@@ -40,3 +42,44 @@ def _joined(mantissa: Array, exponent: Array) -> Array:
     clipped = np.clip(exponent, -_FAR_OUT_OF_RANGE, _FAR_OUT_OF_RANGE).astype(np.int32)
     joined: Array = np.ldexp(mantissa, clipped)
     return joined
+
+
+def derivative_of_others(target: Array, values: Array, *directions: Array) -> Array:
+    """For each factor, the mixed derivative in these directions of the product of the other ones.
+
+    Nothing is divided, so zeros need no care. Each factor becomes x + e1 d1 + e2 d2 + ..., where
+    each e squares to 0, and row s of such a number is its coefficient of the e's in the bit set s.
+    """
+    order = np.argsort(target, kind="stable")
+    target = target[order]
+    factors = np.zeros((1 << len(directions), len(target)), np.longdouble)
+    factors[0] = values[order]
+    for number, direction in enumerate(directions):
+        factors[1 << number] = direction[order]
+    before = _duals_before(target, factors)
+    after = _duals_before(target[::-1], factors[:, ::-1])[:, ::-1]
+    others = np.empty(len(target), np.longdouble)
+    others[order] = _times(before, after)[-1]
+    return others
+
+
+def _times(a: Array, b: Array) -> Array:
+    """A coefficient of 0 is a term that is not there, whatever it meets."""
+    product = np.zeros_like(a)
+    for i, j in itertools.product(range(len(a)), repeat=2):
+        if not i & j:
+            absent = ((a[i] == 0) & (i > 0)) | ((b[j] == 0) & (j > 0))
+            product[i | j] += np.where(absent, 0, a[i] * b[j])
+    return product
+
+
+def _duals_before(target: Array, factors: Array) -> Array:
+    scan = np.zeros_like(factors)
+    scan[0] = 1
+    later = 1 + np.flatnonzero(target[1:] == target[:-1])
+    scan[:, later] = factors[:, later - 1]
+    step = 1
+    while (later := step + np.flatnonzero(target[step:] == target[:-step])).size:
+        scan[:, later] = _times(scan[:, later], scan[:, later - step])
+        step *= 2
+    return scan

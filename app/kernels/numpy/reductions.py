@@ -4,29 +4,64 @@ All that reaches a position, `base` included, is put in one list of writers. A r
 each position's value and, for each writer, the derivative of that value.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from app.kernels.interface import Reduce, Scatter
 from app.kernels.numpy.indexing import wrapped
-from app.kernels.numpy.product import products
+from app.kernels.numpy.product import derivative_of_others, products
 from app.tensors import Array, is_float
 
 
-def scatter(job: Scatter) -> None:
-    outer, _, inner = job.src.shape
-    shape = (outer, job.size, inner)
-    count = outer * job.size * inner
-    index = np.broadcast_to(wrapped(job.index, job.size, job.padded), job.src.shape)
-    plane, column = np.arange(outer)[:, None, None], np.arange(inner)
-    lands = index < job.size
-    src_target = ((plane * job.size + index) * inner + column)[lands]
+class _Writers:
+    def __init__(self, job: Scatter) -> None:
+        outer, _, inner = job.src.shape
+        self.shape = (outer, job.size, inner)
+        self.count = outer * job.size * inner
+        index = np.broadcast_to(wrapped(job.index, job.size, job.padded), job.src.shape)
+        plane, column = np.arange(outer)[:, None, None], np.arange(inner)
+        self._lands = index < job.size
+        src_target = ((plane * job.size + index) * inner + column)[self._lands]
+        unwritten = np.bincount(src_target, minlength=self.count) == 0
+        self._base_counts = (unwritten | job.include_self).reshape(self.shape)
+        self.target = np.concatenate([np.flatnonzero(self._base_counts), src_target])
+        self._dtype = job.src.dtype
 
-    base = np.zeros(count, job.src.dtype) if job.base is None else job.base.ravel()
-    base_counts = np.bincount(src_target, minlength=count) == 0
-    base_counts |= job.include_self
-    base_target = np.flatnonzero(base_counts)
-    target = np.concatenate([base_target, src_target])
-    values = np.concatenate([base[base_counts], job.src[lands]])
+    def listed(self, src: Array | None, base: Array | None) -> Array:
+        """None stands for zeros."""
+        parts = [
+            np.zeros(counted.sum(), self._dtype) if a is None else a.reshape(counted.shape)[counted]
+            for a, counted in ((base, self._base_counts), (src, self._lands))
+        ]
+        return np.concatenate(parts)
+
+    def spread(self, values: Array, src: Array | None, base: Array | None) -> None:
+        """The opposite of `listed`. What is no writer gets 0."""
+        parts = np.split(values.astype(np.float64), [self._base_counts.sum()])
+        for result, counted, part in zip(
+            (base, src), (self._base_counts, self._lands), parts, strict=True
+        ):
+            if result is not None:
+                result[...] = 0
+                result[counted] = part
+
+
+def product_derivative(
+    job: Scatter, directions: Sequence[tuple[Array | None, Array | None]]
+) -> tuple[Array, Array]:
+    """For each writer of `src` and of the base: the derivative of the product of the others."""
+    writers = _Writers(job)
+    listed = [writers.listed(*each) for each in ((job.src, job.base), *directions)]
+    results = np.empty_like(job.src), np.empty(writers.shape, job.src.dtype)
+    writers.spread(derivative_of_others(writers.target, *listed), *results)
+    return results
+
+
+def scatter(job: Scatter) -> None:
+    writers = _Writers(job)
+    target, count, shape = writers.target, writers.count, writers.shape
+    values = writers.listed(job.src, job.base)
 
     if not is_float(values.dtype):
         if job.out is not None:
@@ -42,13 +77,7 @@ def scatter(job: Scatter) -> None:
     if job.reduce != "prod":
         # A writer that lost has no gradient, even where `grad_out` is infinite or NaN.
         grad[slope == 0] = 0
-    for result, counted, part in (
-        (job.grad_base, base_counts.reshape(shape), grad[: len(base_target)]),
-        (job.grad_src, lands, grad[len(base_target) :]),
-    ):
-        if result is not None:
-            result[...] = 0
-            result[counted] = part.astype(np.float64)
+    writers.spread(grad, job.grad_src, job.grad_base)
 
 
 def _fold(combine: np.ufunc, target: Array, values: Array, start: Array) -> Array:

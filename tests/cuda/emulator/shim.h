@@ -27,6 +27,10 @@ inline unsigned short float_to_half(float value) {
   memcpy(&bits, &half, 2);
   return bits;
 }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline double __dadd_rn(double a, double b) { return a + b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
 inline void atomicMax(unsigned long long* at, unsigned long long v) { if (v > *at) *at = v; }
 
 namespace shim {

@@ -21,16 +21,14 @@ from app.kernels.cache import KernelCache, hash_of_sources
 
 _APP = Path(__file__).parents[3]
 # The modules outside `kernels/cpu` whose functions or constants are compiled into kernels.
-_SHARED = ("kernels/formulas.py", "kernels/interface.py")
+_SHARED = ("kernels/interface.py",)
 
 STORE = KernelCache("numba")
 
 
 def sources() -> list[Path]:
     """All that a kernel's code can depend on. Generated kernels have keys of their own."""
-    cpu = _APP / "kernels/cpu"
-    own = [path for path in cpu.rglob("*.py") if not path.is_relative_to(cpu / "codegen")]
-    return [*own, *(_APP / name for name in _SHARED)]
+    return [*(_APP / "kernels/cpu").rglob("*.py"), *(_APP / name for name in _SHARED)]
 
 
 @cache

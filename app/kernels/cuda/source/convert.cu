@@ -1,20 +1,5 @@
 // Copies from VALUE to TARGET with any strides. A thread owns elements of the target.
-#include "common.cuh"
-
-template <class T> constexpr bool FLOATING = decltype(decode(T{}))(0.5) == 0.5;
-template <class T> constexpr bool INTEGER = !FLOATING<T>;
-template <> constexpr bool INTEGER<bool> = false;
-
-// C++ leaves undefined what becomes of a float that an integer cannot hold.
-template <class To, class From> INLINE void cast(To& stored, From value) {
-  if constexpr (INTEGER<To> && FLOATING<From>) {
-    constexpr bool is_signed = To(-1) < To(1);
-    constexpr To most = ~0ull >> (64 - 8 * sizeof(To) + is_signed), least = ~most;
-    stored = value != value ? 0 : value >= From(most) ? most : value <= From(least) ? least : To(value);
-  } else {
-    encode(stored, value);
-  }
-}
+#include "functions.cuh"
 
 // `axes` has three numbers for each, fastest first: its size, and its step in source and target.
 INLINE void convert_all(const VALUE* source, TARGET* target, i64 count, const i64* axes, int rank) {

@@ -23,8 +23,7 @@ class WeighedCache(Generic[Value]):
 
     def put(self, key: Hashable, value: Value, weight: int) -> None:
         with self._lock:
-            if key not in self._entries:
-                self._entries[key] = value, weight
-                self._room -= weight
+            self._room += self._entries.pop(key, (value, 0))[1] - weight
+            self._entries[key] = value, weight
             while self._room < 0:
                 self._room += self._entries.popitem(last=False)[1][1]

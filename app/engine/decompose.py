@@ -1,0 +1,191 @@
+"""Turns a program's steps into primitives, by calling each op's `define` on symbolic values."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from app.engine.differentiate import Stop, vjp
+from app.engine.program import Argument, Slot, Source, Step, blamed
+from app.errors import Code, Problem
+from app.graph.core import Graph, Kind, Late, Primitive, Value, marked
+from app.graph.sizes import Dims, broadcast_shapes
+from app.kernels.interface import Backend
+from app.ops.checks import check_broadcast, stretched_like
+from app.ops.grad import GRAD
+from app.ops.record import GRAD_OUT, Op, Results, Role, Setting
+from app.tensors import (
+    FLOAT64,
+    MAX_RANK,
+    Array,
+    DType,
+    at_least_float32,
+    is_float,
+    name_of,
+)
+
+
+class Decomposer:
+    def __init__(
+        self, graph: Graph, inputs: Mapping[str, Value], arguments: Mapping[str, Any],
+        stop: Stop, differentiates: bool,
+    ) -> None:  # fmt: skip
+        """A number among the `arguments` is given as its dtype, and a late one perhaps as None.
+
+        Unless it `differentiates`, a gradient is only a value of the right dtype and shape.
+        """
+        self.values = {Slot("", name): value for name, value in inputs.items()}
+        # Of the last step: its results, and the dtype of its values.
+        self.results, self.dtype = Results({}), FLOAT64
+        self._graph, self._arguments, self._stop = graph, arguments, stop
+        self._differentiates = differentiates
+        # For each pair of `of` and `grad_out`: all that it is differentiated by, and the gradients.
+        self._leaves: dict[tuple[Source, str], list[Source]] = defaultdict(list)
+        self._gradients: dict[tuple[Source, str], dict[Value, Value | None]] = {}
+
+    def run(self, steps: Iterable[Step]) -> None:
+        for step in (steps := list(steps)):
+            if step.op is GRAD:
+                self._leaves[_pass_of(step)].append(step.inputs["wrt"])
+        leaves = {leaf for listed in self._leaves.values() for leaf in listed}
+        for step in steps:
+            self._stop()
+            self._graph.origin = step
+            try:
+                self.results = self._grad(step) if step.op is GRAD else self._apply(step)
+            except Problem as problem:
+                raise blamed(problem, step) from None
+            for name, value in self.results.values.items():
+                slot = Slot(step.name, name)
+                self.values[slot] = marked(value) if slot in leaves else value
+        self._graph.origin = None
+
+    def value_of(self, slot: Slot) -> Value:
+        if slot not in self.values:
+            detail = f"with its parameters, step {slot.step} gives no {slot.name}"
+            raise Problem(Code.INVALID_PROGRAM, detail, slot.step)
+        return self.values[slot]
+
+    def _apply(self, step: Step) -> Results:
+        op = step.op
+        tensors = {n: self.value_of(s) for n, s in step.inputs.items() if isinstance(s, Slot)}
+        self.dtype = dtype = _shared_dtype(op, tensors)
+        inputs = {name: self._input(step, name, dtype) for name in step.inputs}
+        params = {each.name: step.params[each.name] for each in op.parameters}
+        for each in op.parameters:
+            given = params[each.name]
+            known = self._arguments[given.name] if isinstance(given, Argument) else given
+            params[each.name] = known
+            if each.late:
+                params[each.name] = Setting(self._graph, known, getattr(given, "name", ""))
+        if not op.elementwise:
+            made = op.define(**inputs, **params)
+            return made if isinstance(made, Results) else Results({op.results[0]: made})
+
+        check_broadcast(inputs)
+        out = op.define(**{name: value.widened() for name, value in inputs.items()}, **params)
+        assert isinstance(out, Value)
+        shape: Dims = reduce(broadcast_shapes, [each.shape for each in inputs.values()])
+        out = out.broadcast_to(shape)
+        rows = [n for n, x in inputs.items() if x.rank == len(shape) and x.shape[:1] == shape[:1]]
+        narrows = is_float(dtype) and is_float(out.dtype)
+        return Results({"out": out.narrowed(dtype) if narrows else out}, tuple(rows))
+
+    def _input(self, step: Step, name: str, shared: DType) -> Value:
+        source, record = step.inputs[name], step.op.tensors[name]
+        own = self._dtype_of(source)
+        dtype = shared if record.role is Role.VALUE else own
+        if name_of(dtype) not in record.dtypes:
+            detail = f"{name} is {name_of(dtype)}, but must be one of {', '.join(record.dtypes)}"
+            raise Problem(Code.INVALID_DTYPE, detail, name)
+        if not isinstance(source, Slot):
+            exact = () if is_float(dtype) else (_exactly, (name, dtype))
+            if isinstance(source, Argument):
+                return self._graph.number(Late(source.name, *exact), at_least_float32(dtype))
+            number = _exactly(source, name, dtype) if exact else source
+            return self._graph.number(number, at_least_float32(dtype))
+        value = self.value_of(source)
+        if value.rank > MAX_RANK:
+            detail = f"{name} has {value.rank} dimensions, but the limit is {MAX_RANK}"
+            raise Problem(Code.INVALID_SHAPE, detail, name)
+        if own == dtype:
+            return value
+        if is_float(dtype):
+            return value.astype(at_least_float32(dtype))
+        return self._graph.add(_EXACTLY, (value,), dtype, (), name=name, dtype=dtype)
+
+    def _dtype_of(self, source: Source) -> DType:
+        if isinstance(source, Slot):
+            return self.value_of(source).dtype
+        if isinstance(source, Argument):
+            given: DType = self._arguments[source.name]
+            return given
+        return np.array(source).dtype
+
+    def _grad(self, step: Step) -> Results:
+        for name in ("of", "wrt"):
+            if not isinstance(step.inputs[name], Slot):
+                detail = f"{name} is a number, but must be an input or a step"
+                raise Problem(Code.INVALID_PROGRAM, detail, name)
+        given = {name: self._input(step, name, FLOAT64) for name in step.inputs}
+        of, wrt, shared = given["of"], given["wrt"], _pass_of(step)
+        seed = given[GRAD_OUT] if GRAD_OUT in given else self._graph.number(1, FLOAT64)
+        seed = stretched_like(seed, of.shape, of.dtype, like="of")
+        if self._differentiates and shared not in self._gradients:
+            # A leaf that comes later than this step cannot lead to `of`.
+            known = (
+                self.values.get(each) for each in self._leaves[shared] if isinstance(each, Slot)
+            )
+            leaves = [each for each in known if each is not None and is_float(each.dtype)]
+            gradients = vjp([(of, seed)], leaves, self._stop)
+            self._gradients[shared] = dict(zip(leaves, gradients, strict=True))
+        return Results({"out": derivative_like(wrt, self._gradients.get(shared, {}).get(wrt))})
+
+
+def _pass_of(step: Step) -> tuple[Source, str]:
+    return step.inputs["of"], repr(step.inputs.get(GRAD_OUT, 1))
+
+
+def derivative_like(value: Value, derivative: Value | None) -> Value:
+    if derivative is None:
+        return value.graph.full(value.shape, 0, value.dtype)
+    return derivative.narrowed(value.dtype)
+
+
+def _shared_dtype(op: Op, tensors: Mapping[str, Value]) -> DType:
+    """That of the values with axes. A single number takes it."""
+    values = [n for n, each in op.tensors.items() if n in tensors and each.role is Role.VALUE]
+    with_axes = [name for name in values if tensors[name].rank]
+    if not with_axes:
+        leading = [name for name in values if op.tensors[name].leads]
+        floats = [name for name in values if is_float(tensors[name].dtype)]
+        return next((tensors[name].dtype for name in (*leading, *floats, *values)), FLOAT64)
+    leader, *others = with_axes
+    for name in others:
+        if tensors[name].dtype != tensors[leader].dtype:
+            raise Problem(
+                Code.INVALID_DTYPE,
+                f"{name} is {name_of(tensors[name].dtype)} and {leader} is "
+                f"{name_of(tensors[leader].dtype)}, but they must have one dtype",
+                name,
+            )
+    return tensors[leader].dtype
+
+
+def _exactly(number: float, name: str, dtype: DType) -> int:
+    """For an integer dtype or bool. A number never wraps, and is never cut."""
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not (least <= number <= most and number == math.floor(number)):
+        detail = f"{name} is {number}, which the call's dtype, {name_of(dtype)}, cannot hold"
+        raise Problem(Code.INVALID_VALUE, detail, name)
+    return int(number)
+
+
+def _converted_exactly(backend: Backend, x: Array, name: str, dtype: DType) -> Array:
+    return backend.upload(np.array(_exactly(backend.fetch(x).item(), name, dtype), dtype))
+
+
+_EXACTLY = Primitive("exactly", _converted_exactly, kind=Kind.RETURNS)

@@ -1,0 +1,113 @@
+"""From a graph to a flat list of launches, which serves any sizes that its guards allow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from app.engine.differentiate import Stop
+from app.engine.fuse_maps import fuse_maps
+from app.engine.program import Step
+from app.engine.simplify import Pruner, with_tuned_kernels
+from app.graph.core import INPUT, RESHAPE, Graph, Late, Node, Primitive, Value
+from app.graph.sizes import Dims, Size, Sizes
+from app.tensors import DType
+
+# The register that always holds None, for operands that are absent and results that are not wanted.
+NOTHING = 0
+
+
+class Output(NamedTuple):
+    register: int
+    dtype: DType
+    shape: Dims
+    # The result of the call that it is computed straight into.
+    destination: str | None = None
+
+
+class Launch(NamedTuple):
+    primitive: Primitive
+    inputs: tuple[int, ...]
+    outputs: tuple[Output, ...]
+    params: Mapping[str, Any]
+    # The params that hold sizes or late numbers.
+    symbolic: tuple[str, ...]
+    # The registers that nothing reads afterwards.
+    dead: list[int]
+    origin: Step | None
+
+
+class Schedule(NamedTuple):
+    sizes: Sizes
+    registers: int
+    inputs: dict[str, int]
+    launches: list[Launch]
+    results: dict[str, Output]
+
+
+def schedule(
+    graph: Graph, results: Mapping[str, Value], measures: Sequence[Node],
+    effects: Sequence[Value], stop: Stop,
+) -> Schedule:  # fmt: skip
+    """The sizes that the data decides are measured first, in order, since any may fail a guard."""
+    pruner = Pruner()
+    phases = [pruner.needed_by([measure]) for measure in measures]
+    phases.append(pruner.needed_by(value.node for value in (*effects, *results.values())))
+    results = {name: pruner.resolved(value) for name, value in results.items()}
+    needed = {*results.values(), *map(pruner.resolved, effects)}
+    for number in reversed(range(len(phases))):
+        stop()
+        nodes = with_tuned_kernels(phases[number])
+        stop()
+        phases[number] = fuse_maps(nodes, needed)
+        needed.update(value for node in phases[number] for value in node.inputs)
+
+    # What is made before the last guard has held must not take room in the reply.
+    late = {value for node in phases[-1] for value in node.results}
+    destinations: dict[Value, str] = {}
+    for name, value in results.items():
+        source = value.node.operand(0) if value.node.primitive is RESHAPE else value
+        if source in late:
+            destinations.setdefault(source, name)
+    return _in_registers(
+        graph, [n for nodes in phases for n in nodes], results, needed, destinations
+    )
+
+
+def _is_symbolic(param: Any) -> bool:
+    return isinstance(param, Size | Late) or (
+        type(param) is tuple and any(map(_is_symbolic, param))
+    )
+
+
+def _in_registers(
+    graph: Graph, nodes: list[Node], results: Mapping[str, Value],
+    needed: set[Value], destinations: Mapping[Value, str],
+) -> Schedule:  # fmt: skip
+    registers: dict[Value | None, int] = {None: NOTHING}
+
+    def register(value: Value | None) -> int:
+        return registers.setdefault(value, len(registers))
+
+    launches = []
+    last_use: dict[int, Launch] = {}
+    for node in nodes:
+        inputs = tuple(map(register, node.operands))
+        outputs = tuple(
+            Output(register(x) if x in needed else NOTHING, x.dtype, x.shape, destinations.get(x))
+            for x in node.results
+        )
+        symbolic = tuple(name for name, param in node.params.items() if _is_symbolic(param))
+        launches.append(
+            Launch(node.primitive, inputs, outputs, node.params, symbolic, [], node.origin)
+        )
+        last_use.update(dict.fromkeys((*inputs, *(x.register for x in outputs)), launches[-1]))
+    outputs_of_call = {name: Output(register(x), x.dtype, x.shape) for name, x in results.items()}
+    lasting = {NOTHING, *(each.register for each in outputs_of_call.values())}
+    for number, launch in last_use.items():
+        if number not in lasting:
+            launch.dead.append(number)
+    given = {
+        value.node.params["name"]: number
+        for value, number in registers.items()
+        if value is not None and value.node.primitive is INPUT
+    }
+    return Schedule(graph.sizes, len(registers), given, launches, outputs_of_call)

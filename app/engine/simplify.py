@@ -1,0 +1,133 @@
+"""Drops what nothing needs, and puts the tuned kernels in place that do two nodes' work at once.
+
+From here on a graph is a list of nodes, each after those that it reads. A node that replaces others
+takes over their results, so `Value.node` still tells how a value was first defined.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from app.graph.core import INPUT, MARK, STOP_GRADIENT, Node, Primitive, Value
+from app.graph.indexing import SCATTER, SCATTER_GRADIENT, SCATTER_WITH_GRADIENT
+from app.graph.softmax import SOFTMAX, SOFTMAX_GRADIENT, SOFTMAX_WITH_GRADIENT
+from app.graph.totals import TOTAL
+from app.tensors import is_float
+
+# How far back to look for whether a gradient is at hand before the forward pass.
+_NODES_SEARCHED = 32
+
+
+class Pruner:
+    """Lists the nodes that some roots need, less those that it has listed before."""
+
+    def __init__(self) -> None:
+        self._seen: set[Node] = set()
+        self._listed: set[Node] = set()
+        self._aliases: dict[Value, Value] = {}
+
+    def resolved(self, value: Value) -> Value:
+        """What stands for it, now that the nodes that only guide differentiation are gone."""
+        return self._aliases.get(value, value)
+
+    def needed_by(self, roots: Iterable[Node]) -> list[Node]:
+        found, pending = [], list(roots)
+        while pending:
+            if (node := pending.pop()) not in self._seen and node.primitive is not INPUT:
+                self._seen.add(node)
+                found.append(node)
+                pending += [each.node for each in node.inputs]
+        nodes = []
+        for node in sorted(found, key=lambda node: node.number):
+            if node.primitive in (MARK, STOP_GRADIENT):
+                self._aliases[node.results[0]] = self.resolved(node.operand(0))
+                continue
+            if self._aliases and not self._aliases.keys().isdisjoint(node.operands):
+                node = self._rebuilt(node)
+            if node not in self._listed:
+                self._listed.add(node)
+                nodes.append(node)
+        return nodes
+
+    def _rebuilt(self, node: Node) -> Node:
+        graph = node.inputs[0].graph
+        origin, graph.origin = graph.origin, node.origin
+        operands = tuple(x if x is None else self.resolved(x) for x in node.operands)
+        results = tuple((each.dtype, each.shape) for each in node.results)
+        rebuilt = graph.node(node.primitive, operands, results, node.params)
+        graph.origin = origin
+        self._aliases.update(zip(node.results, rebuilt.results, strict=True))
+        return rebuilt
+
+
+def replacement(
+    like: Node, primitive: Primitive, operands: Iterable[Value | None],
+    results: Iterable[Value], params: Mapping[str, Any],
+) -> Node:  # fmt: skip
+    node = Node(like.number, primitive, tuple(operands), params, like.origin)
+    node.results = tuple(results)
+    return node
+
+
+def in_order(nodes: Sequence[Node]) -> list[Node]:
+    """Each after those that it reads, and otherwise as they are listed."""
+    maker = {value: place for place, node in enumerate(nodes) for value in node.results}
+    readers: dict[int, list[int]] = defaultdict(list)
+    waiting = [0] * len(nodes)
+    for place, node in enumerate(nodes):
+        for read in {maker[each] for each in node.inputs if each in maker}:
+            readers[read].append(place)
+            waiting[place] += 1
+    ready, ordered = [place for place, count in enumerate(waiting) if not count], []
+    while ready:
+        ordered.append(nodes[place := heapq.heappop(ready)])
+        for reader in readers[place]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready, reader)
+    assert len(ordered) == len(nodes), "fusion made a cycle"
+    return ordered
+
+
+def with_tuned_kernels(nodes: list[Node]) -> list[Node]:
+    replaced: dict[Node, Node | None] = {node: node for node in nodes}
+    scatters = {(*n.operands, *n.params.values()): n for n in nodes if n.primitive is SCATTER}
+    for node in nodes:
+        forward, joint = None, None
+        if node.primitive is SOFTMAX_GRADIENT:
+            forward, joint = node.operand(0).node, SOFTMAX_WITH_GRADIENT
+            if (forward.primitive, forward.operands[1:], forward.params) != (
+                SOFTMAX, node.operands[1:2], node.params
+            ):  # fmt: skip
+                continue
+        elif node.primitive is SCATTER_GRADIENT:
+            forward = scatters.get((*node.operands[:3], *node.params.values()))
+            joint = SCATTER_WITH_GRADIENT
+        elif node.primitive is TOTAL and (factors := _stored_factors(node.operand(0))):
+            replaced[node] = replacement(node, TOTAL, factors, node.results, node.params)
+        if forward and joint and replaced.get(forward) is forward and _is_at_hand(node, forward):
+            operands, results = (*forward.operands, node.inputs[-1]), forward.results + node.results
+            replaced[forward] = replacement(forward, joint, operands, results, node.params)
+            replaced[node] = None
+    return in_order([node for node in replaced.values() if node is not None])
+
+
+def _stored_factors(terms: Value) -> list[Value]:
+    """Of a product whose factors lie in memory anyway, so that it need not."""
+    factors = terms.node.inputs if terms.function == "multiply" and is_float(terms.dtype) else []
+    return factors if all(x.function is None and x.shape == terms.shape for x in factors) else []
+
+
+def _is_at_hand(backward: Node, forward: Node) -> bool:
+    """Whether the incoming gradient can be had before the forward node runs."""
+    pending = [backward.inputs[-1].node]
+    for _ in range(_NODES_SEARCHED):
+        if not pending:
+            return True
+        if (node := pending.pop()).number >= forward.number:
+            # These may be joined too, and two joined nodes must not wait for each other.
+            if node.primitive in (SOFTMAX, SOFTMAX_GRADIENT, SCATTER, SCATTER_GRADIENT):
+                return False
+            pending += [each.node for each in node.inputs]
+    return False

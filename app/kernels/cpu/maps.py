@@ -1,0 +1,26 @@
+"""Launches maps, each as a kernel generated for it."""
+
+import math
+from collections.abc import Sequence
+
+from app.kernels.cpu.team import Team, worth_streaming
+from app.kernels.llvm.access import CACHE_LINE
+from app.kernels.llvm.code import LANES
+from app.kernels.llvm.maps import CHUNK, source_of
+from app.kernels.maps import Map
+from app.kernels.memos import address_of
+from app.tensors import Array, Shape, pieces
+
+
+def evaluate(
+    team: Team, kernel: Map, sizes: Shape, constants: Sequence[int],
+    inputs: Sequence[Array], outputs: Sequence[Array],
+) -> None:  # fmt: skip
+    written = [address_of(each) for each in outputs]
+    streaming = (
+        worth_streaming(outputs[0])
+        and (kernel.rank == 1 or sizes[-1] % LANES == 0)
+        and not any(address % CACHE_LINE for address in written)
+    )
+    words = (streaming, *sizes, *constants, *map(address_of, inputs), *written)
+    team.launch_generated(kernel, source_of, pieces(math.prod(sizes), CHUNK), words)

@@ -1,0 +1,94 @@
+// What generated kernels are made of: the helpers that functions.py names, and packed accesses.
+#pragma once
+#include "common.cuh"
+
+template <class T> constexpr bool FLOATING = decltype(decode(T{}))(0.5) == 0.5;
+template <class T> constexpr bool INTEGER = !FLOATING<T>;
+template <> constexpr bool INTEGER<bool> = false;
+
+// C++ leaves undefined what becomes of a float that an integer cannot hold.
+template <class To, class From> INLINE void cast(To& stored, From value) {
+  if constexpr (INTEGER<To> && FLOATING<From>) {
+    constexpr bool is_signed = To(-1) < To(1);
+    constexpr To most = ~0ull >> (64 - 8 * sizeof(To) + is_signed), least = ~most;
+    stored = value != value ? 0 : value >= From(most) ? most : value <= From(least) ? least : To(value);
+  } else {
+    encode(stored, value);
+  }
+}
+
+template <class To, class From> INLINE To converted(From value) {
+  To stored;
+  cast(stored, decode(value));
+  return stored;
+}
+
+// Integers are computed unsigned, so that they wrap.
+template <class T> INLINE T plus(T a, T b) { return T(u64(a) + u64(b)); }
+template <class T> INLINE T minus(T a, T b) { return T(u64(a) - u64(b)); }
+template <class T> INLINE T times(T a, T b) { return T(u64(a) * u64(b)); }
+template <class T> INLINE T negated(T x) { return T(0 - u64(x)); }
+template <class T> INLINE T magnitude(T x) { return x > 0 ? x : negated(x); }
+template <class T> INLINE T power(T base, T exponent) {
+  T result = 1;
+  for (; exponent > 0; exponent >>= 1, base = times(base, base))
+    if (exponent & 1) result = times(result, base);
+  return result;
+}
+
+// These intrinsics are never contracted into a fused multiply-add, so a value has the same bits
+// in whichever kernel it is computed.
+INLINE float plus(float a, float b) { return __fadd_rn(a, b); }
+INLINE double plus(double a, double b) { return __dadd_rn(a, b); }
+INLINE float minus(float a, float b) { return __fadd_rn(a, -b); }
+INLINE double minus(double a, double b) { return __dadd_rn(a, -b); }
+INLINE float times(float a, float b) { return __fmul_rn(a, b); }
+INLINE double times(double a, double b) { return __dmul_rn(a, b); }
+INLINE float negated(float x) { return -x; }
+INLINE double negated(double x) { return -x; }
+INLINE float magnitude(float x) { return fabsf(x); }
+INLINE double magnitude(double x) { return fabs(x); }
+INLINE float power(float base, float exponent) { return powf(base, exponent); }
+INLINE double power(double base, double exponent) { return pow(base, exponent); }
+
+template <class T> INLINE T sigmoid(T x) {
+  const T decay = exp(-magnitude(x));
+  return (x < 0 ? decay : 1) / (1 + decay);
+}
+
+template <class T> INLINE T sigmoid_slope(T x) {
+  const T decay = exp(-magnitude(x));
+  return decay / ((1 + decay) * (1 + decay));
+}
+
+// SplitMix64's value at this position, cut to 53 bits.
+INLINE u64 draw(u64 key, u64 position) {
+  u64 bits = key + position * 0x9E3779B97F4A7C15ull;
+  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ull;
+  bits = (bits ^ bits >> 27) * 0x94D049BB133111EBull;
+  return (bits ^ bits >> 31) >> 11;
+}
+
+template <class T> INLINE T from_word(i64 word) {
+  T value;
+  memcpy(&value, &word, sizeof value);
+  return value;
+}
+
+// Gives the remainder, and leaves the quotient. A 64-bit division is several times as slow.
+INLINE i64 divided(i64& rest, i64 size) {
+  const i64 quotient = (rest | size) >> 32 ? rest / size : uint32(rest) / uint32(size);
+  const i64 remainder = rest - quotient * size;
+  rest = quotient;
+  return remainder;
+}
+
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
+  T items[N];
+};
+template <int N, class T> INLINE Packed<T, N> load_pack(const T* from) {
+  return *reinterpret_cast<const Packed<T, N>*>(from);
+}
+template <class T, int N> INLINE void store_pack(T* to, const Packed<T, N>& pack) {
+  *reinterpret_cast<Packed<T, N>*>(to) = pack;
+}

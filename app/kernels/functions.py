@@ -1,0 +1,152 @@
+"""The scalar functions. Every element-wise kernel, on every device, is an expression over these.
+
+A function's operands have one dtype, but for conditions, which are bool. It is never a half type:
+those are only converted. Integers wrap.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from app.kernels.llvm import elementary
+from app.kernels.llvm.code import Vec, select
+
+Formula = Callable[..., Any]
+
+# Random draws are those of SplitMix64, whose n-th value needs no earlier one.
+_DRAW_STEP = 0x9E3779B97F4A7C15
+_DRAW_MIXERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+DRAW_BITS = 53
+
+
+class Function(NamedTuple):
+    # Of arrays, in which floats are float64.
+    numpy: Formula
+    # Of LLVM vectors.
+    cpu: Callable[..., Vec]
+    # An expression, in which {0} is the first operand. It may call what functions.cuh defines.
+    cuda: str
+    # For each operand: its gradient, from the result's gradient, the result and the operands.
+    # These are values of a graph. None, or no entry, says that no gradient passes.
+    derivatives: tuple[Formula | None, ...] = ()
+    gives_bool: bool = False
+
+
+def _draw(key: Any, position: Any) -> Any:
+    bits = position * _DRAW_STEP + key
+    bits = (bits ^ bits >> 30) * _DRAW_MIXERS[0]
+    bits = (bits ^ bits >> 27) * _DRAW_MIXERS[1]
+    return (bits ^ bits >> 31) >> 64 - DRAW_BITS
+
+
+def _slope_of_power(g: Any, y: Any, base: Any, exponent: Any) -> Any:
+    """A constant power has the slope 0, also where the power below it is infinite."""
+    if (known := exponent.known) is not None:
+        return g * (exponent * base.power(known - 1)) if known else None
+    constant = exponent.equals(0) & ~(abs(1 / base) < np.inf)
+    return g * (exponent * base.power(constant.select(0, exponent - 1)))
+
+
+def _comparison(relation: str, in_numpy: Formula) -> Function:
+    return Function(
+        in_numpy, lambda a, b: a.compare(relation, b), f"{{0}} {relation} {{1}}", gives_bool=True
+    )
+
+
+FUNCTIONS: dict[str, Function] = {
+    "copy": Function(np.asarray, lambda x: x, "{0}", (lambda g, y, x: g,)),
+    "add": Function(
+        np.add, Vec.__add__, "plus({0}, {1})", (lambda g, y, a, b: g, lambda g, y, a, b: g)
+    ),
+    "subtract": Function(
+        np.subtract, Vec.__sub__, "minus({0}, {1})", (lambda g, y, a, b: g, lambda g, y, a, b: -g)
+    ),
+    "multiply": Function(
+        np.multiply,
+        Vec.__mul__,
+        "times({0}, {1})",
+        (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+    ),
+    "divide": Function(
+        np.divide,
+        Vec.__truediv__,
+        "{0} / {1}",
+        (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)),
+    ),
+    "negative": Function(np.negative, Vec.__neg__, "negated({0})", (lambda g, y, x: -g,)),
+    "abs": Function(
+        np.abs,
+        Vec.__abs__,
+        "magnitude({0})",
+        (lambda g, y, x: (x > 0).select(g, (x < 0).select(-g, 0)),),
+    ),
+    "relu": Function(
+        lambda x: np.where(x <= 0, 0, x),
+        lambda x: select(x <= 0, 0, x),
+        "{0} <= 0 ? 0 : {0}",
+        (lambda g, y, x: (y <= 0).select(0, g),),
+    ),
+    "pow": Function(
+        np.power,
+        elementary.power,
+        "power({0}, {1})",
+        (_slope_of_power, lambda g, y, a, b: g * (y * a.equals(0).select(1, a).apply("log"))),
+    ),
+    "sqrt": Function(
+        np.sqrt, lambda x: x.intrinsic("sqrt"), "sqrt({0})", (lambda g, y, x: g / (y + y),)
+    ),
+    "exp": Function(np.exp, elementary.exp, "exp({0})", (lambda g, y, x: g * y,)),
+    "expm1": Function(
+        np.expm1, elementary.expm1, "expm1({0})", (lambda g, y, x: g * x.apply("exp"),)
+    ),
+    "log": Function(np.log, elementary.log, "log({0})", (lambda g, y, x: g / x,)),
+    "log1p": Function(np.log1p, elementary.log1p, "log1p({0})", (lambda g, y, x: g / (x + 1),)),
+    # In the tails these two have lost the digits of their slopes, so those come from `x`.
+    "tanh": Function(
+        np.tanh,
+        elementary.tanh,
+        "tanh({0})",
+        (lambda g, y, x: g * (4 * (x + x).apply("sigmoid_slope")),),
+    ),
+    "sigmoid": Function(
+        lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))),
+        elementary.sigmoid,
+        "sigmoid({0})",
+        (lambda g, y, x: g * x.apply("sigmoid_slope"),),
+    ),
+    "sigmoid_slope": Function(
+        lambda x: (2 * np.cosh(x / 2)) ** -2,
+        elementary.sigmoid_slope,
+        "sigmoid_slope({0})",
+        (lambda g, y, x: g * (y * (x * -0.5).apply("tanh")),),
+    ),
+    "select": Function(
+        np.where,
+        select,
+        "{0} ? {1} : {2}",
+        (None, lambda g, y, c, a, b: c.select(g, 0), lambda g, y, c, a, b: c.select(0, g)),
+    ),
+    # As `select`, but its gradients remember which positions were not taken: see `Value.masked`.
+    "where": Function(
+        np.where,
+        select,
+        "{0} ? {1} : {2}",
+        (None, lambda g, y, c, a, b: g.masked(c), lambda g, y, c, a, b: g.masked(~c)),
+    ),
+    "masked": Function(
+        lambda c, x: np.where(c, x, 0),
+        lambda c, x: select(c, x, 0),
+        "{0} ? {1} : 0",
+        (None, lambda g, y, c, x: g.masked(c)),
+    ),
+    "equal": _comparison("==", np.equal),
+    "not_equal": _comparison("!=", np.not_equal),
+    "less": _comparison("<", np.less),
+    "less_equal": _comparison("<=", np.less_equal),
+    "and": Function(np.logical_and, Vec.__and__, "{0} && {1}"),
+    "or": Function(np.logical_or, lambda a, b: a | b, "{0} || {1}"),
+    "not": Function(np.logical_not, Vec.__invert__, "!{0}"),
+    # Of a uint64 key and position.
+    "draw": Function(_draw, _draw, "draw({0}, {1})"),
+}

@@ -1,0 +1,1 @@
+"""Kernels for the CPU that are generated at run time, as LLVM IR."""
