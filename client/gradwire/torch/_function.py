@@ -18,8 +18,6 @@ from gradwire._leftovers import LEFTOVERS
 from gradwire._nesting import nested
 from gradwire._programs import Program
 
-__all__ = ["function"]
-
 _SPARSE_INPUTS = ("indices", "values", "shape")
 
 

@@ -1,0 +1,5 @@
+"""gradwire inside PyTorch."""
+
+from gradwire.torch._function import function
+
+__all__ = ["function"]
