@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test fuzz soak lint openapi bench example check-cuda test-gpu bench-gpu cupy
+.PHONY: serve test fuzz soak lint generate openapi bench example check-cuda test-gpu bench-gpu cupy
 .PHONY: cluster-setup cluster test-cluster bench-cluster check-install
 
 ifneq ($(shell uname -s),Linux)
@@ -35,6 +35,10 @@ lint: .venv/dev.stamp
 
 openapi: .venv/server.stamp
 	$(BIN)/gradwire-server openapi > openapi.json
+
+# The client's op methods, the tables in docs/ops.md and openapi.json, from the op records.
+generate: .venv/dev.stamp
+	$(BIN)/python -m tools.generate
 
 # For example: make bench ARGS="--dtype bfloat16 softmax-rows"
 bench: .venv/dev.stamp

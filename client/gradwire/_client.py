@@ -12,7 +12,8 @@ from gradwire._calls import Callee, Params, Tensors, neither
 from gradwire._errors import Busy, NotFound, TraceError
 from gradwire._jobs import Job, JobStatus, status_from
 from gradwire._leftovers import LEFTOVERS
-from gradwire._op_methods import OP_NAMES, Ops, results_of
+from gradwire._op_methods import Ops
+from gradwire._op_table import OPS
 from gradwire._programs import Program
 from gradwire._query import query_of
 from gradwire._recording import ACTIVE
@@ -195,7 +196,7 @@ class Client(Ops[Array | Any]):
             return next(iter(record(op, inputs, params).values()))
         if isinstance(params.get("keep"), Mapping) or {"grad_out", "outputs"} & params.keys():
             raise TypeError(f"{op} gives one result; for others use client.call({op!r}, {{...}})")
-        result = results_of(op, params)[0]
+        result = OPS[op].results[0]
         keep = {} if params.get("keep") is None else {result: params["keep"]}
         callee = Callee(self._transport, "ops", op)
         return callee.call(inputs, params | {"outputs": result, "keep": keep})[result]
@@ -214,7 +215,7 @@ class Client(Ops[Array | Any]):
             return send(callee, *name._signature.completed(tensors, params))
         program = Callee(self._transport, "programs", name)
         try:
-            if name in OP_NAMES:
+            if name in OPS:
                 # Seldom is there such a program, so ask before sending it the tensors.
                 self._transport.json("GET", program.path)
             return send(program, tensors, params)

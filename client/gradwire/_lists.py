@@ -6,29 +6,29 @@ from typing import Any
 import numpy as np
 
 from gradwire._arrays import Array, as_array, integer_dtype, is_float
+from gradwire._op_table import OPS
+from gradwire._op_types import OpFacts
 from gradwire._tensors import Tensor
 
-POSITIONS = frozenset(("index", "indices", "segment_ids", "shape", "grad_out_indices"))
-_NOT_VALUES = POSITIONS | {"condition", "grad_out"}
-# For these, integers give what they would in NumPy. For the others they are floats.
-_EXACT_OPS = frozenset(
-    ("gather", "take", "scatter", "segment_reduce", "add", "multiply", "where", "relu", "sum",
-     "reshape", "transpose", "concat", "cast")
-)  # fmt: skip
+# NumPy gives floats for these ops and reductions, whatever the server can do with integers.
+_INEXACT = frozenset(("divide", "mean", "var", "std", "logsumexp"))
 
 
 def with_dtypes(op: str, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
     """A list of values takes the dtype of the arrays beside it, as the server's numbers do."""
+    facts = OPS.get(op, OpFacts())
+    flowing = {name for name in tensors if name == "grad_out" or name.startswith("tangent_")}
+    not_values = {*facts.indices, *flowing}
     loose = {
         name: as_array(name, value)
         for name, value in tensors.items()
         if isinstance(value, list | tuple | range) or type(value) in (int, float)
     }
     typed = {**tensors, **loose}
-    typed |= {n: a.astype(np.int64) for n, a in loose.items() if n in POSITIONS and not a.size}
-    values = {n: a for n, a in loose.items() if n not in _NOT_VALUES and a.dtype.kind in "biuf"}
+    typed |= {n: a.astype(np.int64) for n, a in loose.items() if n in facts.indices and not a.size}
+    values = {n: a for n, a in loose.items() if n not in not_values and a.dtype.kind in "biuf"}
     lists = {name: array for name, array in values.items() if array.ndim}
-    beside = [name for name in tensors if name not in loose and name not in _NOT_VALUES]
+    beside = [name for name in tensors if name not in loose and name not in not_values]
     if not values or (beside and not lists):
         return typed
     if beside:
@@ -40,7 +40,7 @@ def with_dtypes(op: str, tensors: Mapping[str, Any], params: Mapping[str, Any]) 
             if is_float(dtype) or np.array_equal(array.astype(dtype), array):
                 typed[name] = array.astype(dtype)
         return typed
-    exact = op in _EXACT_OPS and params.get("reduce") != "mean" and "grad_out" not in tensors
+    exact = facts.integers and not flowing and not _INEXACT & {op, params.get("reduce")}
     dtype = _common_dtype(values) if exact else np.dtype(np.float64)
     return typed | {name: array.astype(dtype) for name, array in values.items()}
 

@@ -1,32 +1,18 @@
-"""A typed method for each op. A test holds them to the server's list."""
+"""A typed method for each op."""
+
+# `make generate` writes this file from the records in app/ops.
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, Literal, TypeVar, Unpack
 
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from gradwire._tensors import Tensor
-
-if TYPE_CHECKING:
-    from gradwire._traced import Traced
-
-Input: TypeAlias = "ArrayLike | Tensor | Traced"
-Axes = int | Sequence[int]
-Masked = Literal["nan", "zero"]
-Pooling = Literal["sum", "add", "mean", "max", "amax", "min", "amin"]
-Reduction = Pooling | Literal["assign", "prod", "mul", "multiply"]
+from gradwire._op_types import Axes, Input, Options, Size
 
 Out = TypeVar("Out")
-
-
-class Options(TypedDict, total=False):
-    """What every op takes. With `keep` the result stays on the server, and a handle is returned."""
-
-    device: str | None
-    timeout: float | None
-    keep: str | Tensor | None
-    ttl: float | None
 
 
 class Ops(ABC, Generic[Out]):
@@ -40,7 +26,7 @@ class Ops(ABC, Generic[Out]):
         *,
         axis: int = -1,
         dtype: DTypeLike | None = None,
-        masked: Masked = "nan",
+        masked: Literal["nan", "zero"] = "nan",
         **options: Unpack[Options],
     ) -> Out:
         """exp(x) over its sum along an axis."""
@@ -52,7 +38,7 @@ class Ops(ABC, Generic[Out]):
         *,
         axis: int = -1,
         dtype: DTypeLike | None = None,
-        masked: Masked = "nan",
+        masked: Literal["nan", "zero"] = "nan",
         **options: Unpack[Options],
     ) -> Out:
         """The logarithm of softmax, never clipped and accurate near 0."""
@@ -67,13 +53,17 @@ class Ops(ABC, Generic[Out]):
         *,
         axis: int = -1,
         dtype: DTypeLike | None = None,
-        masked: Masked = "nan",
+        masked: Literal["nan", "zero"] = "nan",
         **options: Unpack[Options],
     ) -> Out:
         """The gradient of softmax, from its saved result."""
-        inputs = {"out": out, "grad_out": grad_out}
         return self._apply(
-            "softmax_backward", inputs, axis=axis, dtype=dtype, masked=masked, **options
+            "softmax_backward",
+            {"out": out, "grad_out": grad_out},
+            axis=axis,
+            dtype=dtype,
+            masked=masked,
+            **options,
         )
 
     def log_softmax_backward(
@@ -83,13 +73,17 @@ class Ops(ABC, Generic[Out]):
         *,
         axis: int = -1,
         dtype: DTypeLike | None = None,
-        masked: Masked = "nan",
+        masked: Literal["nan", "zero"] = "nan",
         **options: Unpack[Options],
     ) -> Out:
         """The gradient of log-softmax, from its saved result."""
-        inputs = {"out": out, "grad_out": grad_out}
         return self._apply(
-            "log_softmax_backward", inputs, axis=axis, dtype=dtype, masked=masked, **options
+            "log_softmax_backward",
+            {"out": out, "grad_out": grad_out},
+            axis=axis,
+            dtype=dtype,
+            masked=masked,
+            **options,
         )
 
     def sparse_softmax(
@@ -100,13 +94,17 @@ class Ops(ABC, Generic[Out]):
         *,
         axis: int = -1,
         dtype: DTypeLike | None = None,
-        masked: Masked = "nan",
+        masked: Literal["nan", "zero"] = "nan",
         **options: Unpack[Options],
     ) -> Out:
         """Softmax over the stored entries of a COO tensor."""
-        inputs = {"indices": indices, "values": values, "shape": shape}
         return self._apply(
-            "sparse_softmax", inputs, axis=axis, dtype=dtype, masked=masked, **options
+            "sparse_softmax",
+            {"indices": indices, "values": values, "shape": shape},
+            axis=axis,
+            dtype=dtype,
+            masked=masked,
+            **options,
         )
 
     def sparse_log_softmax(
@@ -117,13 +115,17 @@ class Ops(ABC, Generic[Out]):
         *,
         axis: int = -1,
         dtype: DTypeLike | None = None,
-        masked: Masked = "nan",
+        masked: Literal["nan", "zero"] = "nan",
         **options: Unpack[Options],
     ) -> Out:
         """Log-softmax over the stored entries of a COO tensor."""
-        inputs = {"indices": indices, "values": values, "shape": shape}
         return self._apply(
-            "sparse_log_softmax", inputs, axis=axis, dtype=dtype, masked=masked, **options
+            "sparse_log_softmax",
+            {"indices": indices, "values": values, "shape": shape},
+            axis=axis,
+            dtype=dtype,
+            masked=masked,
+            **options,
         )
 
     def sparse_softmax_backward(
@@ -133,22 +135,26 @@ class Ops(ABC, Generic[Out]):
         shape: Input,
         grad_out: Input,
         *,
-        grad_out_indices: "Input | None" = None,
+        grad_out_indices: Input | None = None,
         axis: int = -1,
         dtype: DTypeLike | None = None,
-        masked: Masked = "nan",
+        masked: Literal["nan", "zero"] = "nan",
         **options: Unpack[Options],
     ) -> Out:
         """The gradient of sparse softmax, from its saved result."""
-        inputs = {
-            "indices": indices,
-            "out": out,
-            "shape": shape,
-            "grad_out": grad_out,
-            "grad_out_indices": grad_out_indices,
-        }
         return self._apply(
-            "sparse_softmax_backward", inputs, axis=axis, dtype=dtype, masked=masked, **options
+            "sparse_softmax_backward",
+            {
+                "indices": indices,
+                "out": out,
+                "shape": shape,
+                "grad_out": grad_out,
+                "grad_out_indices": grad_out_indices,
+            },
+            axis=axis,
+            dtype=dtype,
+            masked=masked,
+            **options,
         )
 
     def sparse_log_softmax_backward(
@@ -158,22 +164,26 @@ class Ops(ABC, Generic[Out]):
         shape: Input,
         grad_out: Input,
         *,
-        grad_out_indices: "Input | None" = None,
+        grad_out_indices: Input | None = None,
         axis: int = -1,
         dtype: DTypeLike | None = None,
-        masked: Masked = "nan",
+        masked: Literal["nan", "zero"] = "nan",
         **options: Unpack[Options],
     ) -> Out:
         """The gradient of sparse log-softmax, from its saved result."""
-        inputs = {
-            "indices": indices,
-            "out": out,
-            "shape": shape,
-            "grad_out": grad_out,
-            "grad_out_indices": grad_out_indices,
-        }
         return self._apply(
-            "sparse_log_softmax_backward", inputs, axis=axis, dtype=dtype, masked=masked, **options
+            "sparse_log_softmax_backward",
+            {
+                "indices": indices,
+                "out": out,
+                "shape": shape,
+                "grad_out": grad_out,
+                "grad_out_indices": grad_out_indices,
+            },
+            axis=axis,
+            dtype=dtype,
+            masked=masked,
+            **options,
         )
 
     def segment_softmax(
@@ -182,29 +192,33 @@ class Ops(ABC, Generic[Out]):
         segment_ids: Input,
         *,
         dtype: DTypeLike | None = None,
-        masked: Masked = "nan",
+        masked: Literal["nan", "zero"] = "nan",
         **options: Unpack[Options],
     ) -> Out:
         """Softmax over the rows of each segment."""
-        inputs = {"x": x, "segment_ids": segment_ids}
-        return self._apply("segment_softmax", inputs, dtype=dtype, masked=masked, **options)
+        return self._apply(
+            "segment_softmax",
+            {"x": x, "segment_ids": segment_ids},
+            dtype=dtype,
+            masked=masked,
+            **options,
+        )
 
     def segment_reduce(
         self,
         x: Input,
         segment_ids: Input,
         *,
-        reduce: Pooling = "sum",
-        num_segments: int | None = None,
+        reduce: Literal["sum", "mean", "max", "min", "add", "amax", "amin"] = "sum",
+        num_segments: Size | None = None,
         ties: Literal["split", "all"] = "split",
         compact: bool = False,
         **options: Unpack[Options],
     ) -> Out:
         """Pool the rows of each segment. An empty segment is 0."""
-        inputs = {"x": x, "segment_ids": segment_ids}
         return self._apply(
             "segment_reduce",
-            inputs,
+            {"x": x, "segment_ids": segment_ids},
             reduce=reduce,
             num_segments=num_segments,
             ties=ties,
@@ -243,16 +257,17 @@ class Ops(ABC, Generic[Out]):
         src: Input,
         *,
         axis: int = 0,
-        reduce: Reduction = "assign",
+        reduce: Literal[
+            "assign", "sum", "mean", "prod", "max", "min", "add", "amax", "amin", "mul", "multiply"
+        ] = "assign",
         include_self: bool = True,
         broadcast: bool = False,
         **options: Unpack[Options],
     ) -> Out:
         """Write or reduce `src` into a copy of `x`, at elements or whole slices along an axis."""
-        inputs = {"x": x, "index": index, "src": src}
         return self._apply(
             "scatter",
-            inputs,
+            {"x": x, "index": index, "src": src},
             axis=axis,
             reduce=reduce,
             include_self=include_self,
@@ -270,7 +285,7 @@ class Ops(ABC, Generic[Out]):
         axes_b: Axes | None = None,
         **options: Unpack[Options],
     ) -> Out:
-        """Contract axes of `a` with axes of `b`. `axes` is as in NumPy."""
+        """Contract axes of `a` with axes of `b`."""
         return self._apply(
             "tensordot", {"a": a, "b": b}, axes_a=axes_a, axes_b=axes_b, axes=axes, **options
         )
@@ -278,7 +293,7 @@ class Ops(ABC, Generic[Out]):
     tensormmul = tensordot
 
     def matmul(self, a: Input, b: Input, **options: Unpack[Options]) -> Out:
-        """`a @ b`, as in NumPy."""
+        """The matrix product over the last two axes, as `numpy.matmul`."""
         return self._apply("matmul", {"a": a, "b": b}, **options)
 
     def add(self, a: Input, b: Input, *, alpha: float = 1.0, **options: Unpack[Options]) -> Out:
@@ -292,6 +307,10 @@ class Ops(ABC, Generic[Out]):
     def divide(self, a: Input, b: Input, **options: Unpack[Options]) -> Out:
         """`a / b` in floats, with broadcasting."""
         return self._apply("divide", {"a": a, "b": b}, **options)
+
+    def pow(self, a: Input, b: Input, **options: Unpack[Options]) -> Out:
+        """`a` to the power `b`, with broadcasting. Integers wrap, and take no negative power."""
+        return self._apply("pow", {"a": a, "b": b}, **options)
 
     def where(self, condition: Input, a: Input, b: Input, **options: Unpack[Options]) -> Out:
         """`a` where `condition` holds and `b` elsewhere, with broadcasting."""
@@ -370,16 +389,10 @@ class Ops(ABC, Generic[Out]):
         return self._apply("concat", {"a": a, "b": b}, axis=axis, **options)
 
     def cast(self, x: Input, dtype: DTypeLike, **options: Unpack[Options]) -> Out:
-        """Convert to another dtype. To an integer, floats are cut toward 0 and clamped."""
+        """Convert to another dtype. To an integer, floats are cut toward 0 and clamped; NaN is
+        0."""
         return self._apply("cast", {"x": x}, dtype=dtype, **options)
 
-
-OP_NAMES = frozenset(name for name in vars(Ops) if not name.startswith("_"))
-
-
-def results_of(op: str, params: Mapping[str, Any]) -> tuple[str, ...]:
-    if op.endswith("_backward"):
-        return ("grad_values",) if op.startswith("sparse_") else ("grad_x",)
-    if op.startswith("sparse_"):
-        return ("out", "out_indices")
-    return ("out", "out_ids", "out_counts") if params.get("compact") else ("out",)
+    def stop_gradient(self, x: Input, **options: Unpack[Options]) -> Out:
+        """The same values, through which no derivative passes."""
+        return self._apply("stop_gradient", {"x": x}, **options)

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any, Self
 
 from gradwire._calls import Callee
 from gradwire._errors import TraceError
+from gradwire._gradients import grad
 from gradwire._nesting import Layout, flattened, names_in, nested
 from gradwire._recording import ACTIVE
 from gradwire._signature import Signature
+from gradwire._traced import TRACED_OPS
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,10 @@ class Program:
         tensors, params = signature.bound(args, kwargs)
         seeds = flattened(signature.results, grad_out, "grad_out")
         gradient = self._gradient(wrt) if isinstance(wrt, str) else tuple(map(self._gradient, wrt))
+        if ACTIVE.get() is not None:
+            if keep is not None or keep_grad is not None:
+                raise TraceError("keep is for the call of the whole program, and not for a step")
+            return self._traced_value_and_grad(tensors, params, seeds, gradient)
         params["keep"] = self._kept(keep) | flattened(gradient, keep_grad, "keep_grad", spread=True)
         outputs = params.get("outputs") or names_in(signature.results)
         params["outputs"] = [*([outputs] if isinstance(outputs, str) else outputs)]
@@ -82,6 +90,25 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<gradwire.Program {self.name}({', '.join(self._signature.inputs)})>"
+
+    def _traced_value_and_grad(
+        self, tensors: dict[str, Any], params: dict[str, Any], seeds: dict[str, Any], layout: Layout
+    ) -> tuple[Any, Any]:
+        signature = self._signature
+        names = [gradient.removeprefix("grad_") for gradient in names_in(layout)]
+        if missing := [name for name in names if name not in tensors]:
+            raise TypeError(f"{self.name} needs the input {missing[0]}")
+        if not seeds:
+            raise TypeError("grad_out has no entry for any result")
+        # A step of its own for each, so that the tensor's other uses add nothing to its gradient.
+        leaves = {name: TRACED_OPS.multiply(tensors[name], 1) for name in names}
+        value = self(
+            *(nested(each, tensors | leaves) for each in signature.inputs.values()), **params
+        )
+        results = flattened(signature.results, value, "the result")
+        parts = [grad(results[name], leaves, seed) for name, seed in seeds.items()]
+        gradients = {f"grad_{name}": reduce(add, (part[name] for part in parts)) for name in names}
+        return value, nested(layout, gradients)
 
     def _kept(self, keep: Any) -> dict[str, Any]:
         return flattened(self._signature.results, keep, "keep", spread=True)

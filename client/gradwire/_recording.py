@@ -22,7 +22,8 @@ class Recording:
         self._counts = Counter[str]()
 
     def add_step(self, op: str, inputs: dict[str, Any], params: dict[str, Any]) -> str:
-        name = self._new_name(op)
+        # The server keeps names that start with grad_ for the gradients of a call.
+        name = self._new_name("gradient" if op == "grad" else op)
         self.steps.append({"name": name, "op": op, "inputs": inputs, "params": params})
         if op != "cast" and "dtype" not in params and not any(map(self.is_tensor, inputs.values())):
             self.numbers.add(name)
@@ -42,13 +43,20 @@ class Recording:
             if not array.ndim and array.dtype.kind not in "SU":
                 number: float = array.item()
                 return number if math.isfinite(number) else json.dumps(number)
-        for name, known in self.captured.items():
-            if known is value:
-                return name
+        if known := self.captured_as(value):
+            return known
         name = self._new_name("captured")
         self.inputs.append(name)
         self.captured[name] = value
         return name
+
+    def captured_as(self, value: Any) -> str | None:
+        """Two handles of one name are one tensor, or a gradient would miss some of its uses."""
+        for name, known in self.captured.items():
+            handles = isinstance(known, Tensor) and isinstance(value, Tensor)
+            if known is value or (handles and known.name == value.name):
+                return name
+        return None
 
     def _new_name(self, kind: str) -> str:
         """Each op has its own count, so that a dropout keeps its mask as other steps change."""

@@ -1,16 +1,15 @@
 """The values that a function sees while it is traced, and the ops over them."""
 
-import math
 from collections.abc import Mapping
-from numbers import Real
 from types import EllipsisType
 from typing import Any, NoReturn
 
 from numpy.typing import DTypeLike
 
 from gradwire._errors import TraceError
-from gradwire._lists import POSITIONS
-from gradwire._op_methods import OP_NAMES, Axes, Input, Ops, Options, results_of
+from gradwire._op_methods import Ops
+from gradwire._op_table import OPS
+from gradwire._op_types import Axes, Input, Options
 from gradwire._query import plain, with_paired_axes
 from gradwire._recording import ACTIVE, Recording
 
@@ -60,25 +59,11 @@ class Traced:
     def __pos__(self) -> "Traced":
         return self
 
-    def __pow__(self, exponent: "float | Traced") -> "Traced":
-        if isinstance(exponent, Traced):
-            if self._is_variable:
-                return TRACED_OPS.exp(exponent * TRACED_OPS.log(self))
-        elif exponent < 0:
-            return 1 / self**-exponent
-        elif exponent == 0.5:
-            return TRACED_OPS.sqrt(self)
-        elif exponent == 1:
-            return self
-        elif exponent > 1 and exponent % 1 == 0:
-            half = self ** (exponent // 2)
-            return half * half * self if exponent % 2 else half * half
-        raise TraceError("** takes a whole exponent other than 0, or 0.5; else use exp and log")
+    def __pow__(self, exponent: Input) -> "Traced":
+        return TRACED_OPS.pow(self, exponent)
 
-    def __rpow__(self, base: float) -> "Traced":
-        if not isinstance(base, Real) or base <= 0:
-            raise TraceError("** with a traced exponent takes a positive number as its base")
-        return TRACED_OPS.exp(self * math.log(base))
+    def __rpow__(self, base: Input) -> "Traced":
+        return TRACED_OPS.pow(base, self)
 
     def __getitem__(self, index: Input) -> "Traced":
         if isinstance(index, tuple | slice | str | EllipsisType | None):
@@ -162,21 +147,27 @@ def _parameter(recording: Recording, name: str, value: Any) -> Any:
     return source_of(recording, name, value)
 
 
-def record(op: str, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Traced]:
-    """Adds a step to the active recording, and gives its results."""
+def active(op: str) -> Recording:
     recording = ACTIVE.get()
     if recording is None:
+        instead = f"client.{op}" if op in OPS else "Program.value_and_grad"
         raise TraceError(
             f"there is no trace for this {op}: gradwire.ops and traced values work only inside "
-            f"a function given to client.trace; elsewhere use client.{op}"
+            f"a function given to client.trace; elsewhere use {instead}"
         )
-    if op not in OP_NAMES:
+    return recording
+
+
+def record(op: str, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Traced]:
+    """Adds a step to the active recording, and gives its results."""
+    recording = active(op)
+    if op not in OPS:
         raise TraceError(f"{op} is no op, and a traced function can call only ops and functions")
     for option in (*Options.__optional_keys__, "outputs", "dry_run"):
         if params.get(option) is not None:
             raise TraceError(f"{option} is for the call of the whole program, and not for a step")
     sources = {n: source_of(recording, n, v) for n, v in inputs.items() if v is not None}
-    for name in POSITIONS & sources.keys():
+    for name in (sources.keys() & OPS[op].indices) - {"condition"}:
         if isinstance(sources[name], bool):
             raise TraceError(f"{name} takes integers, and not {sources[name]}; to mask, use where")
     params = with_paired_axes(op, params)
@@ -184,7 +175,9 @@ def record(op: str, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> dic
     if sources.get("a") in recording.numbers and recording.is_tensor(sources.get("b", 0)):
         sources = _led_by_b(recording, op, sources, given)
     step = recording.add_step(op, sources, given)
-    first, *others = results_of(op, given)
+    first, *others = OPS[op].results
+    if not given.get("compact"):
+        others = [name for name in others if name not in ("out_ids", "out_counts")]
     return {first: Traced(recording, step)} | {n: Traced(recording, f"{step}.{n}") for n in others}
 
 
@@ -195,7 +188,7 @@ def _led_by_b(
     number, tensor = sources["a"], sources["b"]
     if op == "multiply" or (op == "add" and params.get("alpha", 1) == 1):
         return {"a": tensor, "b": number}
-    if op not in ("add", "divide", "where"):
+    if op not in ("add", "divide", "pow", "where"):
         return sources
     # The number, in the tensor's dtype.
     converted = recording.add_step("where", {"condition": 0, "a": tensor, "b": number}, {})

@@ -1,5 +1,8 @@
 """The ops, for use inside a function that `Client.trace` turns into a program."""
 
+# `make generate` writes this file from the records in app/ops.
+
+from gradwire._gradients import grad as grad
 from gradwire._traced import TRACED_OPS as _OPS
 
 softmax = _OPS.softmax
@@ -16,11 +19,12 @@ gather = _OPS.gather
 take = _OPS.take
 scatter = _OPS.scatter
 tensordot = _OPS.tensordot
-matmul = _OPS.matmul
 tensormmul = _OPS.tensormmul
+matmul = _OPS.matmul
 add = _OPS.add
 multiply = _OPS.multiply
 divide = _OPS.divide
+pow = _OPS.pow
 where = _OPS.where
 relu = _OPS.relu
 leaky_relu = _OPS.leaky_relu
@@ -37,3 +41,4 @@ reshape = _OPS.reshape
 transpose = _OPS.transpose
 concat = _OPS.concat
 cast = _OPS.cast
+stop_gradient = _OPS.stop_gradient

@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 def test_the_committed_openapi_document_is_current(server):
     committed = json.loads((ROOT / "openapi.json").read_text())
-    assert server.client.get("/openapi.json").json() == committed, "run `make openapi`"
+    assert server.client.get("/openapi.json").json() == committed, "run `make generate`"
 
 
 def test_openapi_shows_each_op_with_its_parameters_and_an_example(server):
@@ -41,10 +41,6 @@ def test_metrics_count_calls(server):
     assert server.metric('calls_total{op="take",outcome="index_out_of_range"}') >= 1
 
 
-def test_the_manual_lists_every_code_op_and_parameter():
-    codes, ops = ((ROOT / "docs" / page).read_text() for page in ("http.md", "ops.md"))
-    for code in Code:
-        assert f"`{code}`" in codes
-    for op in OPS.values():
-        for name in (op.name, *op.defaults, *op.tensors):
-            assert f"`{name}`" in ops
+def test_the_manual_lists_every_code():
+    page = (ROOT / "docs" / "http.md").read_text()
+    assert [code for code in Code if f"`{code}`" not in page] == []

@@ -9,24 +9,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire
-from gradwire._op_methods import OP_NAMES
+from gradwire._op_table import OPS
 
 X = np.arange(24.0).reshape(2, 3, 4)
 
 
 def test_the_methods_are_the_servers_ops(client):
-    ops = client.ops()
-    assert {name for op in ops for name in (op["name"], *op["aliases"])} == OP_NAMES
-    assert {name for name in vars(gradwire.ops) if not name.startswith("_")} == OP_NAMES
-    for op in ops:
-        found = dict(inspect.signature(getattr(client, op["name"])).parameters)
-        inputs = [i["name"] for i in op["inputs"] if i["required"] or not op["differentiable"]]
-        assert list(found)[: len(inputs)] == inputs
-        defaults = {name: p.default for name, p in found.items() if name not in inputs}
-        assert defaults == {"options": inspect.Parameter.empty} | {
-            p["name"]: inspect.Parameter.empty if p["required"] else p["default"]
-            for p in op["parameters"]
-        }
+    names = {name for op in client.ops() for name in (op["name"], *op["aliases"])}
+    assert {name for name in vars(gradwire.ops) if not name.startswith("_")} == {*names, "grad"}
+    assert all(callable(getattr(client, name)) for name in names)
+    # A method of the client's own must not hide an op.
+    assert not names & vars(gradwire.Client).keys()
 
 
 def test_each_method_passes_on_all_that_it_is_given():
@@ -34,7 +27,7 @@ def test_each_method_passes_on_all_that_it_is_given():
         def _apply(self, op, inputs, /, **params):
             return op, inputs | params
 
-    for name in OP_NAMES:
+    for name in OPS:
         method = getattr(Echo(), name)
         given = {each: object() for each in inspect.signature(method).parameters}
         assert method(**given) == (method.__name__, given)
@@ -56,8 +49,9 @@ def test_each_ops_example(client):
         assert list(results) == list(reply)
         for key, expected in reply.items():
             assert_allclose(results[key], np.array(expected, float), atol=1e-7, err_msg=name)
-        inputs = [body[each["name"]] for each in op["inputs"] if each["required"]]
-        assert_allclose(getattr(client, name)(*inputs, **params), next(iter(results.values())))
+        method = getattr(client, name)
+        inputs = {key: body[key] for key in inspect.signature(method).parameters if key in body}
+        assert_allclose(method(**inputs, **params), next(iter(results.values())))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ X, W = np.random.default_rng(0).uniform(1, 2, (2, 3, 3)).astype(np.float32)
         lambda x, w: (x + w) * (x - w) / w,
         lambda x, w: (1 + x) * (2 - w) + 3 * x - 4 / w + x / 2 - np.float32(1) * -x,
         lambda x, w: x @ w.T @ w[0],
-        lambda x, w: x**3 + w**0.5 + x**-2 + 2**w,
+        lambda x, w: x**3 + w**0.5 + x**-2 + 2**w + x**w + x**0 + w**1.7,
         lambda x, w: x.reshape(1, -1).sum(1) + w.reshape((9,)).mean(axis=0, keepdims=True),
         lambda x, w: W @ x + w * X - x[[2, 0, 0]].transpose(1, 0),
         lambda x, w: x.sum() * -np.inf,
@@ -82,6 +82,37 @@ def test_gradients(client):
     assert_allclose(client.call("named", {"x": X, "w": W, "grad_more": W})["grad_x"], W)
     with pytest.raises(TypeError, match="grad_out"):
         f.value_and_grad(X, W, wrt="x")
+
+
+def test_grad_gives_the_form_of_wrt_and_nests(client):
+    def f(x, w):
+        energy = (x**3 * w).sum()
+        first = ops.grad(energy, {"x": x, "both": [x, w]})
+        assert isinstance(first["both"], list)
+        held = ops.grad(x * ops.stop_gradient(x), x, grad_out=w)
+        return first["both"][1], ops.grad(first["x"], x, 2), held
+
+    assert_allclose(client.trace(f)(X, W), (X**3, 12 * X * W, X * W), rtol=1e-6)
+
+
+def test_grad_of_a_captured_handle_counts_each_use(client):
+    w = client.put("w", W)
+    assert_allclose(client.trace(lambda x: ops.grad(x * w * client.tensor("w"), w))(X), 2 * X * W)
+    with pytest.raises(gradwire.TraceError, match="no step of this trace has read"):
+        client.trace(lambda x: ops.grad(x * W, W.copy()))
+
+
+def test_value_and_grad_inside_a_trace(client):
+    inner = client.trace(lambda a, b, *, k=3: {"dot": (a * b).sum() * k, "twice": 2 * a})
+
+    @client.trace
+    def step(x):
+        value, grad = inner.value_and_grad(x, x, wrt="a", grad_out={"dot": 1, "twice": W})
+        return value["dot"], grad, ops.grad(grad, x)
+
+    dot, grad, second = step(X)
+    assert_allclose(dot, 3 * (X * X).sum(), rtol=1e-6)
+    assert_allclose((grad, second), (3 * X + 2 * W, np.full_like(X, 3)), rtol=1e-6)
 
 
 def test_training_on_groups_of_residents(client):

@@ -1,0 +1,32 @@
+"""The types that the generated op methods and their table are written in."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypedDict, Union
+
+from numpy.typing import ArrayLike
+
+from gradwire._tensors import Tensor
+
+if TYPE_CHECKING:
+    from gradwire._traced import Traced
+
+Input: TypeAlias = "ArrayLike | Tensor | Traced"
+Size: TypeAlias = "int | Traced"
+Axes: TypeAlias = Union[int, "Traced", Sequence[Size]]
+
+
+class Options(TypedDict, total=False):
+    """What every op takes. With `keep` the result stays on the server, and a handle is returned."""
+
+    device: str | None
+    timeout: float | None
+    keep: str | Tensor | None
+    ttl: float | None
+
+
+class OpFacts(NamedTuple):
+    results: tuple[str, ...] = ("out",)
+    # The inputs that hold positions, ids, shapes or conditions, and not values.
+    indices: tuple[str, ...] = ()
+    # Whether it computes on integers.
+    integers: bool = False
