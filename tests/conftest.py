@@ -7,8 +7,14 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/cuda on a GPU, not emulated")
-    parser.addoption("--all-ops", action="store_true", help="the whole op suite, when emulated too")
+    parser.addoption("--all-ops", action="store_true", help="many more random calls of each op")
     parser.addoption("--ray", action="store_true", help="servers compute on a two-node Ray cluster")
+
+
+@pytest.fixture
+def seeds(pytestconfig):
+    """Random calls cost new kernels, so --all-ops draws more of them."""
+    return lambda usual, thorough: range(thorough if pytestconfig.getoption("--all-ops") else usual)
 
 
 def pytest_ignore_collect(collection_path, config):

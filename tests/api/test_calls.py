@@ -17,8 +17,8 @@ from app.api.problems import STATUS
 from app.errors import Code
 from app.kernels import DEVICES
 from app.ops import OPS
+from tests.cases import CASES
 from tests.support.bodies import arrow
-from tests.support.cases import CASES
 from tests.support.compute import assert_results
 from tests.support.server import assert_problem, npy, npz, tensors_of, wait_for
 

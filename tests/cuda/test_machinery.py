@@ -8,7 +8,7 @@ from app.kernels import Resources, open_backend, warm_up
 from app.kernels.interface import Scatter, Softmax
 from app.memory import Memory
 from app.tensors import FLOAT32, INT64
-from tests.support import samples
+from tests.samples import SAMPLERS, samplers
 from tests.support.compute import run
 from tests.support.gpu import GPU
 
@@ -92,9 +92,9 @@ def test_the_warm_up_covers_the_usual_float32_calls(monkeypatch):
     monkeypatch.setattr(context, "kernels", {})
     warm_up(GPU)
     warmed = set(context.modules)
-    for family in (*samples.DIFFERENTIABLE, samples.backward):
-        for seed in range(10):
-            sample = samples.with_gradient(samples.Draw(seed, "float32"), family)
+    for op, dtype in samplers("float32"):
+        for seed in range(2):
+            sample = SAMPLERS[op].sample(seed, dtype)
             signed = {n: t.astype(INT64) for n, t in sample.tensors.items() if t.dtype.kind == "u"}
             sample.replacing(**signed).run(GPU)
     assert set(context.modules) == warmed

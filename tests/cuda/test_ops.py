@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 
 from app.tensors import FLOATS, INTEGERS, dtype_named
-from tests.support import samples
-from tests.support.cases import CASES
+from tests.cases import CASES
+from tests.samples import SAMPLERS, samplers
 from tests.support.compute import check_case
+from tests.support.derivatives import check_tangents_against_reference, has_derivatives
 from tests.support.gpu import GPU
 from tests.support.reference import compare_with_reference
-from tests.support.samples import Draw, Sample
-
-FAMILIES = (*samples.DIFFERENTIABLE, samples.backward)
+from tests.support.sampling import Sample
 
 
 @pytest.fixture
@@ -27,21 +26,18 @@ def test_known_answer(name):
     check_case(CASES[name], GPU)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_random_calls(family, dtype, thorough):
-    for seed in range(150 if thorough else 20):
-        wild = family is not samples.tensordot
-        compare_with_reference(samples.with_gradient(Draw(seed, dtype, wild), family), GPU)
-
-
-@pytest.mark.parametrize("dtype", INTEGERS)
-@pytest.mark.parametrize("family", samples.ON_INTEGERS)
-def test_integers(family, dtype, thorough):
-    if not thorough and dtype not in ("int8", "int64", "uint64"):
+@pytest.mark.parametrize(("op", "dtype"), samplers(*FLOATS, *INTEGERS))
+def test_random_calls(op, dtype, thorough):
+    if not thorough and dtype not in ("float32", "int64"):
         pytest.skip("with --all-ops")
-    for seed in range(60 if thorough else 30):
-        compare_with_reference(family(Draw(seed, dtype, wild=True)), GPU)
+    for seed in range(100 if thorough else 3):
+        compare_with_reference(SAMPLERS[op].sample(seed, dtype, wild=True), GPU)
+
+
+@pytest.mark.parametrize("op", filter(has_derivatives, SAMPLERS))
+def test_tangents_and_second_derivatives(op, thorough):
+    for seed in range(30 if thorough else 1):
+        check_tangents_against_reference(SAMPLERS[op].sample(seed), seed, GPU)
 
 
 def compare_twice(sample):
@@ -57,14 +53,13 @@ def compare_twice(sample):
         assert value.tobytes() == found[name].tobytes(), name
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_large_calls(family, thorough):
+@pytest.mark.parametrize(("op", "dtype"), samplers("float32"))
+def test_large_calls(op, dtype, thorough):
     if not thorough:
         pytest.skip("with --all-ops")
     for seed in range(8):
         dtype = ("float32", "float32", "float64", "bfloat16")[seed % 4]
-        wild = seed % 3 == 0 and family is not samples.tensordot
-        compare_twice(samples.with_gradient(Draw(seed, dtype, wild, large=True), family))
+        compare_twice(SAMPLERS[op].sample(seed, dtype, wild=seed % 3 == 0, large=True))
 
 
 def normal(shape, dtype="float32", seed=0):

@@ -9,9 +9,8 @@ from app.kernels import Resources, open_backend, warm_up
 from app.kernels.interface import Cancelled, Signal, Softmax
 from app.memory import Memory
 from app.tensors import HALVES, dtype_named
-from tests.support import samples
+from tests.samples import SAMPLERS, samplers
 from tests.support.compute import assert_close, run
-from tests.support.samples import Draw
 
 
 @pytest.mark.parametrize("width", [1, 8, 32])
@@ -54,9 +53,9 @@ def test_no_float32_call_compiles_after_the_warm_up(monkeypatch):
         monkeypatch.setattr(kernel, "compiled", {})
     warm_up("cpu")
     monkeypatch.setattr(module.Kernel, "compile", lambda *call: pytest.fail(f"compiled {call}"))
-    for family in (*samples.DIFFERENTIABLE, samples.backward):
-        for seed in range(40):
-            assert samples.with_gradient(Draw(seed, "float32", True, seed < 2), family).run()
+    for op, dtype in samplers("float32"):
+        for seed in range(5):
+            assert SAMPLERS[op].sample(seed, dtype, True, large=seed < 2).run()
 
 
 def test_a_cancelled_kernel_computes_nothing_more():

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from app.kernels import DEVICES
-from tests.support import samples
-from tests.support.samples import Draw
+from tests.samples import SAMPLERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -89,8 +87,6 @@ def _arithmetic(op, params, a, b, condition=None):
 
 
 def _activation(op, params, x):
-    if op == "dropout":
-        return None
     return getattr(torch.nn.functional if "elu" in op else torch, op)(x, *params.values())
 
 
@@ -110,12 +106,29 @@ def _layout(op, params, **tensors):
     return x.permute(params["axes"] or tuple(reversed(range(x.ndim))))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", samples.DIFFERENTIABLE)
-def test_agrees_with_pytorch(family, device):
+PEERS = {
+    **dict.fromkeys(("softmax", "log_softmax"), _softmax),
+    **dict.fromkeys(("sparse_softmax", "sparse_log_softmax"), _sparse_softmax),
+    **dict.fromkeys(("add", "multiply", "divide", "pow", "where", "matmul"), _arithmetic),
+    **dict.fromkeys(
+        ("relu", "leaky_relu", "elu", "tanh", "sigmoid", "exp", "log", "sqrt"), _activation
+    ),
+    **dict.fromkeys(("sum", "mean"), _total),
+    **dict.fromkeys(("reshape", "transpose", "concat"), _layout),
+    "segment_softmax": _segment_softmax,
+    "segment_reduce": _segment_reduce,
+    "gather": _gather,
+    "take": _take,
+    "scatter": _scatter,
+    "tensordot": _tensordot,
+}
+
+
+@pytest.mark.parametrize("op", PEERS)
+def test_the_reference_agrees_with_pytorch(op):
     compared = 0
-    for seed in range(100):
-        sample = samples.with_gradient(Draw(seed), family)
+    for seed in range(50):
+        sample = SAMPLERS[op].sample(seed)
         inputs = {
             name: torch.tensor(array, requires_grad=True)
             if array.dtype.kind == "f"
@@ -123,14 +136,14 @@ def test_agrees_with_pytorch(family, device):
             for name, array in sample.tensors.items()
         }
         grad_out = inputs.pop("grad_out")
-        out = globals()[f"_{family.__name__}"](sample.op, sample.params, **inputs)
+        out = PEERS[op](op, sample.params, **inputs)
         if out is None:
             continue
         out.backward(grad_out)
         expected = {f"grad_{name}": t.grad for name, t in inputs.items() if t.requires_grad}
-        found = sample.run(device)
+        found = sample.run("numpy")
         for name, tensor in (expected | {"out": out.detach()}).items():
             label = f"{name} of {sample.op} {sample.params}, seed {seed}"
             np.testing.assert_allclose(found[name], tensor, rtol=1e-10, atol=1e-12, err_msg=label)
         compared += 1
-    assert compared > 60
+    assert compared > 25

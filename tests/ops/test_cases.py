@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from app.kernels import DEVICES
-from tests.support.cases import CASES
+from tests.cases import CASES
 from tests.support.compute import check_case, run
 
 

@@ -10,7 +10,7 @@ from app.tensors import BOOL, FLOATS, INTEGERS, NUMBERS, dtype_named
 from tests.support.compute import run
 from tests.support.graphs import graph
 from tests.support.reference import compare_with_reference
-from tests.support.samples import Sample
+from tests.support.sampling import Sample
 
 
 @pytest.mark.parametrize(("dtype", "reach"), [("float32", 88.7), ("float64", 709.7)])

@@ -1,0 +1,39 @@
+"""Every op's first and second derivatives, in forward and in reverse mode."""
+
+import numpy as np
+import pytest
+
+from app.ops import OPS
+from tests.samples import SAMPLERS
+from tests.support.derivatives import (
+    check_against_differences,
+    check_forward_against_reverse,
+    check_tangents_against_reference,
+    has_derivatives,
+)
+
+SMOOTH = [op for op, sampler in SAMPLERS.items() if sampler.smooth and has_derivatives(op)]
+
+
+def test_every_op_has_a_sampler():
+    assert set(SAMPLERS) == set(OPS), "register one with @sampler in tests/samples"
+
+
+@pytest.mark.parametrize("op", SMOOTH)
+def test_derivatives_are_the_slopes(op, seeds):
+    checked = 0
+    for seed in seeds(25, 200):
+        sample = SAMPLERS[op].sample(seed)
+        # A rounding to a narrower type hides a small step.
+        if sample.params.get("dtype") in (None, "float64"):
+            moving, found = check_against_differences(sample, seed)
+            if OPS[op].differentiable and "grad_out" in sample.tensors:
+                check_forward_against_reverse(moving, found, OPS[op].results[:1])
+            checked += any(name.startswith("tangent_") for name in found)
+    assert checked or not any(each.dtype == np.float64 for each in found.values())
+
+
+@pytest.mark.parametrize("op", SMOOTH)
+def test_the_cpu_gives_the_same_tangents(op, seeds):
+    for seed in seeds(3, 40):
+        check_tangents_against_reference(SAMPLERS[op].sample(seed), seed, "cpu")
