@@ -35,8 +35,26 @@ class PersistQuery(Strict):
     )
 
 
+class PersistGroupQuery(PersistQuery):
+    prefix: str = Field(description="The group: all whose names begin with this.")
+    copy_name: str | None = Field(
+        None, alias="as", description="Make durable copies, with this in place of the prefix."
+    )
+
+
+class DeleteGroupQuery(Strict):
+    prefix: str = Field(description="Remove all whose names begin with this. It may not be empty.")
+
+
 class ListQuery(Strict):
     owner: str | None = Field(None, description="Whose, or `*` for all. By default your own.")
+
+
+class TensorListQuery(ListQuery):
+    prefix: str = Field("", description="Only those whose names begin with this.")
+    name: str | None = Field(
+        None, description="Only this one, or the error that using it would give."
+    )
 
 
 class WaitQuery(Strict):

@@ -2,7 +2,7 @@
 
 import resource
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -51,6 +51,11 @@ class Entry:
     @property
     def expired(self) -> bool:
         return self.ttl is not None and time.monotonic() > self.used_at + self.ttl
+
+
+def key_of(reader: str, path: str) -> Key:
+    owner, slash, name = path.rpartition("/")
+    return owner if slash else reader, name
 
 
 def _expiry(ttl: float | None) -> float | None:
@@ -112,10 +117,16 @@ class Residents:
     def owners(self) -> list[str]:
         return [owner for owner, entries in self._entries.items() if entries]
 
-    def of(self, owner: str) -> dict[str, Entry]:
+    def of(self, owner: str, prefix: str = "") -> dict[str, Entry]:
         """Those that can be used."""
-        entries = sorted(self._entries.get(owner, {}).items(), key=lambda pair: pair[0])
-        return {name: e for name, e in entries if not (e.lost or e.expired or e.damaged)}
+        entries = self.group(owner, prefix).items()
+        return {name: e for name, e in entries if not (e.lost or e.damaged)}
+
+    def group(self, owner: str, prefix: str) -> dict[str, Entry]:
+        """In the order of their names, lost ones included."""
+        entries = self._entries.get(owner, {})
+        names = sorted(name for name in entries if name.startswith(prefix))
+        return {name: entries[name] for name in names if not entries[name].expired}
 
     def unsaved(self) -> dict[Key, Entry]:
         """The kept tensors that have no ttl."""
@@ -129,12 +140,11 @@ class Residents:
     def names(self, key: Key, entry: Entry) -> bool:
         return self._entries.get(key[0], {}).get(key[1]) is entry
 
-    def find(self, reader: str, path: str, field: str | None = None) -> Entry:
-        """`path` is a name of the reader's own, or `owner/name`. This counts as a use."""
-        owner, slash, name = path.rpartition("/")
-        owner = owner if slash else reader
+    def look(self, reader: str, path: str, field: str | None = None, admin: bool = False) -> Entry:
+        """`path` is a name of the reader's own, or `owner/name`."""
+        owner, name = key_of(reader, path)
         entry = self._entries.get(owner, {}).get(name)
-        if entry is None or entry.expired or not (owner == reader or entry.shared):
+        if entry is None or entry.expired or not (owner == reader or entry.shared or admin):
             detail = f"there is no tensor {excerpt(path)}; GET /v1/tensors lists yours"
             raise Problem(Code.TENSOR_NOT_FOUND, detail, field)
         if entry.lost:
@@ -142,10 +152,16 @@ class Residents:
             raise Problem(Code.TENSOR_LOST, f"{detail}; compute or send it again", field)
         if isinstance(entry.resident, Durable) and entry.damaged:
             raise entry.resident.refusal(path, field)
-        entry.used_at = time.monotonic()
-        if entry.ttl and entry.file and time.time() + entry.ttl > (entry.expires or 0):
-            entry.expires = _expiry(entry.ttl)
-            self._store.note_expiry((owner, name), entry.file, entry.expires)
+        return entry
+
+    def find(self, reader: str, path: str, field: str | None = None) -> Entry:
+        """Unlike `look`, this counts as a use."""
+        entry = self.look(reader, path, field)
+        if entry.ttl:
+            entry.used_at = time.monotonic()
+            if entry.file and time.time() + entry.ttl > (entry.expires or 0):
+                entry.expires = _expiry(entry.ttl)
+                self._store.note_expiry(key_of(reader, path), entry.file, entry.expires)
         return entry
 
     def pin(self, reader: str, path: str, field: str | None = None) -> Resident:
@@ -171,28 +187,29 @@ class Residents:
             for key in newest:
                 self._ordering.stored(key, arrived)
 
-        return await uninterrupted(self._write(owner, tensors, shared, ttl, name_them))
+        public = tensors if shared else ()
+        return await uninterrupted(self._write(owner, tensors, public, ttl, name_them))
 
     async def persist(
         self,
         owner: str,
         tensors: Mapping[str, Placed],
-        shared: bool,
-        old: Entry,
+        shared: Container[str],
+        old: Mapping[str, Entry],
         go_on: Callable[[], None] = lambda: None,
     ) -> dict[str, Entry]:
-        """Gives the name of `old` the same value on disk, unless it has got another meanwhile."""
+        """Gives each name the same value on disk, unless it is no longer that of `old`."""
 
-        async def name_it(entries: dict[Key, Entry]) -> None:
-            await self._change({key: e for key, e in entries.items() if self.names(key, old)})
+        async def name_them(entries: dict[Key, Entry]) -> None:
+            await self._change({k: e for k, e in entries.items() if self.names(k, old[k[1]])})
 
-        return await uninterrupted(self._write(owner, tensors, shared, None, name_it, go_on))
+        return await uninterrupted(self._write(owner, tensors, shared, None, name_them, go_on))
 
     async def _write(
         self,
         owner: str,
         tensors: Mapping[str, Placed],
-        shared: bool,
+        shared: Container[str],
         ttl: float | None,
         name_them: Callable[[dict[Key, Entry]], Awaitable[None]],
         go_on: Callable[[], None] = lambda: None,
@@ -203,7 +220,7 @@ class Residents:
             files = await on_disk(lambda: self._store.write(arrays_of(tensors), go_on))
         residents = {n: self._durable(owner, file, just_written=True) for n, file in files.items()}
         entries = {
-            n: Entry(each, shared, ttl, expires=_expiry(ttl)) for n, each in residents.items()
+            n: Entry(each, n in shared, ttl, expires=_expiry(ttl)) for n, each in residents.items()
         }
         try:
             async with account.lock:
@@ -258,17 +275,24 @@ class Residents:
         self._kept_count.count(sign)
 
     async def delete(self, owner: str, name: str) -> None:
-        arrived = now()
+        def only() -> list[str]:
+            entry = self._entries.get(owner, {}).get(name)
+            if entry is None or entry.expired:
+                raise Problem(Code.TENSOR_NOT_FOUND, f"there is no tensor {excerpt(name)}")
+            return [name]
 
-        async def remove() -> None:
-            async with self._accounts[owner].lock:
-                entry = self._entries.get(owner, {}).get(name)
-                if entry is None or entry.expired:
-                    raise Problem(Code.TENSOR_NOT_FOUND, f"there is no tensor {excerpt(name)}")
-                await self._change({(owner, name): None})
-                self._ordering.stored((owner, name), arrived)
+        await uninterrupted(self._delete(owner, only, now()))
 
-        await uninterrupted(remove())
+    async def delete_group(self, owner: str, prefix: str) -> None:
+        """All or none."""
+        await uninterrupted(self._delete(owner, lambda: self.group(owner, prefix), now()))
+
+    async def _delete(self, owner: str, names: Callable[[], Iterable[str]], arrived: int) -> None:
+        async with self._accounts[owner].lock:
+            keys = [(owner, name) for name in names()]
+            await self._change(dict.fromkeys(keys))
+            for key in keys:
+                self._ordering.stored(key, arrived)
 
     async def sweep(self, oldest: int) -> None:
         """Lets go of what has expired or was lost. No request in flight is older than `oldest`."""

@@ -62,7 +62,8 @@ class Saving:
             tensors = {name: admission.own(self._residents.pin(owner, name))}
             with admission.deadline.within(self._deadline - time.monotonic()):
                 await mover.bring_to_host(tensors)
-            await self._residents.persist(owner, tensors, entry.shared, entry, self._go_on)
+            shared = tensors if entry.shared else ()
+            await self._residents.persist(owner, tensors, shared, {name: entry}, self._go_on)
 
     def report(self) -> None:
         if self._saved:

@@ -127,9 +127,36 @@ class Client(Ops[Array | Any]):
         """The handle of a name. One that another user shares is `owner/name`."""
         return Tensor(self._transport, name)
 
-    def tensors(self, owner: str | None = None) -> list[TensorInfo]:
-        """Yours, or those of `owner` ("*" for all) that you may see."""
-        return list_tensors(self._transport, owner)
+    def tensors(self, owner: str | None = None, *, prefix: str | None = None) -> list[TensorInfo]:
+        """Yours, or those of `owner` ("*" for all) that you may see, that begin with `prefix`."""
+        found = list_tensors(self._transport, owner=owner, prefix=prefix)
+        if not found and owner and owner[-1] in "._-" and self.tensors(prefix=owner):
+            raise ValueError(
+                f"{owner!r} was taken for an owner, who has nothing; "
+                f"for your tensors that begin with it, use tensors(prefix={owner!r})"
+            )
+        return found
+
+    def group(self, prefix: str) -> dict[str, Tensor]:
+        """The handles of all names that begin with `prefix`, by the rest of the name."""
+        return self._by_key((each.name for each in self.tensors(prefix=prefix)), prefix)
+
+    def persist_group(
+        self, prefix: str, to: str | None = None, *, share: bool | None = None
+    ) -> dict[str, Tensor]:
+        """Make a group durable, or with `to` make durable copies under that prefix. All or none."""
+        query = query_of(prefix=prefix, share=share, **{"as": to})
+        stored = self._transport.json("POST", "/v1/tensors/persist", **query)["tensors"]
+        return self._by_key((each["name"] for each in stored), prefix if to is None else to)
+
+    def delete_group(self, prefix: str) -> None:
+        """Remove all whose names begin with `prefix`, if there are any."""
+        request = Request("DELETE", "/v1/tensors", {"prefix": prefix}, repeatable=True)
+        self._transport.send(request, read_json)
+
+    def _by_key(self, names: Iterable[str], prefix: str) -> dict[str, Tensor]:
+        start = len(prefix.rpartition("/")[2])
+        return {name.rpartition("/")[2][start:]: self.tensor(name) for name in names}
 
     def trace(
         self,

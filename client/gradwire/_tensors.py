@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gradwire._arrays import Array, dtype_named
-from gradwire._errors import NotFound
+from gradwire._errors import Error
 from gradwire._query import query_of
-from gradwire._transport import Request, Transport, segment
+from gradwire._transport import Request, Transport, read_json, segment
 from gradwire._wire import fetch_tensors
 
 
@@ -28,13 +28,14 @@ class TensorInfo:
     ttl: float | None
 
 
-def list_tensors(transport: Transport, owner: str | None) -> list[TensorInfo]:
+def list_tensors(transport: Transport, retry: bool = True, **params: Any) -> list[TensorInfo]:
     def info(entry: Mapping[str, Any]) -> TensorInfo:
         known = {each.name: entry[each.name] for each in fields(TensorInfo)}
         known["shape"] = tuple(entry["shape"])
         return TensorInfo(**known)
 
-    return [*map(info, transport.json("GET", "/v1/tensors", **query_of(owner=owner))["tensors"])]
+    request = Request("GET", "/v1/tensors", query_of(**params), repeatable=True)
+    return [*map(info, transport.send(request, read_json, retry)["tensors"])]
 
 
 def tensor_path(name: str) -> str:
@@ -56,11 +57,7 @@ class Tensor:
         return array
 
     def info(self) -> TensorInfo:
-        owner, _, name = self.name.rpartition("/")
-        for each in list_tensors(self._transport, owner or None):
-            if each.name in (name, self.name):
-                return each
-        raise NotFound(f"there is no tensor {self.name!r}", "tensor_not_found", 404)
+        return list_tensors(self._transport, name=self.name)[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,7 +80,11 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __repr__(self) -> str:
-        return f"<gradwire.Tensor {self.name}>"
+        try:
+            (info,) = list_tensors(self._transport, retry=False, name=self.name)
+        except Error as error:
+            return f"<gradwire.Tensor {self.name}: {error.code}>"
+        return f"<gradwire.Tensor {self.name}: {info.dtype} {info.shape}>"
 
 
 def name_for(transport: Transport, tensor: Tensor | str) -> str:

@@ -317,3 +317,19 @@ def test_a_wait_for_a_job_is_counted_and_can_be_stopped(team, clients):
             lambda: team.boss.send("DELETE", "/v1/users/ann/calls", jobs=False).json()["calls"]
         )
         assert_problem(wait.result(), 403, "stopped")
+
+
+def test_a_group_shows_others_only_what_is_shared(team):
+    team.ann.put("crew.open", [1], share=True), team.ann.put("crew.secret", [2])
+    assert list(team.bob.listed(prefix="ann/crew.")) == ["ann/crew.open"]
+    assert_problem(
+        team.bob.send("GET", "/v1/tensors", name="ann/crew.secret"), 404, "tensor_not_found"
+    )
+    copied = team.bob.send("POST", "/v1/tensors/persist", prefix="ann/crew.", **{"as": "crew."})
+    assert [(t["name"], t["shared"]) for t in copied.json()["tensors"]] == [("crew.open", False)]
+    for method, path in (("POST", "/v1/tensors/persist"), ("DELETE", "/v1/tensors")):
+        assert_problem(team.bob.send(method, path, prefix="ann/crew."), 403, "forbidden")
+    assert team.bob.send("DELETE", "/v1/tensors", prefix="crew.").status_code == 204
+    assert len(team.ann.listed(prefix="crew.")) == 2
+    assert team.boss.send("DELETE", "/v1/tensors", prefix="ann/crew.").status_code == 204
+    assert not team.ann.listed(prefix="crew.")

@@ -15,16 +15,18 @@ from app.pool.placement import Part
 from app.schemas.names import check_name
 from app.schemas.query import Strict
 from app.schemas.stored import (
+    DeleteGroupQuery,
     FetchQuery,
-    ListQuery,
+    PersistGroupQuery,
     PersistQuery,
     PostQuery,
     PutQuery,
     ResidentDescription,
     ResidentList,
+    TensorListQuery,
 )
 from app.service.moving import Reply
-from app.service.residents import Entry
+from app.service.residents import Entry, key_of
 from app.tensors import name_of
 
 router = APIRouter(prefix="/v1/tensors", tags=["tensors"])
@@ -46,20 +48,47 @@ def _described(reader: str, owner: str, name: str, entry: Entry) -> ResidentDesc
     )
 
 
-@router.get("", openapi_extra=taking(ListQuery))
+@router.get("", openapi_extra=taking(TensorListQuery))
 async def list_tensors(request: Request) -> ResidentList:
     """Of another user's, an admin sees all, and others those that are shared."""
     user, residents = user_of(request), service_of(request).residents
-    whose = query_of(request, ListQuery).owner
-    owners = sorted(residents.owners) if whose == "*" else [user.name if whose is None else whose]
+    query = query_of(request, TensorListQuery)
+    if query.name is not None:
+        if query.prefix or query.owner is not None:
+            detail = "name cannot go with prefix or owner; another user's tensor is owner/name"
+            raise Problem(Code.INVALID_PARAMETER, detail, "name")
+        entry = residents.look(user.name, query.name, admin=user.admin)
+        return ResidentList(tensors=[_described(user.name, *key_of(user.name, query.name), entry)])
+    whose, prefix = key_of(user.name if query.owner is None else query.owner, query.prefix)
     return ResidentList(
         tensors=[
             _described(user.name, owner, name, entry)
-            for owner in owners
-            for name, entry in residents.of(owner).items()
+            for owner in (sorted(residents.owners) if whose == "*" else [whose])
+            for name, entry in residents.of(owner, prefix).items()
             if owner == user.name or user.admin or entry.shared
         ]
     )
+
+
+def _group_named(reader: str, prefix: str) -> tuple[str, str]:
+    """Its owner, and what its names begin with."""
+    owner, start = key_of(reader, prefix)
+    if not start:
+        detail = "prefix is empty, which would mean every tensor; name a group, as in prefix=w."
+        raise Problem(Code.INVALID_PARAMETER, detail, "prefix")
+    return owner, start
+
+
+@router.delete("", status_code=204, openapi_extra=taking(DeleteGroupQuery))
+async def delete_tensors(request: Request) -> None:
+    """Remove a group, all or none. An admin may name anyone's, as `owner/prefix`."""
+    user = user_of(request)
+    owner, prefix = _group_named(user.name, query_of(request, DeleteGroupQuery).prefix)
+    if owner != user.name and not user.admin:
+        raise Problem(Code.FORBIDDEN, f"only {excerpt(owner)} may delete that user's tensors")
+    residents = service_of(request).residents
+    if owner in residents.owners:
+        await residents.delete_group(owner, prefix)
 
 
 def _storing(
@@ -154,24 +183,66 @@ async def delete_tensor(request: Request, name: str) -> None:
 async def persist_tensor(request: Request, name: str) -> Response:
     """Make a kept tensor durable, or with `as` make a durable copy of any that you can read."""
     query, owner = query_of(request, PersistQuery), user_of(request).name
-    in_place = query.copy_name is None
     target = name.removeprefix(f"{owner}/") if query.copy_name is None else query.copy_name
 
     async def serve(transfer: Transfer) -> None:
-        mover, residents = transfer.mover, service_of(request).residents
-        entry = residents.find(owner, name)
-        if in_place and "/" in target:
-            raise Problem(Code.FORBIDDEN, f"{name} is not yours; make a copy with as=NAME")
-        check_name(target, "a tensor", "as")
-        shared = in_place and entry.shared if query.share is None else query.share
-        tensors = {target: mover.admission.own(residents.pin(owner, name))}
-        async with transfer.body():
-            await mover.bring_to_host(tensors)
-        if not in_place:
-            arrived = mover.admission.arrived
-            entry = (await residents.store(owner, tensors, shared, None, arrived))[target]
-        elif not (entry.file and entry.shared == shared and entry.ttl is None):
-            entry = (await residents.persist(owner, tensors, shared, entry))[target]
-        await transfer.send_json(_described(owner, owner, target, entry))
+        (described,) = await _persisted(request, transfer, query, {target: name})
+        await transfer.send_json(described)
 
     return Transferring(request, serve)
+
+
+@router.post("/persist", response_model=ResidentList, openapi_extra=taking(PersistGroupQuery))
+async def persist_tensors(request: Request) -> Response:
+    """Checkpoint a group, all or none: the values that its names had when this request arrived."""
+    query, reader = query_of(request, PersistGroupQuery), user_of(request).name
+    owner, prefix = _group_named(reader, query.prefix)
+    whose = "" if owner == reader else f"{owner}/"
+    start = whose + prefix if query.copy_name is None else query.copy_name
+    if not whose and start != prefix and start.startswith(prefix):
+        detail = f"as is {excerpt(start)}, so the copies would join the group {excerpt(prefix)}"
+        raise Problem(Code.INVALID_PARAMETER, f"{detail}; let it begin with something else", "as")
+
+    async def serve(transfer: Transfer) -> None:
+        sources = {
+            start + name.removeprefix(prefix): whose + name
+            for name, entry in service_of(request).residents.group(owner, prefix).items()
+            if not whose or entry.shared
+        }
+        if not sources:
+            detail = f"no tensor's name begins with {excerpt(query.prefix)}"
+            raise Problem(Code.TENSOR_NOT_FOUND, detail, "prefix")
+        described = await _persisted(request, transfer, query, sources)
+        await transfer.send_json(ResidentList(tensors=described))
+
+    return Transferring(request, serve)
+
+
+async def _persisted(
+    request: Request, transfer: Transfer, query: PersistQuery, sources: Mapping[str, str]
+) -> list[ResidentDescription]:
+    """`sources` has, for each name that is to be durable, the tensor that gives its value."""
+    owner, residents = user_of(request).name, service_of(request).residents
+    admission, in_place = transfer.mover.admission, query.copy_name is None
+    entries = {target: residents.find(owner, source) for target, source in sources.items()}
+    for target in sources:
+        if in_place and "/" in target:
+            raise Problem(Code.FORBIDDEN, f"{target} is not yours; make a copy with as=NAME")
+        check_name(target, "a tensor", "as")
+    tensors = {name: admission.own(residents.pin(owner, path)) for name, path in sources.items()}
+    async with transfer.body():
+        await transfer.mover.bring_to_host({sources[name]: each for name, each in tensors.items()})
+    if in_place:
+        shared = {
+            n for n, e in entries.items() if (e.shared if query.share is None else query.share)
+        }
+        changed = {
+            name: tensors[name]
+            for name, entry in entries.items()
+            if not (entry.file and entry.shared == (name in shared) and entry.ttl is None)
+        }
+        if changed:
+            entries |= await residents.persist(owner, changed, shared, entries)
+    else:
+        entries = await residents.store(owner, tensors, bool(query.share), None, admission.arrived)
+    return [_described(owner, owner, name, entry) for name, entry in entries.items()]
