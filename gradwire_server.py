@@ -8,6 +8,7 @@ import importlib.machinery
 import importlib.util
 import os
 import platform
+import signal
 import sys
 
 
@@ -33,6 +34,9 @@ def _load_our_package() -> None:
 
 
 def main() -> None:
+    if os.getpid() == 1:
+        # The first process of a container ignores any signal that it has no handler for.
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     _load_our_package()
     if sys.argv[1:2] == ["worker"]:
         from app.pool import worker

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import app
-from app import logs
+from app import logs, machine
 from app.errors import SetupError
 from app.settings import Limits, Settings
 from app.store import database
@@ -208,6 +208,7 @@ def _run(arguments: argparse.Namespace) -> None:
         head = arguments.head or arguments.join
         become_a_node(head, bool(arguments.head), arguments.ip, arguments.cpus)
 
+    machine.make_room()
     from app.api.routes import create_app
     from app.api.server import serve
 

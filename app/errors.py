@@ -1,5 +1,8 @@
 """The one exception that every layer raises to refuse or fail a call."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum, auto
 
 
@@ -62,8 +65,36 @@ class Problem(Exception):
         return self.detail
 
 
+class Shortage(Problem):
+    """The system has refused the front process something that other calls will give back."""
+
+    @classmethod
+    def of(cls, lacking: str) -> "Shortage":
+        return cls(Code.MEMORY_FULL, f"the server has run out of {lacking}; try again shortly")
+
+
 class SetupError(Exception):
     """A fault that the operator must mend: printed as one line, with no traceback."""
+
+
+def shortage(error: BaseException) -> str | None:
+    """What the process has run out of, if that is the cause of the error."""
+    number = error.errno if isinstance(error, OSError) else None
+    if number in (errno.EMFILE, errno.ENFILE):
+        return "file descriptors"
+    if number == errno.ENOMEM or isinstance(error, MemoryError):
+        return "memory or address space"
+    return None
+
+
+@contextmanager
+def reporting_a_shortage() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError) as error:
+        if (lacking := shortage(error)) is None:
+            raise
+        raise Shortage.of(lacking) from None
 
 
 def excerpt(value: object) -> str:

@@ -1,33 +1,29 @@
 """What an operator can set, and the defaults that follow from the machine."""
 
-import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from app import machine
+from app.errors import SetupError
 
 GIB = 1 << 30
 _MOST_DEFAULT_WORKERS = 8
+# What the front process and two workers take while they are idle.
+_IDLE_BYTES = GIB // 2
+# The descriptors of the front process itself, and those for each of its workers.
+_OWN_FILES, _FILES_FOR_A_WORKER = 32, 8
 
 
-def _cgroup(*files: str) -> list[int]:
-    """The numbers in the first of these cgroup files that sets a limit."""
-    for name in files:
-        try:
-            return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-        except (OSError, ValueError):
-            continue
-    return []
+def _memory() -> int:
+    """What there is for tensors."""
+    total = machine.memory()
+    return min(max(total - _IDLE_BYTES, total // 4), machine.address_space() or total)
 
 
-def machine_memory() -> int:
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([installed, *_cgroup("memory.max", "memory/memory.limit_in_bytes")])
-
-
-def machine_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _cgroup("cpu.max")
-    return min(cores or 1, math.ceil(quota[0] / quota[1])) if quota else cores or 1
+def _workers() -> int:
+    """At least two, so that one long call does not hold up all others."""
+    return max(min(machine.cores(), machine.memory() // GIB, _MOST_DEFAULT_WORKERS), 2)
 
 
 def default_state_dir() -> Path:
@@ -38,11 +34,11 @@ def default_state_dir() -> Path:
 
 @dataclass(frozen=True)
 class Limits:
-    max_body_bytes: int = 4 * GIB
-    max_call_bytes: int = field(default_factory=lambda: machine_memory() // 3)
-    max_work_bytes: int = field(default_factory=lambda: machine_memory() // 2)
-    max_buffer_bytes: int = field(default_factory=lambda: machine_memory() // 2)
-    max_kept_bytes: int = field(default_factory=lambda: machine_memory() // 4)
+    max_body_bytes: int = field(default_factory=lambda: min(4 * GIB, _memory() // 4))
+    max_call_bytes: int = field(default_factory=lambda: _memory() // 3)
+    max_work_bytes: int = field(default_factory=lambda: _memory() // 2)
+    max_buffer_bytes: int = field(default_factory=lambda: _memory() // 2)
+    max_kept_bytes: int = field(default_factory=lambda: _memory() // 4)
     max_queue: int = 256
     max_connections: int = 4096
     default_timeout: int = 600
@@ -66,14 +62,27 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     state_dir: Path = field(default_factory=default_state_dir)
-    # At least two, so that one long call does not hold up all others.
-    workers: int = field(
-        default_factory=lambda: min(max(machine_cores(), 2), _MOST_DEFAULT_WORKERS)
-    )
-    threads: int = field(default_factory=machine_cores)
+    workers: int = field(default_factory=_workers)
+    threads: int = field(default_factory=machine.threads)
     # The address of a Ray cluster's head, whose nodes then do the work.
     ray: str | None = None
     drain_timeout: int = 30
     tls_cert: Path | None = None
     tls_key: Path | None = None
     limits: Limits = field(default_factory=Limits)
+
+    def attainable_limits(self) -> Limits:
+        """The limits, lowered to what `ulimit -n` and `ulimit -v` let the server keep to."""
+        files, own = machine.open_files(), _OWN_FILES + _FILES_FOR_A_WORKER * self.workers
+        # The rest is for kept tensors, the buffers of calls, and connections that are refused.
+        most = {"max_connections": (files - own) // 4}
+        if most["max_connections"] < 1:
+            raise SetupError(
+                f"ulimit -n allows {files} open files, but with {self.workers} workers the server "
+                f"needs {own + 4} or more"
+            )
+        if (room := machine.address_space()) is not None:
+            body, call = room // 3, room // 2
+            most |= {"max_body_bytes": body, "max_call_bytes": call}
+            most["max_buffer_bytes"] = body + call
+        return replace(self.limits, **{n: min(v, getattr(self.limits, n)) for n, v in most.items()})

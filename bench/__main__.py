@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from app.settings import machine_cores
+from app import machine
 from bench import chart, growth, layer, wire
 from bench.bandwidth import copy_bandwidth
 from bench.report import Table
@@ -32,7 +32,7 @@ def _arguments() -> argparse.Namespace:
         metavar="NAME",
         help=f"parts ({', '.join(_PARTS)}), and workloads for them ({', '.join(WORKLOADS)})",
     )
-    parser.add_argument("--threads", type=int, default=machine_cores())
+    parser.add_argument("--threads", type=int, default=machine.cores())
     parser.add_argument("--rounds", type=int, default=5, help="each side's best of these counts")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes")
     parser.add_argument("--skew", type=float, default=3, help="1 is uniform")

@@ -2,6 +2,11 @@
 # In a container the server listens beyond loopback, which needs a key. The first start makes one.
 set -eu
 
+# A signal waits for the steps below, so that a key that has been made is also shown.
+stopped=
+trap 'stopped=143' TERM
+trap 'stopped=130' INT
+
 case "${1:-}" in
 keys | backup | check | openapi | --help | -h | --version) ;;
 *)
@@ -12,4 +17,7 @@ keys | backup | check | openapi | --help | -h | --version) ;;
     fi
     ;;
 esac
+trap 'exit 143' TERM
+trap 'exit 130' INT
+[ -z "$stopped" ] || exit "$stopped"
 exec gradwire-server "$@"

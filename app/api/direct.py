@@ -47,16 +47,25 @@ class Direct:
         return not self._protocol.transport.get_write_buffer_size()
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
-        """The event loop lets only the transport wait on its own descriptor."""
+    def opened(self) -> Iterator[bool]:
+        """The event loop lets only the transport wait on its own descriptor.
+
+        Gives False if there is no descriptor to spare, and the body must go the usual way.
+        """
         transport = self._protocol.transport
         if transport.is_closing():
             raise ClientDisconnect
-        self._socket = socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))
         try:
-            with self._socket:
+            fd = os.dup(transport.get_extra_info("socket").fileno())
+        except OSError:
+            fd = None
+        if fd is None:
+            yield False
+            return
+        try:
+            with socket.socket(fileno=fd) as self._socket:
                 self._socket.setblocking(False)
-                yield
+                yield True
         except ConnectionError:
             transport.abort()
             self._cycle.disconnected = True

@@ -22,7 +22,7 @@ from app.api.direct import Direct
 from app.api.metrics import Metrics
 from app.api.problems import response_for
 from app.api.requests import HEAD_KEY, Headers, outside_path, read_headers
-from app.errors import Code, Problem
+from app.errors import Code, Problem, Shortage, reporting_a_shortage
 from app.service.service import Service
 from app.store.keys import LOCAL_USER
 
@@ -154,7 +154,8 @@ class Front:
             scope["user"] = self._gate.admit(scope["path"], headers)
             if scope["user"] is not LOCAL_USER:
                 await self._service.settle_inheritance()
-            await self._app(scope, exchange.receive, exchange.send)
+            with reporting_a_shortage():
+                await self._app(scope, exchange.receive, exchange.send)
             return
         except ClientDisconnect:
             exchange.status = served.HUNG_UP
@@ -162,6 +163,8 @@ class Front:
         except Problem as refusal:
             if "op" in scope:
                 self._metrics.count_refusal(scope["op"], refusal.code)
+            if isinstance(refusal, Shortage):
+                self._service.buffers.discard_idle()
             exchange.code = refusal.code
             response = response_for(refusal, scope["path"])
         except Exception:

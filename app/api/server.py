@@ -1,17 +1,19 @@
 """Runs the application on a socket, and drains it on a signal."""
 
 import asyncio
+import dataclasses
 import logging
-import resource
 import signal
 import socket
 import ssl
-from contextlib import closing, suppress
+from contextlib import closing
+from functools import partial
 from types import FrameType
 
 import uvicorn
 import uvloop
 
+from app.api.acceptor import accept
 from app.api.access import is_loopback
 from app.api.protocol import Protocol
 from app.api.routes import serving
@@ -27,7 +29,6 @@ from app.store.state import State
 # Longer than clients keep an idle connection, so that it is never we who close one under them.
 _KEEP_ALIVE_SECONDS = 120
 _FLUSH_SECONDS = 3
-_OPEN_FILES = 1 << 16
 
 _log = logging.getLogger(__name__)
 
@@ -35,10 +36,27 @@ _log = logging.getLogger(__name__)
 class _Server(uvicorn.Server):
     """uvicorn would close its socket at the first signal. We go on answering, with 503."""
 
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, listener: socket.socket) -> None:
         super().__init__(config)
-        self._service = service
+        self._service, self._listener = service, listener
         self.hurried = False
+
+    async def main_loop(self) -> None:
+        """uvicorn is given no socket, as we accept the connections."""
+        config, state, service = self.config, self.server_state, self._service
+        protocol = partial(Protocol.within(service.limits), config, state, app_state={})
+        make_room = service.buffers.discard_idle
+        accepting = asyncio.create_task(
+            accept(
+                self._listener, protocol, config.ssl, state.connections, service.limits, make_room
+            )
+        )
+        with self._listener:
+            try:
+                await super().main_loop()
+            finally:
+                accepting.cancel()
+                await asyncio.wait([accepting])
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Only Ctrl-C hurries: a SIGTERM often comes twice, once through `make`.
@@ -62,12 +80,13 @@ def _listen(settings: Settings, keys: Keys) -> socket.socket:
         ) from None
 
 
-def _allow_many_open_files() -> None:
-    """A call in flight holds a socket and two buffers, and a kept tensor a buffer."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+def _attainable(settings: Settings) -> Settings:
+    limits = settings.attainable_limits()
+    for name, value in dataclasses.asdict(limits).items():
+        if value != (wanted := getattr(settings.limits, name)):
+            flag = "-n" if name == "max_connections" else "-v"
+            _log.warning("%s is %d, as ulimit %s is too low for %d", name, value, flag, wanted)
+    return dataclasses.replace(settings, limits=limits)
 
 
 async def _announce(service: Service, url: str) -> None:
@@ -98,7 +117,7 @@ async def _serve(settings: Settings, state: State, listener: socket.socket) -> N
     service = Service(settings, _devices(settings), state)
     config = uvicorn.Config(
         serving(service),
-        http=Protocol.within(settings.limits),
+        http=Protocol,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         ws="none",
@@ -111,7 +130,9 @@ async def _serve(settings: Settings, state: State, listener: socket.socket) -> N
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_FLUSH_SECONDS,
     )
-    server = _Server(config, service)
+    server = _Server(config, service, listener)
+    # From here on jobs may run, so a signal must drain.
+    signal.signal(signal.SIGTERM, server.handle_exit)
     await service.start()
     scheme = "https" if settings.tls_cert else "http"
     host, port = listener.getsockname()[:2]
@@ -122,7 +143,7 @@ async def _serve(settings: Settings, state: State, listener: socket.socket) -> N
         asyncio.create_task(_drain_when_told(server, service, settings.drain_timeout)),
     ]
     try:
-        await server.serve([listener])
+        await server.serve([])
     finally:
         for chore in chores:
             chore.cancel()
@@ -146,7 +167,7 @@ def _check_tls(settings: Settings) -> None:
 
 
 def serve(settings: Settings) -> None:
-    _allow_many_open_files()
+    settings = _attainable(settings)
     _check_tls(settings)
     with closing(State(settings.state_dir)) as state:
         uvloop.run(_serve(settings, state, _listen(settings, state.keys)))

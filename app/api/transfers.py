@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -81,8 +81,8 @@ class Transfer:
             chunk, more = await self._next_chunk()
             upload.append(chunk)
             if direct is not None and size - upload.lease.size >= WORTH_IT:
-                with direct.opened():
-                    while left := size - upload.lease.size:
+                with direct.opened() as opened:
+                    while opened and (left := size - upload.lease.size):
                         space = upload.space(min(left, _BLOCK_BYTES))
                         upload.arrived(await self._unless_stalled(direct.receive_into(space)))
 
@@ -129,20 +129,20 @@ class Transfer:
         start = {"type": "http.response.start", "status": status, "headers": encoded}
         if remaining < WORTH_IT or self._head_only:
             # A copy: the transport may hold it after the buffer has gone to another call.
-            sending = self._send_whole(start, b"" if self._head_only else b"".join(reply.pieces))
+            sending = self._send_whole(start, b"" if self._head_only else _joined(reply.pieces))
             at_once = self._direct is not None and self._direct.can_send_at_once
             await (sending if at_once else self._unless_blocked(sending))
             return
         with self._deadline.within(None):
             await self._unless_blocked(self._send(start))
-            if self._direct is None:
-                await self._in_blocks(
-                    reply.pieces, lambda b: self._send(_body(bytes(b), more=True))
-                )
-            else:
-                with self._direct.opened():
-                    await self._in_blocks(reply.pieces, self._direct.send)
+            direct = self._direct
+            with direct.opened() if direct else nullcontext() as opened:
+                send = direct.send if direct and opened else self._send_a_copy
+                await self._in_blocks(reply.pieces, send)
             await self._unless_blocked(self._send(_body(b"", more=False)))
+
+    async def _send_a_copy(self, block: Piece) -> None:
+        await self._send(_body(bytes(block), more=True))
 
     async def _send_whole(self, start: Message, data: bytes) -> None:
         await self._send(start)
@@ -185,6 +185,14 @@ class Transferring(Response):
 
 def _body(data: bytes, more: bool) -> Message:
     return {"type": "http.response.body", "body": data, "more_body": more}
+
+
+def _joined(pieces: list[Piece]) -> bytes:
+    try:
+        return b"".join(pieces)
+    except MemoryError:
+        # No 429, which would tell the client to repeat a request that has had its effect.
+        raise Problem(Code.INTERNAL_ERROR, "it is done, but the reply found no memory") from None
 
 
 def _blocks(pieces: list[Piece]) -> Iterator[Piece]:

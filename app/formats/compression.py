@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from zlib_ng import gzip_ng, zlib_ng
 
-from app.errors import Code, Problem, in_units
+from app.errors import Code, Problem, in_units, shortage
 from app.formats.common import Piece, damaged, reserve
 from app.memory import Memory
 
@@ -43,6 +43,8 @@ def decompressed(body: memoryview, max_unpacked: int, memory: Memory) -> memoryv
             while part := stream.read(_STEP):
                 _extend(content, part, max_unpacked, memory, str(codec))
     except (OSError, EOFError, zlib_ng.error, pa.ArrowException) as error:  # type: ignore[misc]
+        if shortage(error):
+            raise
         raise damaged(f"the {codec} body is cut short or damaged: {str(error)[:200]}") from None
     return memoryview(content)
 

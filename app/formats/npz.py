@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng import zlib_ng
 
-from app.errors import Code, Problem, excerpt, in_units
+from app.errors import Code, Problem, excerpt, in_units, shortage
 from app.formats import npy
 from app.formats.common import Piece, bytes_of, check_unpacked, damaged
 from app.memory import ALIGNMENT, Memory
@@ -95,7 +95,9 @@ def directory(body: memoryview) -> tuple[list[str], list[zipfile.ZipInfo]]:
     """The members' names as NumPy shows them, and their entries."""
     try:
         listing = zipfile.ZipFile(_File(body)).infolist()
-    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError, struct.error):
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError, struct.error) as error:
+        if shortage(error):
+            raise
         raise damaged(
             "the npz file is cut short or damaged: its list of members is unreadable"
         ) from None

@@ -9,8 +9,10 @@ import math
 import os
 import threading
 import time
+from contextlib import suppress
 
-from app.errors import Code, Problem, in_units
+from app import machine
+from app.errors import Code, Problem, in_units, reporting_a_shortage
 from app.pool.allowance import Allowance
 from app.pool.shared import IDLE_SECONDS, SharedBuffer, anonymous_file
 
@@ -33,9 +35,10 @@ class StockedBuffer(SharedBuffer):
     def discard(self) -> None:
         self.discarded = True
         if self.committed > _SLOW_TO_FREE:
-            threading.Thread(target=self._free).start()
-        else:
-            self._free()
+            # With no room for a thread, it is freed here.
+            with suppress(RuntimeError):
+                return threading.Thread(target=self._free).start()
+        return self._free()
 
     def _free(self) -> None:
         # Frees the pages now, though idle workers still map them.
@@ -116,6 +119,7 @@ class BufferStock:
         self.allowance = Allowance(limit, _no_room)
         self.idle_bytes = 0
         self._idle: list[StockedBuffer] = []
+        self._most_idle = min(_MOST_IDLE, machine.open_files() // 16)
 
     def take(self, expected: int | None, snug: bool) -> StockedBuffer:
         """The smallest idle buffer that fits. For a size not known, the one last used."""
@@ -127,12 +131,8 @@ class BufferStock:
             chosen = min(fitting, key=lambda buffer: buffer.committed, default=None)
         if chosen is not None:
             return self._removed(chosen)
-        try:
+        with reporting_a_shortage():
             return StockedBuffer()
-        except OSError as error:
-            raise Problem(
-                Code.MEMORY_FULL, f"the server cannot open a buffer ({error.strerror})"
-            ) from None
 
     def _removed(self, buffer: StockedBuffer) -> StockedBuffer:
         self._idle.remove(buffer)
@@ -141,7 +141,7 @@ class BufferStock:
 
     def trim(self) -> None:
         room = self.allowance.limit - self.allowance.used
-        while self._idle and (self.idle_bytes > room or len(self._idle) > _MOST_IDLE):
+        while self._idle and (self.idle_bytes > room or len(self._idle) > self._most_idle):
             self._removed(self._idle[0]).discard()
 
     def take_back(self, buffer: StockedBuffer, used: int) -> None:
@@ -160,3 +160,7 @@ class BufferStock:
         border = time.monotonic() - idle_seconds
         for buffer in [each for each in self._idle if each.needed_at <= border]:
             self._removed(buffer).discard()
+
+    def discard_idle(self) -> None:
+        """When the process is short of descriptors or of address space."""
+        self.discard_unneeded(0)

@@ -11,6 +11,7 @@ import numpy as np
 
 from app.errors import Code, Problem
 from app.pool.messages import Ref
+from app.pool.shared import mapping
 from app.tensors import Array
 
 
@@ -32,7 +33,7 @@ def arrays_in_files(refs: Mapping[str, Ref]) -> dict[str, Array]:
 def _mapped(path: str, needed: int, name: str) -> memoryview:
     """The size is checked, since touching a page past the file's end is a SIGBUS."""
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb") as file, mapping(needed):
             if os.fstat(file.fileno()).st_size >= needed:
                 return memoryview(mmap.mmap(file.fileno(), needed, access=mmap.ACCESS_READ))
         fault = "has been cut short"

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from app import machine
 from app.errors import Code, Problem
 from app.kernels import Backend
 from app.kernels.memos import Memos
@@ -20,6 +21,7 @@ class Holdings:
         self.memos = Memos(memo_bytes)
         # The least recently used first. A new mapping would fault in every page again.
         self._mapped: dict[int, Array] = {}
+        self._most_mapped = min(_MOST_MAPPED_FILES, machine.open_files() // 8)
         self._on_gpu: dict[int, Array] = {}
         # Those on the GPU that the host has too.
         self._copies: set[int] = set()
@@ -30,6 +32,11 @@ class Holdings:
             self._on_gpu.pop(number, None)
             self._copies.discard(number)
             self.memos.forget(number)
+
+    def unmap(self) -> None:
+        """Drops all that holds a mapping, which a later call makes again."""
+        self._mapped.clear()
+        self.memos.clear()
 
     def on_host(
         self, refs: Mapping[str, Ref], buffers: Mapping[int, memoryview]
@@ -53,7 +60,7 @@ class Holdings:
         if array is None:
             array = arrays_in_files({name: ref})[name]
         self._mapped[number] = array
-        if len(self._mapped) > _MOST_MAPPED_FILES:
+        if len(self._mapped) > self._most_mapped:
             del self._mapped[next(iter(self._mapped))]
         return array
 

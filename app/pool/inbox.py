@@ -39,6 +39,10 @@ class Inbox:
             buffers[lease].committed = committed
         return buffers
 
+    def unmap(self) -> None:
+        for buffer in self._buffers.values():
+            buffer.unmap()
+
     def close(self) -> None:
         for buffer in self._buffers.values():
             buffer.close()

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
+from app import machine
 from app.kernels.interface import Signal
 from app.pool.buffers import Lease, StockedBuffer
 from app.pool.messages import (
@@ -52,6 +53,7 @@ class Worker(ABC):
         self._writer: asyncio.StreamWriter | None = None
         # The least recently used first.
         self._mapped: dict[StockedBuffer, None] = {}
+        self._most_mapped = min(_MOST_MAPPED, machine.open_files() // 8)
         self._forgotten: list[int] = []
         self._busy = False
 
@@ -122,7 +124,7 @@ class Worker(ABC):
         new = [buffer for buffer in needed if buffer not in self._mapped]
         for buffer in needed:
             self._mapped[buffer] = self._mapped.pop(buffer, None)
-        surplus = len(self._mapped) - max(_MOST_MAPPED, len(needed))
+        surplus = len(self._mapped) - max(self._most_mapped, len(needed))
         dropped = [b for place, b in enumerate(self._mapped) if place < surplus or b.discarded]
         for buffer in dropped:
             del self._mapped[buffer]

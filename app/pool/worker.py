@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from app import logs
-from app.errors import Code, Problem
+from app.errors import Code, Problem, shortage
 from app.kernels import Resources, rest, warm_up
 from app.kernels.interface import Cancelled, DeviceLost
 from app.memory import Ledger, Memory
@@ -53,7 +53,7 @@ def main(arguments: list[str]) -> None:
 
     ledger = Ledger(SharedBuffer(ledger_fd).integers(slots), slot, limits.max_work_bytes)
     signals = SharedBuffer(signals_fd).integers(SIGNALS)
-    worker = _Worker(device, limits, signals, ledger)
+    worker = _Worker(device, limits, signals, ledger, inbox)
     with suppress(EOFError, ConnectionError):
         reports.sendall(ACKNOWLEDGED)
         while True:
@@ -108,31 +108,50 @@ def outcome_of(perform: Callable[[], object], caller: str) -> object:
     except Problem as problem:
         # A copy, whose traceback holds no tensors.
         return Failure(Problem(*problem.args))
-    except MemoryError:
-        detail = "the machine has too little memory for this call"
-        return Failure(Problem(Code.RESULT_TOO_LARGE, detail))
-    except Exception:
+    except Exception as error:
+        if lacking := shortage(error):
+            detail = f"this call alone makes a worker run out of {lacking}"
+            return Failure(Problem(Code.RESULT_TOO_LARGE, detail))
         _log.exception("%s failed", caller)
         detail = "the call met a fault in gradwire; the server's log has it"
         return Failure(Problem(Code.INTERNAL_ERROR, detail))
 
 
 class _Worker:
-    def __init__(self, device: str, limits: Limits, signals: Array, ledger: Ledger) -> None:
+    def __init__(
+        self, device: str, limits: Limits, signals: Array, ledger: Ledger, inbox: Inbox
+    ) -> None:
+        self._inbox = inbox
         self.holdings = Holdings(limits.max_call_bytes // MEMO_SHARE)
         self._device, self._limits, self._signals, self._ledger = device, limits, signals, ledger
 
     def carry_out(self, assignment: Assignment, buffers: dict[int, SharedBuffer]) -> Report:
         started = time.perf_counter()
         keeps = assignment.work.keeps.values() if isinstance(assignment.work, Compute) else ()
-        spaces = {
-            keep.lease: Space(buffers[keep.lease]) for keep in keeps if keep.lease is not None
-        }
-        spaces[assignment.reply] = Space(buffers[assignment.reply], assignment.reply_start)
-        outcome = outcome_of(lambda: self._perform(assignment, buffers, spaces), assignment.caller)
+        starts = {keep.lease: 0 for keep in keeps if keep.lease is not None}
+        starts[assignment.reply] = assignment.reply_start
+        spaces: dict[int, Space] = {}
+
+        def attempt() -> object:
+            spaces.update({lease: Space(buffers[lease], at) for lease, at in starts.items()})
+            return self._perform(assignment, buffers, spaces)
+
+        outcome = outcome_of(lambda: self._making_room(attempt), assignment.caller)
         self._ledger.used[self._ledger.slot] = 0
         written = {lease: (space.size, space.buffer.committed) for lease, space in spaces.items()}
         return Report(outcome, time.perf_counter() - started, written)
+
+    def _making_room(self, attempt: Callable[[], object]) -> object:
+        """What is cached from earlier calls must not be the reason that this one fails."""
+        try:
+            return attempt()
+        except (OSError, MemoryError) as error:
+            if not shortage(error):
+                raise
+        self._inbox.unmap()
+        self.holdings.unmap()
+        give_back_memory(self._device)
+        return attempt()
 
     def _perform(
         self, assignment: Assignment, buffers: dict[int, SharedBuffer], spaces: dict[int, Space]

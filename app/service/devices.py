@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from app import machine
 from app.engine import Plan
 from app.errors import Code, Problem, excerpt
 from app.kernels import DEVICES
@@ -13,7 +14,7 @@ from app.pool.placement import Resident
 from app.pool.pool import Pool
 from app.pool.process import LedgerSlot
 from app.pool.shared import SharedBuffer, anonymous_file
-from app.settings import Settings, machine_cores
+from app.settings import Settings
 
 # Assumed and never measured while serving: the choice must not follow the load, or the same call
 # would not always give the same bits. The first rate is about that of one thread copying memory.
@@ -32,7 +33,7 @@ class Devices:
         # How often nodes of a cluster have come or gone.
         self.changes = 0
         self._obstacle = obstacle
-        self._cores = machine_cores()
+        self._cores = machine.cores()
         self._gpus = [device for device in pools if device != "cpu"]
 
     def start(self) -> None:

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
+
+from app.errors import Shortage, reporting_a_shortage
 
 Outcome = TypeVar("Outcome")
 
@@ -42,16 +44,43 @@ async def uninterrupted(work: Awaitable[Outcome]) -> Outcome:
     if cancel is not None:
         future.exception()
         raise cancel
-    return future.result()
+    try:
+        return future.result()
+    finally:
+        # Or a failure's traceback makes a cycle with it, which keeps the work's mappings alive.
+        del future, work
 
 
 async def off_the_loop(work: Callable[[], Outcome], nbytes: int | None = None) -> Outcome:
     if nbytes is not None and nbytes <= _INLINE_BYTES:
         return work()
     async with (THREAD_SHARE.get() or ThreadShare()).general:
-        return await uninterrupted(asyncio.get_running_loop().run_in_executor(_THREADS, work))
+        return await _on_a_thread(_THREADS, work)
 
 
 async def on_disk(work: Callable[[], Outcome]) -> Outcome:
     async with (THREAD_SHARE.get() or ThreadShare()).disk:
-        return await uninterrupted(asyncio.get_running_loop().run_in_executor(DISK_THREADS, work))
+        return await _on_a_thread(DISK_THREADS, work)
+
+
+async def _on_a_thread(threads: ThreadPoolExecutor, work: Callable[[], Outcome]) -> Outcome:
+    with reporting_a_shortage():
+        return await uninterrupted(_submit(threads, work))
+
+
+def _submit(threads: ThreadPoolExecutor, work: Callable[[], Outcome]) -> Awaitable[Outcome]:
+    admitted: Future[None] = Future()
+
+    def run() -> Outcome:
+        admitted.result()
+        return work()
+
+    try:
+        outcome = asyncio.get_running_loop().run_in_executor(threads, run)
+        admitted.set_result(None)
+    except RuntimeError:
+        raise Shortage.of("threads") from None
+    finally:
+        # Work for which no thread could start stays queued, but must not outlive its buffers.
+        admitted.cancel()
+    return outcome

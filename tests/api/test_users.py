@@ -12,6 +12,7 @@ import pytest
 
 from app.store import database
 from app.store.keys import Keys
+from tests.support.image import is_healthy
 from tests.support.server import ASYNC, PATIENT, Server, assert_problem, tensors_of, wait_for
 
 SMALL = {"x": np.zeros(2, np.float32)}
@@ -272,6 +273,7 @@ def test_tls_and_the_bounds_on_connections(tmp_path):
         }
         server.client = httpx.Client(timeout=120, **options)
         server.wait_until_ready()
+        assert is_healthy(server)
         x = np.arange(500_000.0)
         assert (tensors_of(server.call("relu", {"x": x}))["out"] == x).all()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from app.errors import Code, Problem
+from app.errors import Code, Problem, shortage
 from app.formats.arrow import framing
 from app.formats.arrow.columns import Column, is_bundled, spec_from_schema
 from app.formats.common import Selection, check_unpacked, damaged
@@ -24,6 +24,8 @@ def damage_reported(format_name: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if shortage(error):
+            raise
         if "Integers with more than 64 bits" in str(error):
             # PyArrow cannot open such a schema, so `columns` cannot leave the column out.
             detail = (

@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from app import machine
 from app.errors import SetupError
 from app.pool.process import ENTRY_POINT, ONE_THREAD
-from app.settings import machine_cores
 
 _NO_OUTSIDE_CONTACT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -124,7 +124,7 @@ def become_a_node(head: str, is_head: bool, ip: str | None, cpus: int | None) ->
     host, _, port = head.rpartition(":")
     environment = _store_within_shared_memory() | ray_environment()
     ip = own_address(ip or host) if ip or is_head else _address_towards(host, int(port))
-    cores = str(machine_cores() if cpus is None else cpus)
+    cores = str(machine.cores() if cpus is None else cpus)
     arguments = _head(ip, port, cores) if is_head else ["app.pool.cluster.joining", head, ip, cores]
     os.chdir(environment["HOME"])
     os.execve(sys.executable, [sys.executable, "-m", *arguments], environment)

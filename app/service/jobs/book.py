@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from app.errors import Code, Problem, excerpt
+from app.errors import Code, Problem, excerpt, reporting_a_shortage
 from app.formats.common import in_item
 from app.formats.reply import Format, Wish
 from app.ops.record import Op
@@ -183,7 +183,8 @@ class Jobs:
             try:
                 try:
                     async with self._accounts[job.row.owner].running_jobs:
-                        await run.to_the_end()
+                        with reporting_a_shortage():
+                            await run.to_the_end()
                 except Problem as problem:
                     if problem.code in PASSING:
                         raise
