@@ -1,10 +1,10 @@
-"""Inputs that are kept on a server for a backward pass, and their removal."""
+"""What derivatives leave on a server, kept inputs and programs, and its removal."""
 
 import atexit
 import os
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -13,13 +13,14 @@ from gradwire._errors import Error, NotFound
 from gradwire._tensors import tensor_path
 from gradwire._transport import Request, Transport, read_json
 
+# A user may store 1000 programs, and most of those are for the user's own.
+_MOST_PROGRAMS = 64
+
 
 class Kept(NamedTuple):
     transport: Transport
     # The name of each input on the server.
     names: Mapping[str, str]
-    # Whether the first backward pass frees them, as no Python object will say when to.
-    single_use: bool
 
 
 class Leftovers:
@@ -32,6 +33,8 @@ class Leftovers:
 
     def _start_afresh(self) -> None:
         self._kept: dict[bytes, Kept] = {}
+        # By their paths, the last used last.
+        self._programs: dict[tuple[Transport, str], bool] = {}
         self._released = deque[bytes]()
         self._alarm = SimpleQueue[None]()
         self._lock = threading.Lock()
@@ -46,6 +49,15 @@ class Leftovers:
                 self._sweeper = threading.Thread(target=self._run, name="gradwire", daemon=True)
                 self._sweeper.start()
 
+    def add_program(self, transport: Transport, path: str) -> bool:
+        """Gives whether it was there already."""
+        with self._lock:
+            known = self._programs.pop((transport, path), False)
+            self._programs[transport, path] = True
+            if len(self._programs) > _MOST_PROGRAMS:
+                self._delete_program(*next(iter(self._programs)))
+        return known
+
     def find(self, token: bytes) -> Kept | None:
         return self._kept.get(token)
 
@@ -59,12 +71,20 @@ class Leftovers:
         with self._lock:
             while self._released:
                 if kept := self._kept.pop(self._released.popleft(), None):
-                    _delete(kept)
+                    _delete(kept.transport, map(tensor_path, kept.names.values()))
 
     def free_all(self, transport: Transport | None = None) -> None:
         held = self._kept.copy().items()
         self._released.extend(token for token, kept in held if transport in (None, kept.transport))
         self.sweep()
+        with self._lock:
+            for owner, path in list(self._programs):
+                if transport in (None, owner):
+                    self._delete_program(owner, path)
+
+    def _delete_program(self, transport: Transport, path: str) -> None:
+        del self._programs[transport, path]
+        _delete(transport, [path])
 
     def _run(self) -> None:
         while True:
@@ -72,13 +92,12 @@ class Leftovers:
             self.sweep()
 
 
-def _delete(kept: Kept) -> None:
-    # What cannot be deleted now expires by its ttl.
+def _delete(transport: Transport, paths: Iterable[str]) -> None:
+    # A tensor that cannot be deleted now expires by its ttl.
     with suppress(Error):
-        for name in kept.names.values():
+        for path in paths:
             with suppress(NotFound):
-                request = Request("DELETE", tensor_path(name), repeatable=True)
-                kept.transport.send(request, read_json, retry=False)
+                transport.send(Request("DELETE", path, repeatable=True), read_json, retry=False)
 
 
 LEFTOVERS = Leftovers()

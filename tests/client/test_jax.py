@@ -84,24 +84,79 @@ def test_a_parameter_is_not_silently_given_the_gradient_0(client, wrap):
         jax.grad(total, 1)(X, 2.0)
 
 
+def penalised(f):
+    return jax.grad(lambda x: f(x) + jnp.square(jax.grad(f)(x)).sum())
+
+
+def mapped(f):
+    return lambda x: jax.vmap(f)(jnp.stack([x, 2 * x])).sum()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(
     "derivative",
     [
+        jax.jacfwd,
         jax.hessian,
-        lambda f: jax.jit(jax.jacrev(jax.grad(f))),
-        lambda f: jax.grad(lambda x: f(x) + jnp.square(jax.grad(f)(x)).sum()),
+        penalised,
+        lambda f: jax.jacfwd(jax.jacfwd(f)),
+        lambda f: jax.jacrev(jax.jacfwd(jax.grad(f))),
+        lambda f: jax.hessian(mapped(jax.checkpoint(f))),
         lambda f: lambda x: jax.grad(lambda seed: jax.vjp(f, x)[1](seed)[0].sum())(1.0),
     ],
 )
-def test_a_higher_derivative_raises(client, derivative):
-    energy = gradwire.jax.function(client, client.trace(lambda x: (x * x).sum()))
-    with pytest.raises(NotImplementedError, match="only first derivatives"):
-        derivative(energy)(jnp.array([1.0, 2.0]))
+def test_higher_derivatives_agree_with_jax(client, kept, wrap, derivative):
+    remote = gradwire.jax.function(client, client.trace(lambda x, w: ops.tanh(x * w).sum()))
+    x = jnp.asarray(X[0])
+    expected = derivative(lambda x: jnp.tanh(x * X[1]).sum() * x[0])(x)
+    assert_allclose(wrap(derivative(lambda x: remote(x, X[1]) * x[0]))(x), expected, 1e-5, 1e-7)
+    gc.collect()
+    assert not kept()
 
 
-def test_forward_mode_raises(client):
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jacfwd(gradwire.jax.function(client, "exp"))(X)
+def test_a_resident_serves_every_order_under_jit(client, kept):
+    f, w = gradwire.jax.function(client, "multiply"), client.put("w", X[1])
+    step, x = jax.jit(penalised(lambda x: f(x * x, w).sum())), X[0]
+    for _ in range(3):
+        assert_allclose(step(x), 2 * x * X[1] + 8 * x * X[1] ** 2, rtol=1e-5)
+    assert len(kept()) == 2
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_vmap_is_one_request(client, uploads, wrap):
+    f, x = gradwire.jax.function(client, "multiply"), jnp.asarray(X)
+    outer = wrap(jax.vmap(jax.vmap(f, (None, 1)), (1, None)))
+    outer(x, x).block_until_ready()
+    uploads.clear()
+    assert_allclose(outer(x, x), X.T[:, None] * X.T)
+    assert len(uploads) == 1
+    assert_allclose(jax.grad(lambda a: outer(a, x).sum())(x), X.sum(1)[:, None] + 0 * X, 1e-5)
+    assert outer(x[:, :0], x).shape == (0, 3, 4)
+
+
+def test_a_vmap_over_a_parameter(client):
+    f = gradwire.jax.function(client, "dropout")
+    masks = jax.vmap(lambda seed: f(X, seed=seed))(jnp.array([1, 2, 1]))
+    assert_allclose(masks, [client.dropout(X, seed=seed) for seed in (1, 2, 1)])
+
+
+def test_a_branch_and_a_loop_under_vmap(client):
+    multiply, w = gradwire.jax.function(client, "multiply"), client.put("w", X[1])
+
+    def total(scale, x):
+        def body(x, _):
+            return jax.lax.cond(x[0] > 0, lambda x: scale(x * x), jnp.sin, x), None
+
+        return jax.lax.scan(body, x, length=2)[0].sum()
+
+    ours = jax.vmap(jax.grad(lambda x: total(lambda x: multiply(x, w), x)))(X)
+    assert_allclose(ours, jax.vmap(jax.grad(lambda x: total(lambda x: x * X[1], x)))(X), 1e-5)
+
+
+def test_a_linear_op_can_be_transposed(client):
+    f = gradwire.jax.function(client, "gather")
+    (counts,) = jax.linear_transpose(lambda x: f(x, IDS), X[:, 0])(jnp.ones(4))
+    assert counts.tolist() == [2, 1, 1, 0]
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])

@@ -108,21 +108,9 @@ def test_a_parameter_is_not_silently_left_without_its_gradient(client):
         assert_close(f(leaf(2), leaf(2), alpha=alpha), 3 * leaf(2))
 
 
-def penalised(energy, x):
-    e = energy(x)
-    (force,) = torch.autograd.grad(e, x, create_graph=True)
-    return torch.autograd.grad(e + force.square().sum(), x)
-
-
 def forward_mode(energy, x):
     with forward_ad.dual_level():
         return energy(forward_ad.make_dual(x.detach(), torch.ones_like(x)))
-
-
-def forward_over_reverse(energy, x):
-    e = energy(x)
-    with forward_ad.dual_level():
-        return torch.autograd.grad(e, x, forward_ad.make_dual(e.detach(), torch.ones_like(e)))
 
 
 @pytest.fixture
@@ -130,31 +118,9 @@ def energy(client):
     return gradwire.torch.function(client, client.trace(lambda x: (x * x).sum()))
 
 
-@pytest.mark.parametrize(
-    "derivative",
-    [
-        penalised,
-        forward_mode,
-        forward_over_reverse,
-        functional.hessian,
-        lambda f, x: functional.jvp(f, x, x),
-        lambda f, x: functional.hvp(f, x, x),
-        lambda f, x: functional.vhp(f, x, x),
-    ],
-)
-def test_a_higher_or_forward_derivative_raises(energy, derivative):
-    with pytest.raises(NotImplementedError, match="only first derivatives"):
-        derivative(energy, leaf(2))
-
-
-def test_a_first_derivative_may_be_taken_with_create_graph(energy):
-    x = leaf(2)
-    assert_close(torch.autograd.grad(energy(x), x, create_graph=True)[0], 2 * x)
-
-
 def test_a_parameter_does_not_lose_its_tangent(client):
     add = gradwire.torch.function(client, "add")
-    with pytest.raises(NotImplementedError, match="alpha has a tangent"):
+    with pytest.raises(TypeError, match="alpha is a parameter"):
         forward_mode(lambda alpha: add([1.0], [2.0], alpha=alpha), leaf())
 
 
@@ -165,9 +131,7 @@ def test_a_parameter_does_not_lose_its_tangent(client):
         lambda f, x: torch.jit.trace(f, x),
         lambda f, x: make_fx(f)(x),
         lambda f, x: make_fx(f, pre_dispatch=True)(x),
-        lambda f, x: torch.func.grad(f)(x),
-        lambda f, x: torch.func.jvp(f, (x,), (x,)),
-        lambda f, x: torch.func.vmap(f)(x),
+        lambda f, x: functional.hessian(f, x, vectorize=True),
         lambda f, x: torch.func.functionalize(f)(x),
     ],
 )
