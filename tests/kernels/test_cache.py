@@ -1,12 +1,10 @@
 """The cache of compiled kernels: damage, read-only folders, several processes, and its bound."""
 
-import ast
 import os
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 from numba.core.event import install_recorder
@@ -14,6 +12,7 @@ from numba.core.event import install_recorder
 from app.kernels.cache import KernelCache, hash_of_sources
 from app.kernels.cpu.lang import cache as numba_cache
 from app.kernels.cpu.lang.kernel import _KERNELS, Indices, Kernel
+from app.kernels.cpu.scatter import rows
 from tests.support import ROOT
 
 DAMAGE = {
@@ -125,30 +124,16 @@ def test_the_hash_follows_each_source(tmp_path):
     assert len(hashes) == 3
 
 
-def test_the_hash_covers_every_module_whose_names_are_compiled_in():
-    sources, needed = set(numba_cache.sources()), set()
-    for source in sources:
-        nodes = list(ast.walk(ast.parse(source.read_text())))
-        origins = {
-            alias.asname or alias.name: Path(ROOT, *node.module.split("."))
-            for node in nodes
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("app.")
-            for alias in node.names
-        }
-        compiled = [
-            statement
-            for node in nodes
-            if isinstance(node, ast.FunctionDef)
-            and any(
-                ast.unparse(decorator).startswith(("kernel", "inline", "intrinsic", "overload"))
-                for decorator in node.decorator_list
-            )
-            for statement in node.body
-        ]
-        names = {getattr(node, "id", None) for each in compiled for node in ast.walk(each)}
-        for name in names & origins.keys():
-            origin = origins[name]
-            choices = (origin / f"{name}.py", origin / "__init__.py", origin.with_suffix(".py"))
-            needed.add(next(path for path in choices if path.exists()))
-    assert ROOT / "app/kernels/interface.py" in needed
-    assert needed <= sources
+def test_a_key_follows_what_a_kernel_calls_and_reads_and_nothing_else():
+    files, constants = numba_cache.ingredients(rows._fold_rows(1)._function)
+    cpu = ROOT / "app/kernels/cpu"
+    assert {cpu / "scatter/rows.py", cpu / "scatter/reducer.py", cpu / "schedule.py"} <= files
+    assert files.isdisjoint({cpu / "team.py", cpu / "gather.py", cpu.parent / "interface.py"})
+    # Only a helper reads this one.
+    assert "app.kernels.cpu.scatter.reducer.SPLIT_TIES = 16" in constants
+
+
+def test_the_constants_in_a_key_are_spelled_whole_and_the_same_in_each_process():
+    for kernel in _KERNELS:
+        for constant in numba_cache.ingredients(kernel._function)[1]:
+            assert " at 0x" not in constant and "..." not in constant

@@ -4,11 +4,13 @@ Numba's would run a damaged file, ignore a read-only folder, and miss a change i
 kernel calls.
 """
 
+import inspect
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import llvmlite
@@ -19,22 +21,49 @@ from numba.core.compiler import CompileResult
 
 from app.kernels.cache import KernelCache, hash_of_sources
 
-_APP = Path(__file__).parents[3]
-# The modules outside `kernels/cpu` whose functions or constants are compiled into kernels.
-_SHARED = ("kernels/interface.py",)
-
 STORE = KernelCache("numba")
-
-
-def sources() -> list[Path]:
-    """All that a kernel's code can depend on. Generated kernels have keys of their own."""
-    return [*(_APP / "kernels/cpu").rglob("*.py"), *(_APP / name for name in _SHARED)]
 
 
 @cache
 def _toolchain() -> tuple[str, ...]:
     versions = (package.__version__ for package in (numba, llvmlite, np))
-    return hash_of_sources(sources()), sys.implementation.cache_tag, *versions
+    language = hash_of_sources(Path(__file__).parent.glob("*.py"))
+    return language, sys.implementation.cache_tag, *versions
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
+
+
+def ingredients(kernel: Callable[..., None]) -> tuple[set[Path], set[str]]:
+    """The files of a kernel and of all that it calls, and the constants that those read.
+
+    A constant counts by its value, so an edit to the rest of its module compiles nothing again.
+    """
+    files, constants, seen = set[Path](), set[str](), set[int]()
+
+    def visit(name: str, thing: Any, names: list[str]) -> None:
+        if isinstance(thing, ModuleType):
+            for member in vars(thing).keys() & names if thing.__name__.startswith("app.") else ():
+                visit(f"{name}.{member}", getattr(thing, member), [n for n in names if n != member])
+        elif not callable(thing):
+            constants.add(f"{name} = {thing!r}")
+        elif isinstance(function := inspect.unwrap(thing), FunctionType) and id(thing) not in seen:
+            seen.add(id(thing))
+            files.add(Path(function.__code__.co_filename))
+            names, module = list(_names_in(function.__code__)), function.__module__
+            if module.startswith(f"{__package__}."):
+                return
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            scope = {n: function.__globals__[n] for n in names if n in function.__globals__}
+            for used, value in (scope | {n: cell.cell_contents for n, cell in cells}).items():
+                visit(f"{module}.{used}", value, names)
+
+    visit("", kernel, [])
+    return files, constants
 
 
 class _Entry:
@@ -61,7 +90,9 @@ def load_or_compile(dispatcher: Any, signature: tuple[Any, ...], wait: bool) -> 
     closure = serialize.dumps([cell.cell_contents for cell in function.__closure__ or ()])
     name = function.__module__, function.__qualname__, function.__code__.co_firstlineno
     processor = dispatcher.targetctx.codegen().magic_tuple()
-    key = repr((_toolchain(), processor, name, closure, signature))
+    files, constants = ingredients(function)
+    code = hash_of_sources(files), sorted(constants)
+    key = repr((_toolchain(), processor, name, code, closure, signature))
     with STORE.locked(key, wait):
         dispatcher._cache = _Entry(key)
         entry: Callable[..., None] = dispatcher.compile(signature)
