@@ -15,7 +15,9 @@ from app.schemas.query import CallQuery, query_model
 from app.tensors import BOOL, NUMBERS
 
 INTRODUCTION = (
-    "Post named tensors to an op, and get named tensors back. Add `grad_out` to get gradients too. "
+    "Post named tensors to an op, and get named tensors back. Add `grad_out` to get gradients too, "
+    "and `tangent_<input>` to get `tangent_<result>`: forward mode, or with `grad_out` also the "
+    "Hessian-vector product `tangent_grad_<input>`. "
     "A body is npz, npy, Arrow, Parquet, safetensors, SciPy or JSON, told by its first bytes."
 )
 
@@ -194,7 +196,9 @@ def _program_call() -> Json:
         "tags": ["programs"],
         "operationId": "call_program",
         "summary": "Call a program, as an op is called.",
-        "description": "`grad_<output>` in the body asks for `grad_<input>` in the reply.",
+        "description": "`grad_<output>` in the body asks for `grad_<input>` in the reply, and "
+        "`tangent_<input>` for `tangent_<output>`. With both, the reply adds the Hessian-vector "
+        "product `tangent_grad_<input>`.",
         "parameters": [name, variables, *_parameters(CallQuery, {}), *_JOB_HEADERS],
         "requestBody": {"content": TENSORS_BODY},
         "responses": {"200": TENSORS_REPLY[200] | {"headers": _REPLY_HEADERS}, **_OTHER_REPLIES},

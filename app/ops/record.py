@@ -139,5 +139,10 @@ class Op:
         return {each.name: each for each in (*given, *self.extras, *tangents)}
 
     @cached_property
+    def tangents(self) -> tuple[str, ...]:
+        """The names among `tensors` that ask for forward mode."""
+        return tuple(tangent_of(name) for name in self.tensors if tangent_of(name) in self.tensors)
+
+    @cached_property
     def defaults(self) -> dict[str, Any]:
         return {each.name: each.default for each in self.parameters}

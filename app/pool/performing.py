@@ -130,7 +130,7 @@ class Performance:
             {name: TensorSpec.of(array) for name, array in body.tensors.items()},
             {name: ref.spec for name, ref in work.inputs.items()},
         )
-        plan = checked_plan(order, specs, self._limits)
+        plan = checked_plan(order, specs, self._limits, self._resources.stop_if_cancelled)
         chosen = reply_format(order, body.format, plan)
         if order.dry_run:
             return Results(plan.results, {}, plan.shares_rows)
@@ -151,7 +151,9 @@ class Performance:
             size = self._reply.size
             try:
                 specs = {name: ref.spec for name, ref in refs.items()}
-                plan = checked_plan(work.order, specs, self._limits)
+                plan = checked_plan(
+                    work.order, specs, self._limits, self._resources.stop_if_cancelled
+                )
                 if work.order.dry_run:
                     outcomes.append(Results(plan.results, {}, plan.shares_rows))
                 else:

@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, create_model
 
 from app.engine import Call, Plan, plan
+from app.engine.differentiate import Stop
 from app.errors import Code, Problem, excerpt
 from app.formats.common import Selection, in_item, item_of
 from app.formats.reply import Format, Wish
@@ -215,16 +216,17 @@ def _check_inputs(op_name: str, specs: _Pairs) -> None:
     raise Problem(Code.INVALID_SHAPE, f"{name}: {fault['msg']}", name)
 
 
-def checked_plan(order: Order, specs: Specs, limits: Limits) -> Plan:
-    """For one item."""
-    make = _plan_of_an_op if order.is_of_an_op else _checked_plan
-    return make(order, tuple(specs.items()), limits.max_call_bytes)
+def checked_plan(order: Order, specs: Specs, limits: Limits, stop: Stop) -> Plan:
+    """For one item. `stop` may raise, to end the planning of a long program."""
+    if order.is_of_an_op:
+        return _plan_of_an_op(order, tuple(specs.items()), limits.max_call_bytes)
+    return _checked_plan(order, tuple(specs.items()), limits.max_call_bytes, stop)
 
 
-def _checked_plan(order: Order, specs: _Pairs, max_bytes: int) -> Plan:
+def _checked_plan(order: Order, specs: _Pairs, max_bytes: int, stop: Stop = lambda: None) -> Plan:
     if isinstance(order.call.target, str):
         _check_inputs(order.call.target, specs)
-    planned = plan(order.call, dict(specs))
+    planned = plan(order.call, dict(specs), stop)
     if not order.dry_run:
         budget = Memory(max_bytes)
         for name, spec in planned.results.items():

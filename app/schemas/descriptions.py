@@ -38,6 +38,7 @@ class OpDescription(BaseModel):
     aliases: list[str]
     differentiable: bool
     inputs: list[InputDescription]
+    tangents: list[str] = Field(description="Further optional inputs, which ask for forward mode.")
     parameters: list[ParameterDescription]
     example: dict[str, Any]
 
@@ -53,7 +54,9 @@ class OpDescription(BaseModel):
                     name=i.name, description=i.doc, dtypes=list(i.dtypes), required=i.required
                 )
                 for i in op.tensors.values()
+                if i.name not in op.tangents
             ],
+            tangents=list(op.tangents),
             parameters=[
                 ParameterDescription(
                     name=p.name,

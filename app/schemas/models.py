@@ -4,9 +4,9 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
+from app.engine.program import op_of_step
 from app.formats.inference.datatypes import DATATYPES
 from app.formats.inference.writing import VERSION
-from app.ops import find_op
 from app.ops.record import Input, Op, Role, gradient_of
 from app.schemas.calls import Callee
 from app.schemas.programs import Program
@@ -45,7 +45,8 @@ def _spelled(default: object) -> str:
 
 
 def _of_op(op: Op) -> _Signature:
-    tensors = op.tensors.values()
+    # Generic tools send every input that is listed, and a tangent would double their work.
+    tensors = [each for each in op.tensors.values() if each.name not in op.tangents]
     values = [each.name for each in op.inputs if op.differentiable and each.role is Role.VALUE]
     return _Signature(
         {each.name: _usual_datatype(each) for each in tensors if each.required},
@@ -61,7 +62,7 @@ def _of_program(program: Program) -> _Signature:
     for step in source.steps:
         for name, given in step.inputs.items():
             if inputs.get(given) == _VALUES:
-                inputs[given] = _usual_datatype(find_op(step.op).tensors[name])
+                inputs[given] = _usual_datatype(op_of_step(step.op).tensors[name])
     outputs = {
         name: inputs.get(target) or _result_datatype(target.partition(".")[2])
         for name, target in source.outputs.items()

@@ -22,7 +22,10 @@ MAX_PROGRAM_STEPS = 20_000
 
 class StepSource(Strict):
     name: str = Field(description="Stands for the step's `out`; `name.out_ids` is another result.")
-    op: str
+    op: str = Field(
+        description="An op, or `grad`: the gradient of the step `of` with respect to the input or "
+        "step `wrt`, for an optional `grad_out`. It can be differentiated again."
+    )
     inputs: dict[str, Any] = Field(description="For each of the op's: a name, a number or `$name`.")
     params: dict[str, Any] = Field({}, description="`$name` takes a query parameter of the call.")
 

@@ -28,7 +28,7 @@ from app.schemas.calls import (
 from app.service.items import Chunks, largest_of, side_by_side
 from app.service.moving import UNKNOWN, Body, Mover, Reply, Timing, parts_of
 from app.service.residents import Residents
-from app.service.waiting import BYTES_FOR_A_STEP, off_the_loop
+from app.service.waiting import BYTES_FOR_A_STEP, off_the_loop, until_cancelled
 from app.settings import Limits
 
 _STEPS_CHECKED_EARLY = 64
@@ -70,14 +70,14 @@ class CallInFlight:
             await self._names.keep(self._owner, named, self.order.ttl, self._admission.arrived)
 
     async def plan(self, item: str, specs: Specs) -> Plan:
-        def check() -> Plan:
+        def check(stop: Callable[[], None]) -> Plan:
             try:
-                return checked_plan(self.order, specs, self.mover.limits)
+                return checked_plan(self.order, specs, self.mover.limits, stop)
             except Problem as problem:
                 raise of_item(item, problem) from None
 
         started = time.perf_counter()
-        plan = await off_the_loop(check, self._steps * BYTES_FOR_A_STEP)
+        plan = await until_cancelled(check, self._steps * BYTES_FOR_A_STEP)
         self._decode += time.perf_counter() - started
         return plan
 

@@ -58,6 +58,20 @@ async def off_the_loop(work: Callable[[], Outcome], nbytes: int | None = None) -
         return await _on_a_thread(_THREADS, work)
 
 
+async def until_cancelled(work: Callable[[Callable[[], None]], Outcome], nbytes: int) -> Outcome:
+    """`work` gets a function to call now and then, which raises once this task is cancelled."""
+    task = asyncio.current_task()
+    assert task is not None
+    earlier = task.cancelling()
+
+    def stop() -> None:
+        if task.cancelling() > earlier:
+            # The cancel is raised in its place.
+            raise InterruptedError
+
+    return await off_the_loop(lambda: work(stop), nbytes)
+
+
 async def on_disk(work: Callable[[], Outcome]) -> Outcome:
     async with (THREAD_SHARE.get() or ThreadShare()).disk:
         return await _on_a_thread(DISK_THREADS, work)

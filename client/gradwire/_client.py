@@ -55,13 +55,37 @@ class Client(Ops[Array | Any]):
     ) -> dict[str, Any]:
         """Call an op or a program, and give all results by name.
 
-        `grad_out` among the tensors asks for gradients. Beside its own parameters, a call takes
-        `outputs`, `keep` (result -> name), `ttl`, `device`, `timeout` and `dry_run`.
+        `grad_out` among the tensors asks for gradients, and `tangent_<input>` for tangents. Beside
+        its own parameters, a call takes `outputs`, `keep` (result -> name), `ttl`, `device`,
+        `timeout`, `dry_run` and `debug`.
         """
         given = {} if tensors is None else tensors
         if ACTIVE.get() is not None:
             return record(name if isinstance(name, str) else name.name, given, params)
         return self._route(name, given, params, Callee.call)
+
+    def jvp(
+        self, name: str | Program, /, tensors: Tensors, tangents: Tensors, **params: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Forward mode: the results of `call`, and their tangents under the same names.
+
+        `tangents` has a direction for some inputs. With `grad_out` among the tensors, the tangent
+        of `grad_x` is a Hessian-vector product.
+        """
+        if ACTIVE.get() is not None:
+            raise TraceError("forward mode is for the call of a whole program; here use ops.grad")
+        if not tangents:
+            raise TypeError("tangents needs a direction for at least one input")
+        directions = {f"tangent_{key}": tangent for key, tangent in tangents.items()}
+        if twice := directions.keys() & tensors.keys():
+            raise TypeError(f"{min(twice)} is among the tensors already")
+        if outputs := params.pop("outputs", None):
+            listed = outputs.split(",") if isinstance(outputs, str) else outputs
+            params["outputs"] = [*listed, *(f"tangent_{key}" for key in listed)]
+        results = self.call(name, {**tensors, **directions}, **params)
+        moving = [key for key in results if f"tangent_{key}" in results]
+        found = {key: results.pop(f"tangent_{key}") for key in moving}
+        return results, found
 
     def batch(
         self,

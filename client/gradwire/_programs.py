@@ -1,12 +1,12 @@
 """Handles of stored programs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import Any, Self
 
-from gradwire._calls import Callee
+from gradwire._calls import Callee, Params, Tensors
 from gradwire._errors import TraceError
 from gradwire._gradients import grad
 from gradwire._nesting import Layout, flattened, names_in, nested
@@ -85,6 +85,26 @@ class Program:
         results = self._callee.call(tensors | {f"grad_{n}": v for n, v in seeds.items()}, params)
         return nested(signature.results, results), nested(gradient, results)
 
+    def jvp(self, /, *args: Any, tangents: Mapping[str, Any], **kwargs: Any) -> tuple[Any, Any]:
+        """Forward mode: the results, and in the same form how they change in a direction.
+
+        `tangents` has that direction for some arguments, by their names. The others stand still.
+        """
+        layout = self._signature.results
+        results = self._moved(args, kwargs, tangents, {})
+        return nested(layout, results), nested(_prefixed("tangent_", layout), results)
+
+    def hvp(
+        self, /, *args: Any, tangents: Mapping[str, Any], grad_out: Any = 1, **kwargs: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        """The results, and the Hessian times `tangents`, for each argument that those name."""
+        layout = self._signature.results
+        seeds = {f"grad_{n}": seed for n, seed in flattened(layout, grad_out, "grad_out").items()}
+        products = {name: _prefixed("tangent_", self._gradient(name)) for name in tangents}
+        kwargs["outputs"] = [*names_in(layout), *names_in(products)]
+        results = self._moved(args, kwargs, tangents, seeds)
+        return nested(layout, results), nested(products, results)
+
     def delete(self) -> None:
         self._callee.transport.json("DELETE", self._callee.path)
 
@@ -110,6 +130,21 @@ class Program:
         gradients = {f"grad_{name}": reduce(add, (part[name] for part in parts)) for name in names}
         return value, nested(layout, gradients)
 
+    def _moved(
+        self, args: Sequence[Any], kwargs: Params, tangents: Mapping[str, Any], seeds: Tensors
+    ) -> dict[str, Any]:
+        if ACTIVE.get() is not None:
+            raise TraceError("forward mode is for the call of a whole program; here use ops.grad")
+        tensors, params = self._signature.bound(args, kwargs)
+        directions = flattened(dict(self._signature.inputs), tangents, "tangents")
+        if not directions:
+            raise TypeError("tangents needs a direction for at least one argument")
+        moving = {f"tangent_{name}": direction for name, direction in directions.items()}
+        made = [f"tangent_{name}" for name in self.source["outputs"]]
+        if taken := {*self.source["inputs"], *self.source["outputs"]} & {*moving, *made}:
+            raise TypeError(f"{self.name} has a tensor called {min(taken)}; rename it first")
+        return self._callee.call({**tensors, **seeds, **moving}, params)
+
     def _kept(self, keep: Any) -> dict[str, Any]:
         return flattened(self._signature.results, keep, "keep", spread=True)
 
@@ -117,5 +152,8 @@ class Program:
         inputs = self._signature.inputs
         if argument not in inputs:
             raise TypeError(f"wrt names {argument}, but the inputs are {', '.join(inputs)}")
-        layout = inputs[argument]
-        return nested(layout, {name: f"grad_{name}" for name in names_in(layout)})
+        return _prefixed("grad_", inputs[argument])
+
+
+def _prefixed(prefix: str, layout: Layout) -> Layout:
+    return nested(layout, {name: prefix + name for name in names_in(layout)})

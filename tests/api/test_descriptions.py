@@ -25,6 +25,7 @@ def test_the_op_list(server):
     assert [op["name"] for op in server.client.get("/v1/ops").json()["ops"]] == list(OPS)
     described = server.client.get("/v1/ops/tensormmul").json()
     assert [each["name"] for each in described["inputs"]] == ["a", "b", "grad_out"]
+    assert described["tangents"] == ["tangent_a", "tangent_b", "tangent_grad_out"]
 
 
 def test_the_docs_page_loads_all_from_the_server(server):

@@ -72,7 +72,7 @@ def test_the_server_describes_itself_and_each_op(client):
         assert index[op.name] == "READY" and client.is_model_ready(op.name, "1")
         assert {each["name"] for each in client.get_model_metadata(op.name)["inputs"]} == set(
             op.tensors
-        )
+        ) - set(op.tangents)
         assert list(client.get_model_config(op.name, "1")["parameters"]) == list(op.defaults)
     assert [tuple(each.values()) for each in client.get_model_config("take")["input"]] == [
         ("x", "TYPE_FP32", [-1], False),
