@@ -44,7 +44,7 @@ class Signature:
         def abstract(size: Any) -> Any:
             if isinstance(size, tuple):
                 return tuple([abstract(each) for each in size])
-            if size is None or size < 2:
+            if type(size) is not int or size < 2:
                 return size
             return symbols.get(size) or symbols.setdefault(size, _Symbol(len(symbols)))
 
@@ -60,13 +60,15 @@ class Signature:
             value = self.values[name]
             if parameter is None:
                 value = np.array(value).dtype
-            elif parameter.late:
-                value = value if alone and value == parameter.default else None
+            elif parameter.late and value is not None:
+                value = value if alone and value == parameter.default else type(value)
             self.arguments[name] = abstract(value) if parameter and parameter.is_size else value
         self.sizes = list(symbols)
         self.key: Hashable = (
             target if isinstance(target, str) else target.digest,
-            call.outputs, call.kept, *self.arguments.values(), *self.tensors,
+            call.outputs, call.kept, *self.tensors,
+            # 1.0 would pass for 1.
+            *(repr(each) if type(each) is float else each for each in self.arguments.values()),
         )  # fmt: skip
 
 
@@ -147,6 +149,7 @@ def _of_op(
     op: Op, call: Call, given: Mapping[str, Value], decomposer: Decomposer
 ) -> tuple[_Roles, Collection[str]]:
     step = step_alone(op, tuple(given))
+    op = step.op
     decomposer.run([step])
     outputs, rows = decomposer.results
     differentiable = op.differentiable and is_float(decomposer.dtype)
@@ -237,7 +240,7 @@ def _upstream_of(ends: Iterable[Slot], steps: tuple[Step, ...]) -> list[Step]:
     reached = {slot.step for slot in ends}
     for step in reversed(steps):
         if step.name in reached:
-            reached.update(each.step for each in step.inputs.values() if isinstance(each, Slot))
+            reached.update(each.step for each in step.reads)
     return [step for step in steps if step.name in reached]
 
 
@@ -246,7 +249,7 @@ def _check_given(
     everything: bool,
 ) -> None:  # fmt: skip
     """An input may be left out only where `outputs` has no use for it."""
-    read = {*ends, *(source for step in steps for source in step.inputs.values())}
+    read = {*ends, *(source for step in steps for source in step.reads)}
     needed = [name for name in program.inputs if everything or Slot("", name) in read]
     for name in needed:
         if name not in given:

@@ -12,14 +12,17 @@ from app.engine.differentiate import Stop, vjp
 from app.engine.program import Argument, Slot, Source, Step, blamed
 from app.errors import Code, Problem
 from app.graph.core import Graph, Kind, Late, Primitive, Value, marked
-from app.graph.sizes import Dims, broadcast_shapes
+from app.graph.sizes import Dim, Dims, Size, broadcast_shapes
 from app.kernels.interface import Backend
-from app.ops.checks import check_broadcast, stretched_like
+from app.ops.checks import check_broadcast, stretched_like, wrong_shape
 from app.ops.grad import GRAD
-from app.ops.record import GRAD_OUT, Op, Results, Role, Setting
+from app.ops.record import GRAD_OUT, Op, Parameter, Results, Role, Setting
+from app.ops.sizes import SIZE, SIZE_ARITHMETIC, size_in
 from app.tensors import (
     FLOAT64,
+    INT64,
     MAX_RANK,
+    NUMBERS,
     Array,
     DType,
     at_least_float32,
@@ -33,7 +36,7 @@ class Decomposer:
         self, graph: Graph, inputs: Mapping[str, Value], arguments: Mapping[str, Any],
         stop: Stop, differentiates: bool,
     ) -> None:  # fmt: skip
-        """A number among the `arguments` is given as its dtype, and a late one perhaps as None.
+        """A number among the `arguments` is given as its dtype, and a late one perhaps as its type.
 
         Unless it `differentiates`, a gradient is only a value of the right dtype and shape.
         """
@@ -42,6 +45,8 @@ class Decomposer:
         self.results, self.dtype = Results({}), FLOAT64
         self._graph, self._arguments, self._stop = graph, arguments, stop
         self._differentiates = differentiates
+        # The steps that are computed from sizes and numbers alone. Each has no dtype of its own.
+        self._numbers: set[Slot] = set()
         # For each pair of `of` and `grad_out`: all that it is differentiated by, and the gradients.
         self._leaves: dict[tuple[Source, str], list[Source]] = defaultdict(list)
         self._gradients: dict[tuple[Source, str], dict[Value, Value | None]] = {}
@@ -71,22 +76,28 @@ class Decomposer:
 
     def _apply(self, step: Step) -> Results:
         op = step.op
-        tensors = {n: self.value_of(s) for n, s in step.inputs.items() if isinstance(s, Slot)}
+        slots = {name: s for name, s in step.inputs.items() if isinstance(s, Slot)}
+        tensors = {name: self.value_of(s) for name, s in slots.items() if s not in self._numbers}
+        params = {each.name: self._parameter(step, each) for each in op.parameters}
+        if op is SIZE or (op.elementwise and slots and not tensors):
+            self._numbers.add(Slot(step.name, "out"))
+            if (size := self._size_from(step, params)) is not None:
+                return Results({"out": self._graph.number(size, INT64)})
+        elif not (op.elementwise or any(op.tensors[n].role is Role.VALUE for n in tensors)):
+            tensors = {name: self.value_of(slot) for name, slot in slots.items()}
         self.dtype = dtype = _shared_dtype(op, tensors)
-        inputs = {name: self._input(step, name, dtype) for name in step.inputs}
-        params = {each.name: step.params[each.name] for each in op.parameters}
-        for each in op.parameters:
-            given = params[each.name]
-            known = self._arguments[given.name] if isinstance(given, Argument) else given
-            params[each.name] = known
-            if each.late:
-                params[each.name] = Setting(self._graph, known, getattr(given, "name", ""))
+        inputs = {n: self._input(step, n, dtype) for n in op.tensors if n in step.inputs}
+        if not op.inputs:
+            params["graph"] = self._graph
         if not op.elementwise:
             made = op.define(**inputs, **params)
             return made if isinstance(made, Results) else Results({op.results[0]: made})
 
         check_broadcast(inputs)
-        out = op.define(**{name: value.widened() for name, value in inputs.items()}, **params)
+        if op.compares and is_float(dtype):
+            out = op.define(**{name: x.astype(dtype) for name, x in inputs.items()}, **params)
+        else:
+            out = op.define(**{name: x.widened() for name, x in inputs.items()}, **params)
         assert isinstance(out, Value)
         shape: Dims = reduce(broadcast_shapes, [each.shape for each in inputs.values()])
         out = out.broadcast_to(shape)
@@ -94,10 +105,52 @@ class Decomposer:
         narrows = is_float(dtype) and is_float(out.dtype)
         return Results({"out": out.narrowed(dtype) if narrows else out}, tuple(rows))
 
+    def _size_from(self, step: Step, params: Mapping[str, Any]) -> Dim | None:
+        """Its result, if that is a size which follows from other sizes and whole numbers."""
+        if step.op.name not in SIZE_ARITHMETIC:
+            return None
+        sizes = {
+            name: size_in(self.value_of(source)) if isinstance(source, Slot) else source
+            for name, source in step.inputs.items()
+        }
+        if not all(isinstance(size, int | Size) for size in sizes.values()):
+            return None
+        return SIZE_ARITHMETIC[step.op.name](**sizes, **params)
+
+    def _parameter(self, step: Step, parameter: Parameter) -> Any:
+        given = step.params[parameter.name]
+        known = self._arguments[given.name] if isinstance(given, Argument) else given
+        if parameter.late and known is not None:
+            if isinstance(known, type):
+                return Setting(self._graph, None, given.name, known)
+            return Setting(self._graph, known, kind=type(known))
+        if not step.sizes or known is None:
+            return known
+        items = [*known] if isinstance(known, tuple) else [known]
+        for place in range(len(items)):
+            if (slot := step.sizes.get((parameter.name, place))) is not None:
+                items[place] = self._size(slot, parameter)
+        return tuple(items) if isinstance(known, tuple) else items[0]
+
+    def _size(self, slot: Slot, parameter: Parameter) -> Dim:
+        """What "@n" stands for. Unless shapes decide it, it is read when the call runs."""
+        value, name = self.value_of(slot), f"{parameter.name}, from @{slot},"
+        if value.rank:
+            raise wrong_shape(str(slot), value.shape, f"as {parameter.name} it must be one number")
+        if name_of(value.dtype) not in NUMBERS:
+            detail = f"{name} is {name_of(value.dtype)}, but must be a whole number"
+            raise Problem(Code.INVALID_DTYPE, detail, parameter.name)
+        if (size := size_in(value)) is None:
+            size = self._graph.measure(_READ_SIZE, value.widened(), name=name)
+        if size < parameter.minimum:
+            detail = f"{name} is {size}, but must be at least {parameter.minimum}"
+            raise Problem(Code.INVALID_PARAMETER, detail, parameter.name)
+        return size
+
     def _input(self, step: Step, name: str, shared: DType) -> Value:
         source, record = step.inputs[name], step.op.tensors[name]
-        own = self._dtype_of(source)
-        dtype = shared if record.role is Role.VALUE else own
+        own, compares = self._dtype_of(source), step.op.compares
+        dtype = shared if record.role is Role.VALUE and (is_float(shared) or not compares) else own
         if name_of(dtype) not in record.dtypes:
             detail = f"{name} is {name_of(dtype)}, but must be one of {', '.join(record.dtypes)}"
             raise Problem(Code.INVALID_DTYPE, detail, name)
@@ -189,3 +242,14 @@ def _converted_exactly(backend: Backend, x: Array, name: str, dtype: DType) -> A
 
 
 _EXACTLY = Primitive("exactly", _converted_exactly, kind=Kind.RETURNS)
+
+
+def _read_size(backend: Backend, x: Array, name: str) -> int:
+    number = backend.fetch(x).item()
+    if not (abs(number) < 1 << 63 and number == math.floor(number)):
+        detail = f"{name} is {number}, but must be a whole number below 2^63"
+        raise Problem(Code.INVALID_PARAMETER, detail)
+    return int(number)
+
+
+_READ_SIZE = Primitive("read_size", _read_size, kind=Kind.MEASURES)

@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from app.cache import WeighedCache
 from app.errors import Code, Problem, excerpt
 from app.ops import find_op
 from app.ops.grad import GRAD
-from app.ops.parameters import parsed
+from app.ops.parameters import element, parsed
 from app.ops.record import Op, Parameter, Params
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -45,6 +44,12 @@ class Step(NamedTuple):
     # All of the op's. Each is a value or an `Argument`.
     params: Params
     alone: bool = False
+    # What "@n" stands for, by the parameter and, in a list, the place.
+    sizes: Mapping[tuple[str, int], Slot] = {}
+
+    @property
+    def reads(self) -> list[Slot]:
+        return [*(x for x in self.inputs.values() if isinstance(x, Slot)), *self.sizes.values()]
 
 
 class _Template(NamedTuple):
@@ -82,7 +87,7 @@ class Program:
         self._ops: dict[str, Op] = {}
         for source in document["steps"]:
             with naming(source["name"]):
-                self._ops[source["name"]] = op_of_step(source["op"])
+                self._ops[source["name"]] = op_of_step(source["op"]).for_inputs(source["inputs"])
         self.steps = _sorted({source["name"]: self._step(source) for source in document["steps"]})
         self.outputs = {
             name: self._slot(target, f"the output {name}", name)
@@ -112,12 +117,26 @@ class Program:
         with naming(name):
             _check_keys(op, source["inputs"], given)
             inputs = {key: self._source(name, key, each) for key, each in source["inputs"].items()}
+            given, sizes = self._without_sizes(op, given)
             params = op.defaults | {
                 each.name: self._parameter(name, each, given[each.name])
                 for each in op.parameters
                 if given.get(each.name) is not None
             }
-        return Step(name, op, inputs, params)
+        return Step(name, op, inputs, params, sizes=sizes)
+
+    def _without_sizes(
+        self, op: Op, given: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[tuple[str, int], Slot]]:
+        """The parameters with 1 in place of each "@n", and what those stand for."""
+        rest, sizes = dict(given), {}
+        for name in (each.name for each in op.parameters if each.is_size and each.name in given):
+            items = [*given[name]] if isinstance(given[name], list) else [given[name]]
+            for place, item in enumerate(items):
+                if isinstance(item, str) and item.startswith("@"):
+                    sizes[name, place], items[place] = self._slot(item[1:], name, None), 1
+            rest[name] = items if isinstance(given[name], list) else items[0]
+        return rest, sizes
 
     def _argument(self, template: _Template) -> Argument:
         """Steps that use a variable in the same way share an argument."""
@@ -171,10 +190,11 @@ def _program_of(digest: bytes, text: str) -> Program:
     return program
 
 
-@cache
+@lru_cache(maxsize=4096)
 def step_alone(op: Op, given: tuple[str, ...]) -> Step:
     """Each tensor is the input, and each parameter the argument, of the same name."""
-    inputs = {name: Slot("", name) for name in given if name in step_inputs(op)}
+    op = op.for_inputs(given)
+    inputs = {name: Slot("", name) for name in step_inputs(op) if name in given}
     return Step(op.name, op, inputs, {name: Argument(name) for name in op.defaults}, alone=True)
 
 
@@ -185,10 +205,7 @@ def step_inputs(op: Op) -> list[str]:
 
 def _sorted(steps: Mapping[str, Step]) -> tuple[Step, ...]:
     """In the author's order, if that will do."""
-    reads = {
-        name: {each.step for each in step.inputs.values() if isinstance(each, Slot)} - {""}
-        for name, step in steps.items()
-    }
+    reads = {name: {each.step for each in step.reads} - {""} for name, step in steps.items()}
     places = {name: place for place, name in enumerate(reads)}
     if all(places[read] < places[name] for name in reads for read in reads[name]):
         return tuple(steps.values())
@@ -218,8 +235,8 @@ def _filled(parameter: Parameter, given: Any, variables: Mapping[str, str]) -> A
 
 def _check_keys(op: Op, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> None:
     for kind, given, known, code in (
-        ("input", inputs, step_inputs(op), Code.UNKNOWN_TENSOR),
-        ("parameter", params, list(op.defaults), Code.UNKNOWN_PARAMETER),
+        ("input", inputs, dict.fromkeys(step_inputs(op)), Code.UNKNOWN_TENSOR),
+        ("parameter", params, op.defaults, Code.UNKNOWN_PARAMETER),
     ):
         if unknown := [name for name in given if name not in known]:
             listed = ", ".join(known) or "none"
@@ -234,14 +251,12 @@ def _check_keys(op: Op, inputs: Mapping[str, Any], params: Mapping[str, Any]) ->
 
 
 def _number(name: str, text: str) -> float:
-    """An int if it is written as one and some integer type holds it."""
     try:
-        real = float(text)
+        number = element(text)
     except ValueError:
         detail = f"{name} is {excerpt(text)}, but must be a number"
         raise Problem(Code.INVALID_PARAMETER, detail, name) from None
-    whole = text.removeprefix("-").isdecimal() and len(text) < 22 and math.isfinite(real)
-    return int(text) if whole and -(1 << 63) <= int(text) < 1 << 64 else real
+    return int(number) if isinstance(number, bool) else number
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 
 from app.errors import Code, Problem, excerpt, in_units
 from app.memory import Memory
+from app.ops.record import stem_of
 from app.tensors import MAX_RANK, Array, DType, Shape, span_of
 
 # A reply is a list of these. Tensors stay where they are, as views.
@@ -79,6 +80,13 @@ class Selection(NamedTuple):
     integral: frozenset[str] = frozenset()
     # If given, tensor -> member, and all other members are ignored.
     columns: Mapping[str, str] | None = None
+    # The input that comes as `x.0`, `x.1` and so on. `known` lists its first names.
+    numbered: str | None = None
+
+    def takes(self, name: str) -> bool:
+        if self.known is None or (own := item_of(name)[1]) in self.known:
+            return True
+        return self.numbered is not None and f"{stem_of(own)}.0" in self.known
 
     def is_integral(self, name: str) -> bool:
         return item_of(name)[1] in self.integral
@@ -89,7 +97,7 @@ class Selection(NamedTuple):
         places = {member: place for place, member in enumerate(members)}
         chosen: dict[str, int] = {}
         for name, member in self._pairs(members):
-            if self.known is not None and item_of(name)[1] not in self.known:
+            if self.known is not None and not self.takes(name):
                 raise Problem(
                     Code.UNKNOWN_TENSOR,
                     f"this call takes no tensor {excerpt(name)}; it takes {listed(self.known)} "
@@ -105,6 +113,8 @@ class Selection(NamedTuple):
         split = [(*item_of(member), member) for member in members]
         if self.columns is None:
             by_place = {f"arr_{place}": name for place, name in enumerate(self.positional)}
+            if self.numbered and not self.positional:
+                by_place = {f"arr_{n}": f"{self.numbered}.{n}" for n in range(len(members))}
             return [(in_item(item, by_place.get(own, own)), whole) for item, own, whole in split]
         pairs = []
         for name, column in self.columns.items():

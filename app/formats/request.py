@@ -104,7 +104,7 @@ def _npy_outline(body: memoryview, selection: Selection) -> Outline:
 
 
 def _read_npy_outline(start: bytes, size: int, selection: Selection) -> Outline:
-    if not selection.positional and selection.columns is None:
+    if not (selection.positional or selection.numbered) and selection.columns is None:
         detail = (
             "an npy body is the first input that is still open, but this call has none; "
             "send no body, or a format that names its tensors, such as npz"

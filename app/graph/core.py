@@ -286,6 +286,11 @@ class Value:
             return source.node.operand(0).reshape(self.shape)
         return self._elementwise(CONVERT, FLOAT32)
 
+    def rounded(self) -> "Value":
+        """As `widened`, but with the very values that the half type holds."""
+        is_half = self.dtype != at_least_float32(self.dtype)
+        return self._elementwise(CONVERT, FLOAT32) if is_half else self
+
     def narrowed(self, dtype: DType) -> "Value":
         """As `astype`, but `widened` takes back a rounding to a half type."""
         wide = self.astype(at_least_float32(dtype))
@@ -305,14 +310,30 @@ RESHAPE = Primitive(
     "reshape", _reshape, lambda node, g: [g.reshape(node.operand(0).shape)], Kind.RETURNS
 )
 
+
+def _mark_vjp(node: Node, g: Value) -> Gradients:
+    if "rule" not in node.params:
+        return [g]
+    return [None, node.params["rule"](g, node.results[0])]
+
+
 # These two pass their operand on. The first keeps it apart from equal values, so that it has a
 # gradient of its own.
-MARK = Primitive("mark", vjp=lambda node, g: [g])
+MARK = Primitive("mark", vjp=_mark_vjp)
 STOP_GRADIENT = Primitive("stop_gradient")
 
 
 def marked(x: Value) -> Value:
     return x.graph.add(MARK, (x,), x.dtype, x.shape, number=len(x.graph.nodes))
+
+
+def with_gradient(y: Value, x: Value, rule: Callable[[Value, Value], Value]) -> Value:
+    """`y`, as a function of `x` alone, whose gradient is `rule(gradient of y, y)`.
+
+    It is for composites whose gradient has a shorter or safer formula than that of their parts.
+    Higher derivatives are those of the rule.
+    """
+    return y.graph.add(MARK, (stop_gradient(y), x), y.dtype, y.shape, rule=rule)
 
 
 def stop_gradient(x: Value) -> Value:

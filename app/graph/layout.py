@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from app.graph.core import Gradients, Node, Primitive, Value
+from app.graph.core import Gradients, Kind, Node, Primitive, Value
 from app.graph.sizes import Dim, Dims, count_of, is_long
 from app.kernels.interface import Backend
 from app.tensors import Array, DType, Shape
@@ -36,6 +36,7 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
 
 
 def _window(whole: Array, axis: int, start: int, step: int, count: int) -> Array:
+    step = step if count > 1 else 1
     stop = start + count * step
     return whole[(*[slice(None)] * axis, slice(start, stop if stop >= 0 else None, step))]
 
@@ -51,13 +52,25 @@ def _pad(backend: Backend, x: Array, out: Array, axis: int, start: int, step: in
         backend.copy(x, _window(out, axis, start, step, x.shape[axis]))
 
 
-def _undoing(opposite: Primitive, node: Node, g: Value) -> Gradients:
-    x = node.operand(0)
-    return [x.graph.add(opposite, (g,), x.dtype, x.shape, **node.params)]
+def _slice_vjp(node: Node, g: Value) -> Gradients:
+    x, params = node.operand(0), node.params
+    axis, start, step = params.get("axis", 0), params["start"], params.get("step", 1)
+    return [x.graph.add(PAD, (g,), x.dtype, x.shape, axis=axis, start=start, step=step)]
 
 
-SLICE: Primitive = Primitive("slice", _slice, lambda node, g: _undoing(PAD, node, g))
-PAD: Primitive = Primitive("pad", _pad, lambda node, g: _undoing(SLICE, node, g))
+def _pad_vjp(node: Node, g: Value) -> Gradients:
+    axis, start, step = (node.params[name] for name in ("axis", "start", "step"))
+    return [take_slice(g, axis, start, node.operand(0).shape[axis], step)]
+
+
+def _rows(backend: Backend, x: Array, start: int, count: int) -> Array:
+    return x[start : start + count]
+
+
+SLICE = Primitive("slice", _slice, _slice_vjp)
+# Neighbouring rows are a view, which shares what is remembered of a resident, such as its sort.
+ROW_VIEW = Primitive("row_view", _rows, _slice_vjp, Kind.RETURNS)
+PAD = Primitive("pad", _pad, _pad_vjp)
 
 
 def resized(shape: Dims, axis: int, size: Dim) -> Dims:
@@ -69,6 +82,8 @@ def take_slice(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Va
     if step == 1 and count == x.shape[axis]:
         return x
     shape = resized(x.shape, axis, count)
+    if (axis, step) == (0, 1):
+        return x.graph.add(ROW_VIEW, (x,), x.dtype, shape, start=start, count=count)
     return x.graph.add(SLICE, (x,), x.dtype, shape, axis=axis, start=start, step=step)
 
 

@@ -4,12 +4,13 @@ A function's operands have one dtype, but for conditions, which are bool. It is 
 those are only converted. Integers wrap.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from app.kernels.llvm import elementary
+from app.kernels.llvm import elementary, special
 from app.kernels.llvm.code import Vec, select
 
 Formula = Callable[..., Any]
@@ -46,6 +47,35 @@ def _slope_of_power(g: Any, y: Any, base: Any, exponent: Any) -> Any:
         return g * (exponent * base.power(known - 1)) if known else None
     constant = exponent.equals(0) & ~(abs(1 / base) < np.inf)
     return g * (exponent * base.power(constant.select(0, exponent - 1)))
+
+
+def _share_of_winner(g: Any, wins: Any, a: Any, b: Any) -> Any:
+    return a.equals(b).select(g * 0.5, wins.select(g, 0))
+
+
+def _extreme(relation: str, in_numpy: Formula, loses: Formula) -> Function:
+    """NaN wins, and ties share the gradient."""
+    return Function(
+        in_numpy,
+        lambda a, b: select(a.compare(relation, b) | a.compare("!=", a), a, b),
+        f"{{0}} {relation} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}",
+        (
+            lambda g, y, a, b: _share_of_winner(g, ~loses(a, b), a, b),
+            lambda g, y, a, b: _share_of_winner(g, ~loses(b, a), a, b),
+        ),
+    )
+
+
+def _gaussian(x: Any, rate: Any) -> Any:
+    return np.exp(-rate * np.asarray(x, np.longdouble) ** 2).astype(np.float64)
+
+
+def _normal_cdf(x: Any) -> Any:
+    """In the tail the rounding of x / sqrt(2) would show, so one step along the slope undoes it."""
+    exact = np.clip(x, -40, 40) / -np.sqrt(np.longdouble(2))
+    near = np.asarray(exact, np.float64)
+    lost = (exact - near).astype(np.float64) * _gaussian(near, 1) / math.sqrt(math.pi)
+    return np.vectorize(math.erfc, otypes=[float])(near) / 2 - lost
 
 
 def _comparison(relation: str, in_numpy: Formula) -> Function:
@@ -120,6 +150,46 @@ FUNCTIONS: dict[str, Function] = {
         elementary.sigmoid_slope,
         "sigmoid_slope({0})",
         (lambda g, y, x: g * (y * (x * -0.5).apply("tanh")),),
+    ),
+    "softplus": Function(
+        lambda x: np.logaddexp(x, 0),
+        elementary.softplus,
+        "({0} > 0 ? {0} : 0) + log1p(exp(-magnitude({0})))",
+        (lambda g, y, x: g * x.apply("sigmoid"),),
+    ),
+    "sin": Function(np.sin, special.sin, "sin({0})", (lambda g, y, x: g * x.apply("cos"),)),
+    "cos": Function(np.cos, special.cos, "cos({0})", (lambda g, y, x: g * -x.apply("sin"),)),
+    # exp(-rate * x * x), for a rate that is a constant power of two.
+    "gaussian": Function(
+        _gaussian,
+        special.gaussian,
+        "gaussian({0}, {1})",
+        (lambda g, y, x, rate: g * (y * (y.equals(0).select(0, x) * (rate * -2))),),
+    ),
+    "erf": Function(
+        np.vectorize(math.erf, otypes=[float]),
+        special.erf,
+        "erf({0})",
+        (lambda g, y, x: g * (x.apply("gaussian", 1) * (2 / math.sqrt(math.pi))),),
+    ),
+    "normal_cdf": Function(
+        _normal_cdf,
+        special.normal_cdf,
+        "normal_cdf({0})",
+        (lambda g, y, x: g * (x.apply("gaussian", 0.5) * (1 / math.sqrt(2 * math.pi))),),
+    ),
+    "maximum": _extreme(">", np.maximum, lambda a, b: a < b),
+    "minimum": _extreme("<", np.minimum, lambda a, b: a > b),
+    "floor": Function(np.floor, lambda x: x.intrinsic("floor"), "floor({0})"),
+    # As Python's // and %. An integer divisor of 0 gives 0.
+    "floor_divide": Function(
+        np.floor_divide, lambda a, b: elementary.divided(a, b)[0], "floor_divide({0}, {1})"
+    ),
+    "remainder": Function(
+        np.remainder,
+        lambda a, b: elementary.divided(a, b)[1],
+        "floor_remainder({0}, {1})",
+        (lambda g, y, a, b: g, lambda g, y, a, b: -g * a.apply("floor_divide", b)),
     ),
     "select": Function(
         np.where,

@@ -4,21 +4,26 @@ from app.errors import Code, Problem, excerpt
 from app.ops import (
     activations,
     arithmetic,
+    comparisons,
+    einsum,
     gather,
+    layers,
     layout,
     matmul,
     scatter,
     segment,
+    sizes,
     softmax,
     sparse,
+    statistics,
     tensordot,
     totals,
 )
 from app.ops.record import Op
 
 _FAMILIES = (
-    softmax, sparse, segment, gather, scatter, tensordot, matmul,
-    arithmetic, activations, totals, layout,
+    softmax, sparse, segment, gather, scatter, tensordot, matmul, einsum,
+    arithmetic, activations, comparisons, totals, statistics, layout, sizes, layers,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 _ALIASES = {alias: op for op in OPS.values() for alias in op.aliases}

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from app.graph.core import Value
 from app.kernels.functions import DRAW_BITS
 from app.ops.record import Example, Input, Op, Parameter, Setting
-from app.tensors import FLOATS, NUMBERS, UINT64
+from app.tensors import FLOAT64, FLOATS, NUMBERS, UINT64
+
+_GATE_REACH = 800
 
 
 def unary(
@@ -29,6 +31,24 @@ def unary(
 def _elu(x: Value) -> Value:
     # The exponential must stay finite where it is not used, or 0 times its slope would be NaN.
     return (x > 0).select(x, (x > 0).select(0, x).apply("expm1"))
+
+
+def _gated(gate: Callable[[Value], Value], x: Value) -> Value:
+    """`x * gate(x)`. Far out the gate is 0 or 1, and no infinity may meet it or its slopes."""
+    high = x > _GATE_REACH
+    inner = high.select(_GATE_REACH, (x < -_GATE_REACH).select(-_GATE_REACH, x))
+    return high.select(x, inner * gate(inner))
+
+
+def _tanh_gate(x: Value) -> Value:
+    """(1 + tanh(u)) / 2 is sigmoid(2u), whose tail needs more digits of u than float32 has."""
+    wide = x.astype(FLOAT64)
+    doubled = wide * (wide * wide * 0.044715 + 1) * math.sqrt(8 / math.pi)
+    return doubled.apply("sigmoid").astype(x.dtype)
+
+
+def _gelu(x: Value, approximate: str) -> Value:
+    return _gated(_tanh_gate if approximate == "tanh" else lambda x: x.apply("normal_cdf"), x)
 
 
 def _dropout_key(seed: int, step: str) -> int:
@@ -81,6 +101,45 @@ OPS = (
         "`1 / (1 + exp(-x))`.",
         Example({}, {"x": [0], "grad_out": 1}, {"out": [0.5], "grad_x": [0.25]}),
     ),
+    unary(
+        "gelu",
+        "`x` times the standard normal distribution function at `x`.",
+        Example({}, {"x": [0, 50], "grad_out": 1}, {"out": [0, 50], "grad_x": [0.5, 1]}),
+        _gelu,
+        parameters=(
+            Parameter(
+                "approximate",
+                "`tanh` takes the usual approximation of that function.",
+                "choice",
+                "none",
+                choices=("none", "tanh"),
+            ),
+        ),
+    ),
+    unary(
+        "silu",
+        "`x * sigmoid(x)`.",
+        Example({}, {"x": [0, 50], "grad_out": 1}, {"out": [0, 50], "grad_x": [0.5, 1]}),
+        lambda x: _gated(lambda x: x.apply("sigmoid"), x),
+    ),
+    unary(
+        "softplus",
+        "`log(1 + exp(x))`.",
+        Example({}, {"x": [-1000, 0, 1000]}, {"out": [0, 0.6931471805599453, 1000]}),
+    ),
+    unary("erf", "The error function.", Example({}, {"x": [-100, 0, 100]}, {"out": [-1, 0, 1]})),
+    unary(
+        "sin",
+        "The sine of an angle in radians.",
+        Example({}, {"x": [0], "grad_out": 1}, {"out": [0], "grad_x": [1]}),
+    ),
+    unary("cos", "The cosine of an angle in radians.", Example({}, {"x": [0]}, {"out": [1]})),
+    unary(
+        "expm1",
+        "`exp(x) - 1`, accurate near 0.",
+        Example({}, {"x": [1e-20, -1000]}, {"out": [1e-20, -1]}),
+    ),
+    unary("log1p", "`log(1 + x)`, accurate near 0.", Example({}, {"x": [1e-20]}, {"out": [1e-20]})),
     unary("exp", "The exponential.", Example({}, {"x": [0, -1000]}, {"out": [1, 0]})),
     unary(
         "log",

@@ -1,11 +1,18 @@
-"""Element-wise ops of several tensors, which broadcast as in NumPy."""
+"""Element-wise arithmetic. Several tensors broadcast as in NumPy."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 
 from app.errors import Code, Problem
-from app.graph.core import Kind, Primitive, Value
+from app.graph.core import Kind, Primitive, Value, stop_gradient
 from app.graph.indices import first_where
 from app.kernels.interface import Backend
+from app.ops.activations import unary
 from app.ops.record import Example, Input, Op, Parameter, Role, Setting
-from app.tensors import BOOL, BOOLEAN, FLOAT64, INTEGERS, NUMBERS, Array, is_float, name_of
+from app.tensors import BOOL, BOOLEAN, FLOAT64, INTEGERS, NUMBERS, Array, DType, is_float, name_of
 
 
 def _whole_alpha(alpha: float, dtype: str) -> int:
@@ -51,8 +58,54 @@ def _pow(a: Value, b: Value) -> Value:
     return 1 / a if b.known == -1 else a.power(b)
 
 
-def _pair(first: str, second: str) -> tuple[Input, Input]:
-    return Input("a", first, NUMBERS), Input("b", second, NUMBERS)
+def _checked_divisors(backend: Backend, b: Array) -> Array:
+    if not (found := backend.fetch(b)).all():
+        detail = f"{first_where('b', found, found == 0)}, but an integer cannot be divided by 0"
+        raise Problem(Code.INVALID_VALUE, detail, "b")
+    return b
+
+
+_CHECKED_DIVISORS = Primitive("checked_divisors", _checked_divisors, kind=Kind.RETURNS)
+
+
+def _floored(function: str, a: Value, b: Value) -> Value:
+    if not is_float(a.dtype) and not b.known:
+        b = b.graph.add(_CHECKED_DIVISORS, (b,), b.dtype, b.shape)
+    return a.apply(function, b)
+
+
+def _sign(x: Value) -> Value:
+    return stop_gradient((x > 0).select(1, (x < 0).select(-x.like(1), x)))
+
+
+def _bound(bound: float, name: str, dtype: DType) -> float:
+    if math.isnan(bound):
+        raise Problem(Code.INVALID_PARAMETER, f"{name} is NaN, but must be a number", name)
+    if is_float(dtype):
+        return bound
+    limits = np.iinfo(dtype)
+    within = max(bound, limits.min) if name == "min" else min(bound, limits.max)
+    if not (limits.min <= within <= limits.max and within == int(within)):
+        detail = f"{name} is {bound}, which the call's dtype, {name_of(dtype)}, cannot hold"
+        raise Problem(Code.INVALID_PARAMETER, detail, name)
+    return int(within)
+
+
+def _clip(x: Value, **bounds: Setting | None) -> Value:
+    for name, bound in bounds.items():
+        if bound is not None:
+            limit = bound.value(x.dtype, _bound, name, x.dtype)
+            x = (x < limit if name == "min" else x > limit).select(limit, x)
+    return x
+
+
+def _pair(first: str, second: str, dtypes: tuple[str, ...] = NUMBERS) -> tuple[Input, Input]:
+    return Input("a", first, dtypes), Input("b", second, dtypes)
+
+
+def _binary(name: str, summary: str, define: Callable[..., Value], example: Example) -> Op:
+    inputs = _pair("The first operand.", "The second operand.")
+    return Op(name, summary, inputs, (), define, example, elementwise=True)
 
 
 OPS = (
@@ -70,6 +123,12 @@ OPS = (
             {"a": [[1, 2], [3, 4]], "b": [1, 0], "grad_out": 1},
             {"out": [[-1, 2], [1, 4]], "grad_a": [[1, 1], [1, 1]], "grad_b": [-4, -4]},
         ),
+    ),
+    _binary(
+        "subtract",
+        "`a - b`, with broadcasting.",
+        lambda a, b: a - b,
+        Example({}, {"a": [5, 7], "b": 2}, {"out": [3, 5]}),
     ),
     Op(
         "multiply",
@@ -93,6 +152,18 @@ OPS = (
         elementwise=True,
         example=Example({}, {"a": [1, 6], "b": [2, 4]}, {"out": [0.5, 1.5]}),
     ),
+    _binary(
+        "floor_divide",
+        "`a / b` rounded down, as Python's `//`, with broadcasting.",
+        partial(_floored, "floor_divide"),
+        Example({}, {"a": [7, -7], "b": 2}, {"out": [3, -4]}),
+    ),
+    _binary(
+        "remainder",
+        "What `floor_divide` leaves, as Python's `%`: it has the sign of `b`.",
+        partial(_floored, "remainder"),
+        Example({}, {"a": [7, -7], "b": 3}, {"out": [1, 2]}),
+    ),
     Op(
         "pow",
         "`a` to the power `b`, with broadcasting. Integers wrap, and take no negative power.",
@@ -102,6 +173,54 @@ OPS = (
         elementwise=True,
         example=Example({}, {"a": [2, -3], "b": 3}, {"out": [8, -27]}),
     ),
+    _binary(
+        "maximum",
+        "The greater of `a` and `b`, with broadcasting. NaN wins, and ties share the gradient.",
+        lambda a, b: a.apply("maximum", b),
+        Example(
+            {},
+            {"a": [1, 2, 3], "b": 2, "grad_out": 1},
+            {"out": [2, 2, 3], "grad_a": [0, 0.5, 1], "grad_b": 1.5},
+        ),
+    ),
+    _binary(
+        "minimum",
+        "The lesser of `a` and `b`, with broadcasting. NaN wins, and ties share the gradient.",
+        lambda a, b: a.apply("minimum", b),
+        Example({}, {"a": [1, 2, 3], "b": 2}, {"out": [1, 2, 2]}),
+    ),
+    unary(
+        "clip",
+        "`x`, raised to `min` and then lowered to `max`. At a bound the gradient still passes.",
+        Example({"min": 0, "max": 1}, {"x": [-2, 0.5, 3]}, {"out": [0, 0.5, 1]}),
+        _clip,
+        parameters=(
+            Parameter("min", "The lower bound, if any.", "number", is_element=True, late=True),
+            Parameter("max", "The upper bound, if any.", "number", is_element=True, late=True),
+        ),
+        dtypes=NUMBERS,
+    ),
+    unary("negative", "`-x`.", Example({}, {"x": [1, -2]}, {"out": [-1, 2]}), dtypes=NUMBERS),
+    unary(
+        "abs",
+        "The absolute value. Its gradient at 0 is 0.",
+        Example({}, {"x": [-2, 0, 3], "grad_out": 1}, {"out": [2, 0, 3], "grad_x": [-1, 0, 1]}),
+        dtypes=NUMBERS,
+    ),
+    unary(
+        "sign",
+        "-1, 0 or 1. NaN stays NaN.",
+        Example({}, {"x": [-2, 0, 3]}, {"out": [-1, 0, 1]}),
+        _sign,
+        dtypes=NUMBERS,
+    ),
+    unary(
+        "floor",
+        "The greatest whole number that is not above `x`.",
+        Example({}, {"x": [-0.5, 2.5]}, {"out": [-1, 2]}),
+        lambda x: x.apply("floor") if is_float(x.dtype) else x,
+        dtypes=NUMBERS,
+    ),
     Op(
         "where",
         "`a` where `condition` holds and `b` elsewhere, with broadcasting.",
@@ -109,7 +228,7 @@ OPS = (
             Input(
                 "condition", "Bool, or integers where 0 is false.", (BOOL, *INTEGERS), Role.INDEX
             ),
-            *_pair("The values where it holds.", "The values elsewhere."),
+            *_pair("The values where it holds.", "The values elsewhere.", (*NUMBERS, BOOL)),
         ),
         parameters=(),
         define=lambda condition, a, b: condition.astype(BOOLEAN).select(a, b, "where"),

@@ -22,13 +22,15 @@ def axis_of(axis: int, rank: int, tensor: str, parameter: str = "axis") -> int:
     return axis % count
 
 
-def distinct_axes(axes: Sequence[int], rank: int, tensor: str) -> tuple[int, ...]:
-    """The parameter `axes`, counted from the front."""
-    counted = tuple(axis_of(axis, rank, tensor, "axes") for axis in axes)
+def distinct_axes(
+    axes: Sequence[int], rank: int, tensor: str, parameter: str = "axes"
+) -> tuple[int, ...]:
+    """Counted from the front."""
+    counted = tuple(axis_of(axis, rank, tensor, parameter) for axis in axes)
     for axis in counted:
         if counted.count(axis) > 1:
-            detail = f"axes is {tuple(axes)}, which names axis {axis} of {tensor} more than once"
-            raise Problem(Code.INVALID_PARAMETER, detail, "axes")
+            detail = f"{parameter} is {tuple(axes)}, which names axis {axis} of {tensor}"
+            raise Problem(Code.INVALID_PARAMETER, f"{detail} more than once", parameter)
     return counted
 
 

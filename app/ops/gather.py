@@ -1,7 +1,9 @@
 """Gather and take. Their gradient is a scatter sum."""
 
+from app.errors import Code, Problem
 from app.graph.core import Value
 from app.graph.indexing import gather
+from app.graph.layout import take_slice
 from app.graph.sizes import Dims, count_of
 from app.ops import addressing
 from app.ops.addressing import Addressing
@@ -28,15 +30,29 @@ def _pick(x: Value, index: Value, where: Addressing, shape: Dims, ignore: int | 
     return with_rows(out, *["x"] * (where.by_slices and where.axis > 0))
 
 
+def _at_constant(x: Value, axis: int, place: int) -> Value:
+    """A slice needs no index, and on the first axis no copy."""
+    size = x.shape[axis]
+    if place >= size or -place > size:
+        detail = f"index is {place}, but axis {axis} of x has size {size}"
+        raise Problem(Code.INDEX_OUT_OF_RANGE, detail, "index")
+    picked = take_slice(x, axis, place if place >= 0 else size + place, 1)
+    return picked.reshape((*x.shape[:axis], *x.shape[axis + 1 :]))
+
+
 def _gather(
     x: Value, index: Value, axis: int, broadcast: bool, ignore_index: int | None
 ) -> Results:
     where = addressing.of_index(x.shape, index.shape, axis, broadcast)
+    if x.rank and index.known is not None and ignore_index is None:
+        return with_rows(_at_constant(x, where.axis, int(index.known)))
     return _pick(x, index, where, where.picked if index.rank else (), ignore_index)
 
 
 def _take(x: Value, index: Value, axis: int) -> Results:
     axis = axis_of(axis, x.rank, "x")
+    if x.rank and index.known is not None:
+        return with_rows(_at_constant(x, axis, int(index.known)))
     where = addressing.of_slices(x.shape, axis, count_of(index.shape))
     return _pick(x, index, where, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]), None)
 

@@ -1,9 +1,11 @@
 """Ops that keep the values, and change their arrangement or their dtype."""
 
+from collections.abc import Mapping
+
 from app.errors import Code, Problem
 from app.graph.core import Value, stop_gradient
-from app.graph.layout import concat, resized, transpose
-from app.graph.sizes import Dims, count_of, differ
+from app.graph.layout import concat, resized, take_slice, transpose
+from app.graph.sizes import Dim, Dims, count_of, differ, greatest, least, stretches
 from app.ops.checks import axis_of, distinct_axes, wrong_shape
 from app.ops.record import Example, Input, Op, Parameter, Results, with_rows
 from app.tensors import BOOL, NUMBERS, dtype_named
@@ -35,16 +37,67 @@ def _transpose(x: Value, axes: tuple[int, ...] | None) -> Results:
     return with_rows(transpose(x, order), *["x"] * (order[:1] == (0,)))
 
 
-def _concat(a: Value, b: Value, axis: int) -> Results:
-    for name, part in (("a", a), ("b", b)):
+def _concat(axis: int, **parts: Value) -> Results:
+    if "x.0" in parts and (name := next(iter(parts))) != "x.0":
+        detail = f"{name} and x.0 are both given, but concat takes a and b, or x.0, x.1 and so on"
+        raise Problem(Code.UNKNOWN_TENSOR, detail, name)
+    for name in () if "x.0" in parts else ("a", "b"):
+        if name not in parts:
+            detail = f"{name} is missing: concat needs a and b, or x.0, x.1 and so on"
+            raise Problem(Code.MISSING_TENSOR, detail, name)
+    for name, part in parts.items():
         if not part.rank:
             raise wrong_shape(name, (), "it needs an axis to be joined along")
-    axis = axis_of(axis, a.rank, "a")
-    if a.rank != b.rank or differ(resized(a.shape, axis, 0), resized(b.shape, axis, 0)):
-        raise wrong_shape(
-            "b", b.shape, f"it may differ from a, of shape {a.shape}, only on axis {axis}"
-        )
-    return with_rows(concat((a, b), axis), *("a", "b") if axis else ())
+    leader, first = next(iter(parts.items()))
+    axis = axis_of(axis, first.rank, leader)
+    for name, part in parts.items():
+        if part.rank != first.rank or differ(*(resized(x.shape, axis, 0) for x in (first, part))):
+            needed = f"it may differ from {leader}, of shape {first.shape}, only on axis {axis}"
+            raise wrong_shape(name, part.shape, needed)
+    return _joined(parts, axis)
+
+
+def _joined(parts: Mapping[str, Value], axis: int) -> Results:
+    return with_rows(concat([*parts.values()], axis), *parts if axis else ())
+
+
+def _stack(axis: int, **parts: Value) -> Results:
+    shape = parts["x.0"].shape
+    axis = axis_of(axis, len(shape) + 1, "the result")
+    for name, part in parts.items():
+        if differ(part.shape, shape):
+            raise wrong_shape(name, part.shape, f"it must have that of x.0, {shape}")
+    # Beside a half type, a single number has come as float32.
+    dtype = min((part.dtype for part in parts.values()), key=lambda each: each.itemsize)
+    shape = (*shape[:axis], 1, *shape[axis:])
+    return _joined({name: x.narrowed(dtype).reshape(shape) for name, x in parts.items()}, axis)
+
+
+def _slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int) -> Results:
+    if not x.rank:
+        raise wrong_shape("x", (), "it needs an axis to be sliced along")
+    if step == 0:
+        raise Problem(Code.INVALID_PARAMETER, "step is 0, but a slice must move", "step")
+    axis = axis_of(axis, x.rank, "x")
+    size = x.shape[axis]
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def place(given: Dim | None, default: Dim) -> Dim:
+        if given is None:
+            return default
+        return greatest(given + size, low) if given < 0 else least(given, high)
+
+    first, end = place(start, low if step > 0 else high), place(stop, high if step > 0 else low)
+    span = greatest(end - first if step > 0 else first - end, 0)
+    out = take_slice(x, axis, first, (span + (abs(step) - 1)) // abs(step), step)
+    return with_rows(out, *["x"] * (axis > 0))
+
+
+def _broadcast_to(x: Value, shape: Dims) -> Value:
+    if x.rank > len(shape) or not all(map(stretches, reversed(x.shape), reversed(shape))):
+        detail = f"shape is {shape}, but x, of shape {x.shape}, does not broadcast to that"
+        raise Problem(Code.INVALID_PARAMETER, detail, "shape")
+    return x.broadcast_to(shape)
 
 
 OPS = (
@@ -77,11 +130,51 @@ OPS = (
     ),
     Op(
         "concat",
-        "Join two tensors along an axis.",
-        inputs=(Input("a", "The first part.", _ANY), Input("b", "The second part.", _ANY)),
+        "Join tensors along an axis: `a` and `b`, or any number as `x.0`, `x.1` and so on.",
+        inputs=(
+            Input("a", "The first of two parts.", _ANY, required=False),
+            Input("b", "The second of two parts.", _ANY, required=False),
+        ),
+        numbered=Input("x", "One of any number of parts, numbered from 0.", _ANY, required=False),
         parameters=(Parameter("axis", "The axis to join along.", "integer", 0),),
         define=_concat,
         example=Example({}, {"a": [1, 2], "b": [3]}, {"out": [1, 2, 3]}),
+    ),
+    Op(
+        "stack",
+        "Join tensors of one shape, `x.0`, `x.1` and so on, along a new axis.",
+        inputs=(),
+        numbered=Input("x", "One of any number of parts, numbered from 0.", _ANY),
+        parameters=(Parameter("axis", "The place of the new axis in the result.", "integer", 0),),
+        define=_stack,
+        example=Example({"axis": 1}, {"x.0": [1, 2], "x.1": [3, 4]}, {"out": [[1, 3], [2, 4]]}),
+    ),
+    Op(
+        "slice",
+        "`x[start:stop:step]` along an axis, as in Python.",
+        inputs=(_X,),
+        parameters=(
+            Parameter("axis", "The axis to cut.", "integer", 0),
+            Parameter("start", "The first place. Below 0, from the end.", "integer", is_size=True),
+            Parameter("stop", "The place to stop before.", "integer", is_size=True),
+            Parameter("step", "The distance between places. Below 0, backwards.", "integer", 1),
+        ),
+        define=_slice,
+        example=Example({"start": 1, "step": 2}, {"x": [1, 2, 3, 4]}, {"out": [2, 4]}),
+    ),
+    Op(
+        "broadcast_to",
+        "Repeat along new first axes and along axes of size 1.",
+        inputs=(_X,),
+        parameters=(
+            Parameter("shape", "The new shape.", "list", minimum=0, required=True, is_size=True),
+        ),
+        define=_broadcast_to,
+        example=Example(
+            {"shape": "2,2"},
+            {"x": [1, 2], "grad_out": 1},
+            {"out": [[1, 2], [1, 2]], "grad_x": [2, 2]},
+        ),
     ),
     Op(
         "cast",

@@ -16,7 +16,11 @@ def parsed(parameter: Parameter, given: Any) -> Any:
         case "integer":
             return _integer(parameter, given)
         case "number":
-            return _number(parameter, given)
+            return element(given) if parameter.is_element else _number(parameter, given)
+        case "text":
+            if not isinstance(given, str):
+                raise ValueError("it should be a valid string")
+            return given
         case "boolean":
             return _boolean(given)
         case "list":
@@ -50,6 +54,19 @@ def _number(parameter: Parameter, given: Any) -> float:
     _check_range(number, *parameter.bounds or (-math.inf, math.inf))
     # -0.0 becomes 0.0, as the cache of plans cannot tell them apart.
     return number + 0.0
+
+
+def element(given: Any) -> float:
+    """A bool, an int if it is written as one and some integer type holds it, or else a float."""
+    text = str(given).strip().lower()
+    if text in ("true", "false"):
+        return text == "true"
+    try:
+        real = float(text)
+    except ValueError:
+        raise ValueError("it should be a valid number") from None
+    whole = text.removeprefix("-").isdecimal() and len(text) < 22
+    return int(text) if whole and -(1 << 63) <= int(text) < 1 << 64 else real
 
 
 def _check_range(number: float, least: float, most: float) -> None:

@@ -1,11 +1,13 @@
 """The record that defines an op. Routes, checks, OpenAPI and the op list all follow from it."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
+from app.errors import Code, Problem
 from app.graph.core import Graph, Late, Value
 from app.tensors import BOOL, NUMBERS, DType, TensorSpec
 
@@ -21,6 +23,12 @@ def gradient_of(name: str) -> str:
 
 def tangent_of(name: str) -> str:
     return f"tangent_{name}"
+
+
+def stem_of(name: str) -> str | None:
+    """`x`, of a numbered name such as `x.12`."""
+    found = re.fullmatch(r"(.+)\.(0|[1-9][0-9]*)", name)
+    return found[1] if found else None
 
 
 class Role(Enum):
@@ -49,28 +57,36 @@ class Parameter:
 
     name: str
     doc: str
-    kind: Literal["integer", "number", "boolean", "choice", "list"]
+    kind: Literal["integer", "number", "boolean", "choice", "list", "text"]
     default: Any = None
     choices: tuple[str, ...] = ()
     # Other spellings of choices, as (alias, choice).
     aliases: tuple[tuple[str, str], ...] = ()
     # Of an integer, or of the items of a list.
     minimum: int = -(1 << 63)
-    # Of a number, which is always finite.
+    # Of a number.
     bounds: tuple[float, float] | None = None
+    # The number stands for an element: an integer stays exact, and it need not be finite.
+    is_element: bool = False
     required: bool = False
     # It changes no shape, so one plan serves all its values. `define` gets it as a `Setting`.
     late: bool = False
     # It counts elements, so one plan serves most of its values. `define` may get it as a `Size`.
+    # In a program, "@n" gives it, or one of its items, the value of the step or input `n`.
     is_size: bool = False
 
 
 class Setting(NamedTuple):
-    """A late parameter: a constant of the program, or else an argument of each call."""
+    """A late parameter: a constant of the program, or else an argument of each call.
+
+    `define` gets None for one that is not given and has no default.
+    """
 
     graph: Graph
     known: float | None
     argument: str = ""
+    # Whether it is a bool, an int or a float.
+    kind: type = float
 
     def value(
         self, dtype: DType, convert: Callable[..., float] | None = None, *extra: Hashable
@@ -109,6 +125,7 @@ class Op:
     # Takes the inputs and parameters by name, checks them against each other, and gives the result
     # in terms of primitives. All derivatives follow from that. Values have one dtype by then,
     # except that beside a half type a single number is float32.
+    # An op with no inputs gets the `graph`.
     define: Callable[..., Value | Results]
     example: Example
     # Tensors that may come with the inputs, but have no place in their order.
@@ -123,10 +140,32 @@ class Op:
     # Lays `grad_out` out like `out`, where the extras give it a layout of its own. It takes the
     # results, and then all tensors by name. None leaves it as it is.
     align: Callable[..., Value | None] | None = None
+    # An input of which a call has any number, as `x.0`, `x.1` and so on. `define` gets each by its
+    # own name, after the other inputs and in order.
+    numbered: Input | None = None
+    # The dtype of `out`, where that never depends on the call.
+    result_dtype: str | None = None
+    # It only tests values. So `define` gets half types as they are, a single number beside floats
+    # is rounded to their dtype, and one beside integers keeps its own.
+    compares: bool = False
+
+    def for_inputs(self, names: Iterable[str]) -> "Op":
+        """With those of these names that are its numbered inputs as inputs like any other."""
+        if self.numbered is None:
+            return self
+        stem = self.numbered.name
+        given = {name for name in names if stem_of(name) == stem}
+        for name in (f"{stem}.{number}" for number in range(len(given))):
+            if name not in given:
+                detail = f"{name} is missing: {self.name} needs {stem}.0, {stem}.1 and so on"
+                raise Problem(Code.MISSING_TENSOR, f"{detail}, with no gap", name)
+        return _with_numbered(self, len(given))
 
     @cached_property
     def tensors(self) -> dict[str, Input]:
-        """All that a request may hold, by name."""
+        """All that a request may hold, by name. Two of the numbered inputs stand for all."""
+        if self.numbered is not None:
+            return _with_numbered(self, 2).tensors
         doc = "The gradient of a loss with respect to `out`, or one number. Asks for gradients."
         grad_out = Input(GRAD_OUT, doc, (*NUMBERS, BOOL), Role.COTANGENT, required=False)
         given = (*self.inputs, *[grad_out] * self.differentiable)
@@ -146,3 +185,14 @@ class Op:
     @cached_property
     def defaults(self) -> dict[str, Any]:
         return {each.name: each.default for each in self.parameters}
+
+
+@lru_cache(maxsize=256)
+def _with_numbered(op: Op, count: int) -> Op:
+    each = op.numbered
+    assert each is not None
+    inputs = [
+        replace(each, name=f"{each.name}.{number}", required=each.required and number == 0)
+        for number in range(max(count, 1))
+    ]
+    return replace(op, inputs=(*op.inputs, *inputs), numbered=None)

@@ -16,7 +16,6 @@ from app.errors import Code, Problem, shortage
 from app.kernels import Resources, rest, warm_up
 from app.kernels.interface import Cancelled, DeviceLost
 from app.memory import Ledger, Memory
-from app.ops import OPS
 from app.pool import heap
 from app.pool.holdings import Holdings
 from app.pool.inbox import Inbox
@@ -34,7 +33,6 @@ from app.pool.messages import (
 )
 from app.pool.performing import Performance, Space
 from app.pool.shared import IDLE_SECONDS, SharedBuffer
-from app.schemas.calls import inputs_model
 from app.settings import Limits
 from app.tensors import Array
 
@@ -83,8 +81,6 @@ def prepare(device: str) -> None:
 
     heap.keep_freed_memory()
     warm_up(device)
-    for name in OPS:
-        inputs_model(name)
     # Or a full collection walks all of Numba's objects in the middle of some call.
     gc.freeze()
     heap.leave_a_gap()

@@ -3,15 +3,15 @@
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cache, cached_property, lru_cache
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from functools import cached_property, lru_cache
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, create_model
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from app.engine import Call, Plan, plan
 from app.engine.differentiate import Stop
 from app.errors import Code, Problem, excerpt
-from app.formats.common import Selection, in_item, item_of
+from app.formats.common import Selection, in_item, item_of, listed
 from app.formats.reply import Format, Wish
 from app.memory import Memory
 from app.ops import find_op
@@ -20,7 +20,7 @@ from app.schemas.names import check_name
 from app.schemas.programs import Program
 from app.schemas.query import CallQuery, parse_query, query_model
 from app.settings import Limits
-from app.tensors import MAX_RANK, TensorSpec, name_of
+from app.tensors import TensorSpec, name_of
 
 MAX_BATCH_ITEMS = 1 << 14
 # The front process describes each tensor of a reply.
@@ -105,7 +105,7 @@ def _order(callee: Callee, pairs: tuple[tuple[str, str], ...], accepted: Format 
         query = parse_query(CallQuery, given, callee.name, callee.variables)
         call = callee.bound(values)
     use, keep, selection = query.use or {}, query.keep or {}, selection_of(callee)
-    _check_residents(query, selection.known or ())
+    _check_residents(query, selection)
     positional = tuple(name for name in selection.positional if name not in use)
     return Order(
         call._replace(outputs=query.outputs, kept=tuple(keep)),
@@ -125,12 +125,16 @@ def selection_of(callee: Callee) -> Selection:
         known = (*inputs, *seeds)
         return Selection(inputs, (*known, *map(tangent_of, known)), callee.integral_inputs)
     integral = frozenset(name for name, each in callee.tensors.items() if each.role is Role.INDEX)
-    return Selection(tuple(each.name for each in callee.inputs), tuple(callee.tensors), integral)
+    positional, numbered = tuple(each.name for each in callee.inputs), callee.numbered
+    return Selection(
+        positional, tuple(callee.tensors), integral, numbered=numbered.name if numbered else None
+    )
 
 
-def _check_residents(query: CallQuery, known: tuple[str, ...]) -> None:
+def _check_residents(query: CallQuery, selection: Selection) -> None:
     for name in query.use or ():
-        if item_of(name)[1] not in known:
+        if not selection.takes(name):
+            known = selection.known or ()
             detail = f"use names {excerpt(name)}, but this call takes {', '.join(known)}"
             raise Problem(Code.UNKNOWN_TENSOR, detail, name[:80])
     names = [check_name(name, "a tensor", "keep") for name in (query.keep or {}).values()]
@@ -182,38 +186,17 @@ def of_item(item: str, problem: Problem) -> Problem:
     return Problem(problem.code, f"item {item}: {problem}", in_item(item, problem.field or ""))
 
 
-@cache
-def inputs_model(op_name: str) -> type[BaseModel]:
-    inputs: dict[str, Any] = {}
-    for name, each in find_op(op_name).tensors.items():
-        dtypes: Any = Literal.__getitem__(each.dtypes)
-        description = create_model(
-            f"{op_name}_{name}",
-            dtype=(dtypes, ...),
-            shape=(tuple[NonNegativeInt, ...], Field(max_length=MAX_RANK)),
-        )
-        inputs[name] = (description, ... if each.required else None)
-    return create_model(f"{op_name}_inputs", __config__=ConfigDict(extra="forbid"), **inputs)
-
-
-def _check_inputs(op_name: str, specs: _Pairs) -> None:
-    described = {name: {"dtype": name_of(s.dtype), "shape": s.shape} for name, s in specs}
-    try:
-        inputs_model(op_name).model_validate(described)
-        return
-    except ValidationError as error:
-        fault = error.errors()[0]
-    op, name = find_op(op_name), str(fault["loc"][0])
-    if fault["type"] == "missing":
-        needed, got = ", ".join(each.name for each in op.inputs), ", ".join(described) or "nothing"
-        detail = f"{name} is missing: {op.name} needs {needed}, and got {got}"
-        raise Problem(Code.MISSING_TENSOR, detail, name)
-    if fault["loc"][1:] == ("dtype",):
-        detail = (
-            f"{name} is {fault['input']}, but must be one of {', '.join(op.tensors[name].dtypes)}"
-        )
-        raise Problem(Code.INVALID_DTYPE, detail, name)
-    raise Problem(Code.INVALID_SHAPE, f"{name}: {fault['msg']}", name)
+def _check_inputs(op_name: str, pairs: _Pairs) -> None:
+    specs = dict(pairs)
+    op = find_op(op_name).for_inputs(specs)
+    for name, each in op.tensors.items():
+        if name not in specs and each.required:
+            needed = ", ".join(each.name for each in op.inputs if each.required)
+            detail = f"{name} is missing: {op.name} needs {needed}, and got {listed(specs)}"
+            raise Problem(Code.MISSING_TENSOR, detail, name)
+        if name in specs and (dtype := name_of(specs[name].dtype)) not in each.dtypes:
+            detail = f"{name} is {dtype}, but must be one of {', '.join(each.dtypes)}"
+            raise Problem(Code.INVALID_DTYPE, detail, name)
 
 
 def checked_plan(order: Order, specs: Specs, limits: Limits, stop: Stop) -> Plan:

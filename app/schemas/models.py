@@ -47,11 +47,13 @@ def _spelled(default: object) -> str:
 def _of_op(op: Op) -> _Signature:
     # Generic tools send every input that is listed, and a tangent would double their work.
     tensors = [each for each in op.tensors.values() if each.name not in op.tangents]
-    values = [each.name for each in op.inputs if op.differentiable and each.role is Role.VALUE]
+    inputs = op.for_inputs(op.tensors).inputs
+    values = [each.name for each in inputs if op.differentiable and each.role is Role.VALUE]
+    results = {name: _result_datatype(name) for name in (*op.results, *map(gradient_of, values))}
     return _Signature(
         {each.name: _usual_datatype(each) for each in tensors if each.required},
         {each.name: _usual_datatype(each) for each in tensors if not each.required},
-        {name: _result_datatype(name) for name in (*op.results, *map(gradient_of, values))},
+        results | ({"out": DATATYPES[op.result_dtype]} if op.result_dtype else {}),
         {name: _spelled(default) for name, default in op.defaults.items()},
     )
 
@@ -59,12 +61,16 @@ def _of_op(op: Op) -> _Signature:
 def _of_program(program: Program) -> _Signature:
     source = program.source
     inputs = dict.fromkeys(source.inputs, _VALUES)
+    fixed: dict[str, str] = {}
     for step in source.steps:
+        op = op_of_step(step.op).for_inputs(step.inputs)
+        if op.result_dtype:
+            fixed[step.name] = DATATYPES[op.result_dtype]
         for name, given in step.inputs.items():
             if inputs.get(given) == _VALUES:
-                inputs[given] = _usual_datatype(op_of_step(step.op).tensors[name])
+                inputs[given] = _usual_datatype(op.tensors[name])
     outputs = {
-        name: inputs.get(target) or _result_datatype(target.partition(".")[2])
+        name: inputs.get(target) or fixed.get(target) or _result_datatype(target.partition(".")[2])
         for name, target in source.outputs.items()
     }
 

@@ -18,6 +18,7 @@ from pydantic import (
 from app.errors import Code, Problem, excerpt
 from app.formats.reply import Format
 from app.ops import find_op
+from app.ops.parameters import element
 from app.ops.record import Parameter
 from app.tensors import MAX_RANK
 
@@ -92,6 +93,10 @@ def annotation_of(parameter: Parameter) -> Any:
     integer = Annotated[int, Field(ge=parameter.minimum, le=(1 << 63) - 1)]
     if parameter.kind == "integer":
         return integer
+    if parameter.kind == "text":
+        return str
+    if parameter.is_element:
+        return Annotated[Any, AfterValidator(element), WithJsonSchema({"type": "number"})]
     if parameter.kind == "number":
         least, most = parameter.bounds or (None, None)
         # -0.0 becomes 0.0, as the cache of plans cannot tell them apart.

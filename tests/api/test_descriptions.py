@@ -17,7 +17,7 @@ def test_openapi_shows_each_op_with_its_parameters_and_an_example(server):
     for op in OPS.values():
         operation = paths[f"/v1/ops/{op.name}"]["post"]
         assert {*op.defaults, "outputs", "device"} <= {p["name"] for p in operation["parameters"]}
-        assert operation["requestBody"]["content"]["application/json"]["example"]
+        assert operation["requestBody"]["content"]["application/json"]["example"] == op.example.body
     assert set(re.findall(r'"\$ref":"#/components/schemas/([^"]+)', document.text)) <= set(schemas)
 
 

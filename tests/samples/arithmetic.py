@@ -29,7 +29,7 @@ def add(draw, op):
     return operands(draw), {"alpha": draw.pick(1, -1, 0.3 if is_float(draw.dtype) else 300)}
 
 
-@sampler("multiply", scale=broadcast_scale)
+@sampler("subtract", "multiply", "maximum", "minimum", scale=broadcast_scale)
 def binary(draw, op):
     return operands(draw), {}
 
@@ -62,3 +62,32 @@ def where(draw, op):
     shape = np.broadcast_shapes(tensors["a"].shape, tensors["b"].shape)
     condition = 256 * draw.rng.integers(0, 2, draw.stretchable(shape))
     return tensors | {"condition": np.asarray(condition, draw.pick(bool, np.int64))}, {}
+
+
+@sampler("floor_divide", "remainder", scale=broadcast_scale)
+def floored(draw, op):
+    tensors = operands(draw)
+    if not (draw.wild and is_float(draw.dtype)):
+        small = (tensors["b"] > -0.1) & (tensors["b"] < 0.1)
+        tensors["b"] = np.where(small, draw.dtype.type(1), tensors["b"])
+    return tensors, {}
+
+
+@sampler("negative", "abs", "sign", "floor", "logical_not", "isnan", "isfinite")
+def of_one(draw, op):
+    return {"x": draw.values(draw.shape((0, 1, 2)))}, {}
+
+
+@sampler("clip")
+def clip(draw, op):
+    bounds = draw.pick({"min": 0}, {"max": 1}, {"min": -1, "max": 2}, {"min": 2, "max": 1})
+    return {"x": draw.values(draw.shape((0, 1, 2)))}, bounds
+
+
+@sampler(
+    "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "logical_and",
+    "logical_or",
+)  # fmt: skip
+def comparison(draw, op):
+    shape = draw.shape((0, 1, 2))
+    return {"a": draw.values(shape), "b": draw.values(draw.pick(shape, ()))}, {}

@@ -127,7 +127,7 @@ class Sampler(NamedTuple):
     def takes(self, dtype):
         if self.floats_only and not is_float(dtype_named(dtype)):
             return False
-        values = [each for each in OPS[self.op].inputs if each.role is Role.VALUE]
+        values = [each for each in OPS[self.op].tensors.values() if each.role is Role.VALUE]
         return all(dtype in each.dtypes for each in values) if values else dtype == "float64"
 
     def sample(self, seed, dtype="float64", wild=False, large=False):

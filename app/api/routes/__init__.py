@@ -14,7 +14,6 @@ from app.api.problems import response_for
 from app.api.routes import calls, inference, jobs, programs, server, status, tensors, users
 from app.errors import Code, Problem, excerpt
 from app.ops import OPS
-from app.schemas.calls import inputs_model
 from app.schemas.query import query_model
 from app.service.service import Service
 
@@ -36,7 +35,6 @@ def create_app(service: Service | None) -> FastAPI:
         api.add_middleware(Front, Gate(service.keys), service, api.state.metrics)
     for name in OPS:
         query_model(name)
-        inputs_model(name)
     calls.add_routes(api)
     for family in (tensors, programs, jobs, inference, users, server, status):
         api.include_router(family.router)

@@ -106,6 +106,30 @@ def sigmoid_slope(x: Vec) -> Vec:
     return result
 
 
+def softplus(x: Vec) -> Vec:
+    return select(x > 0, x, 0) + log1p(exp(-abs(x)))
+
+
+def divided(a: Vec, b: Vec) -> tuple[Vec, Vec]:
+    """The quotient, rounded down, and the remainder, which has the sign of `b`."""
+    a, b = a.paired(b)
+    if a.is_float:
+        rest = a.emit(f"frem {a}, {b.name}")
+        whole = (a - rest) / b
+    else:
+        # The processor traps on a divisor of 0, and on -1 under the least integer.
+        negates = b.equals(0 if b.is_unsigned else -1)
+        safe = select(b.equals(0) | negates, 1, b)
+        whole = a.emit(f"{'udiv' if a.is_unsigned else 'sdiv'} {a}, {safe.name}")
+        rest = a - whole * safe
+        whole = select(b.equals(0), 0, select(negates, -a, whole))
+    overshot = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    whole, rest = select(overshot, whole - 1, whole), select(overshot, rest + b, rest)
+    if a.is_float:
+        return select(b.equals(0), a / b, whole.intrinsic("rint")), rest.intrinsic("copysign", b)
+    return whole, rest
+
+
 def power(base: Vec, exponent: Vec) -> Vec:
     if not base.is_float:
         return _integer_power(base, exponent)

@@ -31,6 +31,8 @@ inline float __fadd_rn(float a, float b) { return a + b; }
 inline double __dadd_rn(double a, double b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
+inline double normcdf(double x) { return erfcl(-x / sqrtl(2)) / 2; }
+inline float normcdff(float x) { return normcdf(x); }
 inline void atomicMax(unsigned long long* at, unsigned long long v) { if (v > *at) *at = v; }
 
 namespace shim {

@@ -61,6 +61,34 @@ template <class T> INLINE T sigmoid_slope(T x) {
   return decay / ((1 + decay) * (1 + decay));
 }
 
+// exp(-rate x^2), with what the rounding of the square has lost.
+template <class T> INLINE T gaussian(T x, T rate) {
+  const T square = times(x, x), decay = exp(-rate * square);
+  return decay == 0 ? 0 : decay * (1 - rate * fma(x, x, -square));
+}
+
+INLINE float normal_cdf(float x) { return normcdff(x); }
+INLINE double normal_cdf(double x) { return normcdf(x); }
+
+// What a division that rounds toward 0 leaves.
+template <class T> INLINE T cut_remainder(T a, T b) {
+  if constexpr (FLOATING<T>) return fmod(a, b);
+  else return b == 0 || (T(-1) < T(1) && b == T(-1)) ? 0 : a % b;
+}
+template <class T> INLINE bool opposite(T a, T b) { return a != 0 && (a > 0) != (b > 0); }
+
+template <class T> INLINE T floor_remainder(T a, T b) {
+  const T rest = cut_remainder(a, b), result = opposite(rest, b) ? plus(rest, b) : rest;
+  if constexpr (FLOATING<T>) return copysign(result, b);
+  else return result;
+}
+
+template <class T> INLINE T floor_divide(T a, T b) {
+  const T rest = cut_remainder(a, b);
+  if constexpr (FLOATING<T>) return b == 0 ? a / b : rint((a - rest) / b - opposite(rest, b));
+  else return b == 0 ? 0 : T(-1) < T(1) && b == T(-1) ? negated(a) : T(a / b - opposite(rest, b));
+}
+
 // SplitMix64's value at this position, cut to 53 bits.
 INLINE u64 draw(u64 key, u64 position) {
   u64 bits = key + position * 0x9E3779B97F4A7C15ull;
