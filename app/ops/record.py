@@ -165,7 +165,9 @@ class Op:
     def tensors(self) -> dict[str, Input]:
         """All that a request may hold, by name. Two of the numbered inputs stand for all."""
         if self.numbered is not None:
-            return _with_numbered(self, 2).tensors
+            # A released op's tensors keep their places.
+            own = replace(self, numbered=None).tensors
+            return own | _with_numbered(self, 2).tensors
         doc = "The gradient of a loss with respect to `out`, or one number. Asks for gradients."
         grad_out = Input(GRAD_OUT, doc, (*NUMBERS, BOOL), Role.COTANGENT, required=False)
         given = (*self.inputs, *[grad_out] * self.differentiable)

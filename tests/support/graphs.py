@@ -13,7 +13,10 @@ def graph(inputs, outputs, **steps):
     listed = []
     for name, (op, *rest) in steps.items():
         params = rest.pop() if isinstance(rest[-1], dict) else {}
-        names = [each.name for each in op_of_step(op).inputs]
+        record = op_of_step(op)
+        names = [each.name for each in record.inputs]
+        if record.numbered and len(rest) > len(names):
+            names = [f"{record.numbered.name}.{number}" for number in range(len(rest))]
         given = dict(zip(names[: len(rest)], rest, strict=True))
         listed.append({"name": name, "op": op, "inputs": given, "params": params})
     outputs = {"out": outputs} if isinstance(outputs, str) else outputs
