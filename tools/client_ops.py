@@ -93,6 +93,10 @@ def _method(op: Op) -> str:
     if keywords:
         arguments += ["*", *(_argument(op, each, not each.required) for each in keywords)]
     inputs = ", ".join(f"{each.name!r}: {each.name}" for each in (*op.inputs, *extras))
+    if op.numbered and not op.inputs:
+        stem = op.numbered.name
+        arguments.insert(1, f"{stem}: Sequence[Input]")
+        inputs = f'f"{stem}.{{number}}": part for number, part in enumerate({stem})'
     params = "".join(f"{name}={name}, " for name in by_name)
     summary = "\n        ".join(textwrap.wrap(op.summary, 86))
     aliases = "".join(f"    {alias} = {op.name}\n" for alias in op.aliases)

@@ -28,13 +28,14 @@ def _table(family: ModuleType) -> str:
 
 
 def _row(op: Op) -> tuple[str, ...]:
+    more, op = ", …" * bool(op.numbered), op.for_inputs(op.tensors)
     inputs = [each for each in (*op.inputs, *op.extras) if each.name in step_inputs(op)]
     values = [each for each in inputs if each.role is Role.VALUE]
     kinds = [word for dtype, word in _KINDS.items() if any(dtype in v.dtypes for v in values)]
     return (
         ", alias ".join(f"`{name}`" for name in (op.name, *op.aliases)),
         op.summary,
-        ", ".join(map(_input, inputs)),
+        ", ".join(map(_input, inputs)) + more,
         ", ".join(map(_parameter, op.parameters)),
         ", ".join(kinds),
     )

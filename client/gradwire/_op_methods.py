@@ -678,9 +678,11 @@ class Ops(ABC, Generic[Out]):
         """Join tensors along an axis: `a` and `b`, or any number as `x.0`, `x.1` and so on."""
         return self._apply("concat", {"a": a, "b": b}, axis=axis, **options)
 
-    def stack(self, *, axis: int = 0, **options: Unpack[Options]) -> Out:
+    def stack(self, x: Sequence[Input], *, axis: int = 0, **options: Unpack[Options]) -> Out:
         """Join tensors of one shape, `x.0`, `x.1` and so on, along a new axis."""
-        return self._apply("stack", {}, axis=axis, **options)
+        return self._apply(
+            "stack", {f"x.{number}": part for number, part in enumerate(x)}, axis=axis, **options
+        )
 
     def slice(
         self,

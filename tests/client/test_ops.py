@@ -51,6 +51,7 @@ def test_each_ops_example(client):
             assert_allclose(results[key], np.array(expected, float), atol=1e-7, err_msg=name)
         method = getattr(client, name)
         inputs = {key: body[key] for key in inspect.signature(method).parameters if key in body}
+        inputs |= {"x": list(body.values())} if "x.0" in body else {}
         assert_allclose(method(**inputs, **params), next(iter(results.values())))
 
 
