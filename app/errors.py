@@ -39,6 +39,7 @@ class Code(StrEnum):
     INVALID_NAME = auto()
     INVALID_PROGRAM = auto()
     INDEX_OUT_OF_RANGE = auto()
+    NOT_FINITE = auto()
     DEVICE_UNAVAILABLE = auto()
     QUEUE_FULL = auto()
     MEMORY_FULL = auto()

@@ -44,6 +44,7 @@ _CODES = {
         Code.INVALID_NAME,
         Code.INVALID_PROGRAM,
         Code.INDEX_OUT_OF_RANGE,
+        Code.NOT_FINITE,
         Code.DEVICE_UNAVAILABLE,
     ),
     429: (Code.QUEUE_FULL, Code.MEMORY_FULL),

@@ -6,6 +6,7 @@ program -> decompose -> differentiate -> simplify -> fuse -> schedule -> executi
 from app.engine.calls import Call
 from app.engine.execution import execute
 from app.engine.planning import Plan, plan
+from app.engine.profiling import profiled
 from app.engine.program import Program
 
-__all__ = ["Call", "Plan", "Program", "execute", "plan"]
+__all__ = ["Call", "Plan", "Program", "execute", "plan", "profiled"]

@@ -1,12 +1,13 @@
 """What a caller asks the engine for, and the graph that gives it."""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from app.engine.decompose import Decomposer, derivative_like
 from app.engine.differentiate import Stop, jvp, vjp
+from app.engine.nans import check_for_nans
 from app.engine.program import Program, Slot, Step, step_alone
 from app.errors import Code, Problem, excerpt
 from app.graph.core import INPUT, Graph, Value
@@ -25,6 +26,7 @@ class Call(NamedTuple):
     outputs: tuple[str, ...] | None = None
     # Results or inputs that are made whatever `outputs` says, and are not returned.
     kept: tuple[str, ...] = ()
+    debug: Literal["nan", "profile"] | None = None
 
 
 class _Symbol(NamedTuple):
@@ -66,7 +68,7 @@ class Signature:
         self.sizes = list(symbols)
         self.key: Hashable = (
             target if isinstance(target, str) else target.digest,
-            call.outputs, call.kept, *self.tensors,
+            call.outputs, call.kept, call.debug, *self.tensors,
             # 1.0 would pass for 1.
             *(repr(each) if type(each) is float else each for each in self.arguments.values()),
         )  # fmt: skip
@@ -94,6 +96,7 @@ def build(graph: Graph, signature: Signature, stop: Stop, differentiates: bool) 
     arguments = {name: concrete(value) for name, value in signature.arguments.items()}
     decomposer = Decomposer(graph, given, arguments, stop, differentiates)
     call = signature.call
+    graph.trail = [] if call.debug and differentiates else None
     if isinstance(call.target, str):
         roles, same_rows = _of_op(find_op(call.target), call, given, decomposer)
     else:
@@ -113,7 +116,10 @@ def build(graph: Graph, signature: Signature, stop: Stop, differentiates: bool) 
     primals = [values[name] for name in roles.moving.values()]
     found = jvp(tangents, primals, stop) if differentiates and primals else [None] * len(primals)
     values.update(zip(roles.moving, map(derivative_like, primals, found), strict=True))
-    return Built({name: values[name] for name in roles.wanted}, same_rows)
+    results = {name: values[name] for name in roles.wanted}
+    if call.debug == "nan" and differentiates:
+        check_for_nans(graph, given, results, stop)
+    return Built(results, same_rows)
 
 
 class _Roles(NamedTuple):
@@ -190,7 +196,11 @@ def _of_program(
     moving = {tangent_of(name): name for name in primals if tangent_of(name) not in outputs}
     needs = dict.fromkeys(leaves, gradient_of(next(iter(outputs))))
     needs |= dict.fromkeys(moving, "a tangent")
-    wanted = _wanted(call, dict.fromkeys([*primals, *(moving if tangents else ())]), given, needs)
+    available = dict.fromkeys([*primals, *(moving if tangents else ())])
+    named = (name for name in (*(call.outputs or ()), *call.kept) if name not in available)
+    steps_named = {name: slot for name in named if (slot := program.result_of_step(name))}
+    outputs = outputs | steps_named
+    wanted = _wanted(call, available | dict.fromkeys(steps_named), given, needs)
     moving = {name: moving[name] for name in wanted if name in moving and tangents}
     needed = {*wanted, *moving.values()}
     leaves = {name: leaf for name, leaf in leaves.items() if name in needed and seeded}
@@ -231,6 +241,7 @@ def _wanted(
                 reason = f"needs {needs[name]} in the body"
             detail = f"{parameter} names {excerpt(name)}, which {reason}"
             detail += f"; its results are {', '.join(available)}"
+            detail += "" if isinstance(call.target, str) else ", and any step may be named"
             raise Problem(Code.INVALID_PARAMETER, detail, parameter)
     listed, kept = available if call.outputs is None else call.outputs, set(call.kept)
     return list(dict.fromkeys([*(name for name in listed if name not in kept), *call.kept]))

@@ -66,6 +66,8 @@ class Decomposer:
             for name, value in self.results.values.items():
                 slot = Slot(step.name, name)
                 self.values[slot] = marked(value) if slot in leaves else value
+                if self._graph.trail is not None:
+                    self._graph.trail += [(step, each, None) for each in (value, self.values[slot])]
         self._graph.origin = None
 
     def value_of(self, slot: Slot) -> Value:

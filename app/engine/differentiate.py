@@ -55,6 +55,8 @@ def vjp(
             for operand, term in zip(node.operands, _rule(node, incoming, varying), strict=False):
                 if term is not None and operand is not None and operand in varying:
                     terms[operand].append(term.widened())
+                    if graph.trail is not None:
+                        graph.trail.append((node.origin, terms[operand][-1], operand))
     graph.origin = origin
     return [found.get(leaf) for leaf in leaves]
 

@@ -25,13 +25,14 @@ _SCHEDULES: WeighedCache[tuple[Schedule, ...]] = WeighedCache(100_000)
 
 
 def execute(
-    plan: Plan, tensors: Mapping[str, Array], backend: Backend, place: Place
-) -> dict[str, Array]:
+    plan: Plan, tensors: Mapping[str, Array], backend: Backend, place: Place,
+    runner: "Callable[..., Run] | None" = None,
+) -> dict[str, Array]:  # fmt: skip
     """`tensors` are contiguous, aligned and in native byte order. None of them is changed."""
     with (
         np.errstate(all="ignore"),
         backend.session(),
-        closing(_Run(plan.signature, tensors, backend, place)) as run,
+        closing((runner or Run)(plan.signature, tensors, backend, place)) as run,
     ):
         # A schedule is tried before the data's sizes are known, and stops at a guard that fails.
         known = _SCHEDULES.get(plan.signature.key) or ()
@@ -50,7 +51,7 @@ def execute(
         return results
 
 
-class _Run:
+class Run:
     """The tensors of one call. None is changed once it is made, so they may share memory."""
 
     def __init__(

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
+
 from app.cache import WeighedCache
 from app.engine.calls import Call, Signature, build
 from app.engine.differentiate import Stop
@@ -17,6 +19,11 @@ from app.tensors import DType, TensorSpec
 
 # Of one signature, each for sizes that meet other guards.
 MOST_VARIANTS = 8
+# What `debug=profile` adds to the results: a row for each launch. No output's name has a colon.
+PROFILE = {
+    f"profile:{column}": TensorSpec(np.dtype(dtype), (0,), open_axes=(0,))
+    for column, dtype in {"kernel": "U1", "steps": "U1", "seconds": "f8", "bytes": "i8"}.items()
+}
 
 
 class _Outline(NamedTuple):
@@ -51,6 +58,8 @@ class Plan:
             name: _spec_of(dtype, evaluated(shape, values))
             for name, (dtype, shape) in outline.results.items()
         }
+        if signature.call.debug == "profile":
+            self.results |= PROFILE
         kept = set(signature.call.kept)
         self.returned = {name: spec for name, spec in self.results.items() if name not in kept}
         # Whether the op's rule gives all that is returned one first axis.

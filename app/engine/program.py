@@ -44,6 +44,8 @@ class Step(NamedTuple):
     # All of the op's. Each is a value or an `Argument`.
     params: Params
     alone: bool = False
+    # Where its author wrote it, such as a file and a line.
+    at: str | None = None
     # What "@n" stands for, by the parameter and, in a list, the place.
     sizes: Mapping[tuple[str, int], Slot] = {}
 
@@ -85,8 +87,9 @@ class Program:
         self._templates: dict[Hashable, tuple[str, _Template]] = {}
         self._inputs = set(self.inputs)
         self._ops: dict[str, Op] = {}
+        self._places = {source["name"]: source.get("at") for source in document["steps"]}
         for source in document["steps"]:
-            with naming(source["name"]):
+            with self.naming(source["name"]):
                 self._ops[source["name"]] = op_of_step(source["op"]).for_inputs(source["inputs"])
         self.steps = _sorted({source["name"]: self._step(source) for source in document["steps"]})
         self.outputs = {
@@ -105,16 +108,34 @@ class Program:
                 raise Problem(Code.INVALID_PARAMETER, detail, variable)
         arguments = {}
         for argument, (step, parameter, given) in self._templates.values():
-            with naming(step):
+            with self.naming(step):
                 if parameter is None:
                     arguments[argument] = _number(given[1:], variables[given[1:]])
                 else:
                     arguments[argument] = _filled(parameter, given, variables)
         return arguments
 
+    def result_of_step(self, name: str) -> Slot | None:
+        """What `step` or `step.result` stands for, if anything."""
+        step, _, result = (name, "", "") if name in self._ops else name.rpartition(".")
+        if step not in self._ops or name in self._inputs:
+            return None
+        results = self._ops[step].results
+        return Slot(step, result or results[0]) if name == step or result in results else None
+
+    @contextmanager
+    def naming(self, step: str) -> Iterator[None]:
+        try:
+            yield
+        except Problem as problem:
+            # The program is at fault here, and not the address that it was sent to.
+            code = Code.INVALID_PROGRAM if problem.code is Code.UNKNOWN_OP else problem.code
+            detail = f"step {step}: {problem}{_written_at(self._places[step])}"
+            raise Problem(code, detail, problem.field or step) from None
+
     def _step(self, source: Mapping[str, Any]) -> Step:
         name, op, given = source["name"], self._ops[source["name"]], source.get("params", {})
-        with naming(name):
+        with self.naming(name):
             _check_keys(op, source["inputs"], given)
             inputs = {key: self._source(name, key, each) for key, each in source["inputs"].items()}
             given, sizes = self._without_sizes(op, given)
@@ -123,7 +144,7 @@ class Program:
                 for each in op.parameters
                 if given.get(each.name) is not None
             }
-        return Step(name, op, inputs, params, sizes=sizes)
+        return Step(name, op, inputs, params, at=self._places[name], sizes=sizes)
 
     def _without_sizes(
         self, op: Op, given: Mapping[str, Any]
@@ -169,15 +190,12 @@ class Program:
     def _slot(self, given: str, what: str, field: str | None) -> Slot:
         if given in self._inputs:
             return Slot("", given)
-        name, _, result = (given, "", "") if given in self._ops else given.rpartition(".")
-        if name not in self._ops:
-            detail = f"{what} is {excerpt(given)}, which is no input and no step"
-            raise Problem(Code.INVALID_PROGRAM, detail, field)
-        results = self._ops[name].results
-        if given != name and result not in results:
-            detail = f"{what} is {excerpt(given)}, but step {name} gives {', '.join(results)}"
-            raise Problem(Code.INVALID_PROGRAM, detail, field)
-        return Slot(name, result or results[0])
+        if slot := self.result_of_step(given):
+            return slot
+        step, reason = given.rpartition(".")[0], "which is no input and no step"
+        if step in self._ops:
+            reason = f"but step {step} gives {', '.join(self._ops[step].results)}"
+        raise Problem(Code.INVALID_PROGRAM, f"{what} is {excerpt(given)}, {reason}", field)
 
 
 # By the length of their texts.
@@ -259,14 +277,8 @@ def _number(name: str, text: str) -> float:
     return int(number) if isinstance(number, bool) else number
 
 
-@contextmanager
-def naming(step: str) -> Iterator[None]:
-    try:
-        yield
-    except Problem as problem:
-        # The program is at fault here, and not the address that it was sent to.
-        code = Code.INVALID_PROGRAM if problem.code is Code.UNKNOWN_OP else problem.code
-        raise Problem(code, f"step {step}: {problem}", problem.field or step) from None
+def _written_at(place: str | None) -> str:
+    return f" (at {place})" if place else ""
 
 
 def blamed(problem: Problem, step: Step | None) -> Problem:
@@ -275,4 +287,5 @@ def blamed(problem: Problem, step: Step | None) -> Problem:
         return problem
     source = step.inputs.get(problem.field or "")
     field = str(source) if isinstance(source, Slot) else step.name
-    return Problem(problem.code, f"step {step.name} ({step.op.name}): {problem}", field)
+    detail = f"step {step.name} ({step.op.name}): {problem}{_written_at(step.at)}"
+    return Problem(problem.code, detail, field)

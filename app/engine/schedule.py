@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from app.engine.differentiate import Stop
 from app.engine.fuse_maps import fuse_maps
 from app.engine.program import Step
-from app.engine.simplify import Pruner, with_tuned_kernels
+from app.engine.simplify import Pruner, steps_in, with_tuned_kernels
 from app.graph.core import INPUT, RESHAPE, Graph, Late, Node, Primitive, Value
 from app.graph.sizes import Dims, Size, Sizes
 from app.tensors import DType
@@ -33,6 +33,8 @@ class Launch(NamedTuple):
     # The registers that nothing reads afterwards.
     dead: list[int]
     origin: Step | None
+    # The names of all steps that it has a part of. Only a graph with a trail lists them.
+    steps: tuple[str, ...] = ()
 
 
 class Schedule(NamedTuple):
@@ -96,8 +98,9 @@ def _in_registers(
             for x in node.results
         )
         symbolic = tuple(name for name, param in node.params.items() if _is_symbolic(param))
+        steps = () if graph.trail is None else steps_in(node, registers)
         launches.append(
-            Launch(node.primitive, inputs, outputs, node.params, symbolic, [], node.origin)
+            Launch(node.primitive, inputs, outputs, node.params, symbolic, [], node.origin, steps)
         )
         last_use.update(dict.fromkeys((*inputs, *(x.register for x in outputs)), launches[-1]))
     outputs_of_call = {name: Output(register(x), x.dtype, x.shape) for name, x in results.items()}

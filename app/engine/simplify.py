@@ -6,7 +6,7 @@ takes over their results, so `Value.node` still tells how a value was first defi
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from app.graph.core import INPUT, MARK, STOP_GRADIENT, Node, Primitive, Value
@@ -68,6 +68,18 @@ def replacement(
     node = Node(like.number, primitive, tuple(operands), params, like.origin)
     node.results = tuple(results)
     return node
+
+
+def steps_in(node: Node, stored: Container[Value | None]) -> tuple[str, ...]:
+    """The origins of all that a node has replaced: what lies between its results and memory."""
+    found, pending = {node}, [value.node for value in node.results]
+    while pending:
+        if (inner := pending.pop()) not in found:
+            found.add(inner)
+            # Steps share their constants, which have the origin of the first.
+            pending += [x.node for x in inner.inputs if x not in stored and x.node.inputs]
+    origins = (each.origin for each in sorted(found, key=lambda each: each.number))
+    return tuple(dict.fromkeys(origin.name for origin in origins if origin is not None))
 
 
 def in_order(nodes: Sequence[Node]) -> list[Node]:

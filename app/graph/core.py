@@ -108,6 +108,9 @@ class Graph:
         self.lates: dict[Late, Any] = {}
         # Checks that must run, even if no result needs them.
         self.effects: list[Value] = []
+        # For debugging, in order: a step, one of its results and None; or a step, a gradient that
+        # it passes back, and the value that this is a gradient of.
+        self.trail: list[tuple[Any, Value, Value | None]] | None = None
         self._measure = measure
         self._known: dict[Hashable, Node] = {}
 

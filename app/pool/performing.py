@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from app.engine import Plan, execute
+from app.engine import Plan, execute, profiled
 from app.errors import Code, Problem
 from app.formats import reply as replies
 from app.formats import request
@@ -216,7 +216,8 @@ class Performance:
                 _, part = self._keeps[keep.lease or 0].take(nbytes)
             return np.ndarray(spec.shape, spec.dtype, part)
 
-        results = execute(plan, tensors, backend, place)
+        run = profiled if order.call.debug == "profile" else execute
+        results = run(plan, tensors, backend, place)
         for name, keep in keeps.items():
             if keep.lease is None:
                 self._holdings.keep_on_gpu(keep.resident, results[name])

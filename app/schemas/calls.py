@@ -108,7 +108,7 @@ def _order(callee: Callee, pairs: tuple[tuple[str, str], ...], accepted: Format 
     _check_residents(query, selection)
     positional = tuple(name for name in selection.positional if name not in use)
     return Order(
-        call._replace(outputs=query.outputs, kept=tuple(keep)),
+        call._replace(outputs=query.outputs, kept=tuple(keep), debug=query.debug),
         selection._replace(positional=positional, columns=query.columns),
         Wish(query.format, accepted),
         query.device, query.dry_run, query.timeout, use, keep, query.ttl,

@@ -7,7 +7,7 @@ from app.ops.record import Op
 from app.schemas.calls import Callee, Order
 from app.schemas.query import MAX_TIMEOUT
 
-_OF_EVERY_CALL = ("device", "use", "keep", "ttl")
+_OF_EVERY_CALL = ("device", "use", "keep", "ttl", "debug")
 # The protocol's own, and MLServer's. The last five are hints for parts that we do not have.
 _RESERVED = (
     "timeout",

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from app import engine
-from app.engine.program import Slot, naming
+from app.engine.program import Slot
 from app.errors import Code, Problem, excerpt
 from app.ops.record import Role
 from app.schemas.names import check_name
@@ -28,6 +28,9 @@ class StepSource(Strict):
     )
     inputs: dict[str, Any] = Field(description="For each of the op's: a name, a number or `$name`.")
     params: dict[str, Any] = Field({}, description="`$name` takes a query parameter of the call.")
+    at: str | None = Field(
+        None, max_length=4096, description="Where it was written, as `model.py:12`, for errors."
+    )
 
 
 class ProgramSource(Strict):
@@ -81,7 +84,7 @@ class Program:
         self._program = engine.Program(self.text)
         self.variables = self._program.variables
         for variable, step in self.variables.items():
-            with naming(step):
+            with self._program.naming(step):
                 _check_variable(variable)
         # Those that some step takes as an index or a shape.
         self.integral_inputs = frozenset(
@@ -123,6 +126,7 @@ def _check_own_name(name: str, what: str) -> str:
 
 
 def _check_variable(name: str) -> None:
-    if _check_own_name(name, "a variable") in CallQuery.model_fields:
+    # Programs that are older than the parameter `debug` may have a variable of that name.
+    if _check_own_name(name, "a variable") in CallQuery.model_fields and name != "debug":
         detail = f"${name} cannot be a variable, as every call has a parameter {name}"
         raise Problem(Code.INVALID_NAME, detail, name)

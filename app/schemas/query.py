@@ -71,6 +71,12 @@ class CallQuery(Strict):
     dry_run: bool = Field(
         False, description="Only check the call, and give each result's dtype and shape as JSON."
     )
+    debug: Literal["nan", "profile"] | None = Field(
+        None,
+        description="`nan` fails the call with `not_finite`, naming the first step to make a NaN. "
+        "`profile` adds the results `profile:kernel`, `profile:steps`, `profile:seconds` and "
+        "`profile:bytes`, with a row for each kernel that ran.",
+    )
     use: Annotated[dict[str, str], _pairs("x:features,index:ada/edges"), _TEXT] | None = Field(
         None, description="Take inputs from resident tensors, as in `x:features,index:ada/edges`."
     )

@@ -10,6 +10,7 @@ import numpy as np
 from gradwire._arrays import as_array, dtype_named
 from gradwire._errors import NotFound
 from gradwire._lists import with_dtypes
+from gradwire._profile import reported
 from gradwire._query import query_of, with_paired_axes
 from gradwire._tensors import Tensor, name_for
 from gradwire._transport import Request, Transport, read_json, segment
@@ -36,7 +37,8 @@ class Callee(NamedTuple):
         return f"/v1/{self.kind}/{segment(self.name)}"
 
     def call(self, tensors: Tensors, params: Params) -> dict[str, Any]:
-        return self._answer(self._typed(tensors, params), params)
+        results = self._answer(self._typed(tensors, params), params)
+        return results if params.get("dry_run") else reported(results)
 
     def batch(
         self, items: Iterable[Tensors], shared: Tensors, params: Params
@@ -45,7 +47,8 @@ class Callee(NamedTuple):
         if not items:
             return []
         results = by_item(self._answer(self._joined(items, shared, params), params))
-        return [results[str(number)] for number in range(len(items))]
+        listed = [results[str(number)] for number in range(len(items))]
+        return listed if params.get("dry_run") else [*map(reported, listed)]
 
     def submit(
         self, work: Tensors | Iterable[Tensors], shared: Tensors, params: Params, key: str | None

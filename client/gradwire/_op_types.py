@@ -1,7 +1,7 @@
 """The types that the generated op methods and their table are written in."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypedDict, Union
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, TypedDict, Union
 
 from numpy.typing import ArrayLike
 
@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
     timeout: float | None
     keep: str | Tensor | None
     ttl: float | None
+    debug: Literal["nan", "profile"] | None
 
 
 class OpFacts(NamedTuple):

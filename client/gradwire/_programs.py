@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import add
 from typing import Any, Self
 
@@ -10,6 +10,8 @@ from gradwire._calls import Callee, Params, Tensors
 from gradwire._errors import TraceError
 from gradwire._gradients import grad
 from gradwire._nesting import Layout, flattened, names_in, nested
+from gradwire._op_table import OPS
+from gradwire._op_types import OpFacts
 from gradwire._recording import ACTIVE
 from gradwire._signature import Signature
 from gradwire._traced import TRACED_OPS
@@ -46,6 +48,8 @@ class Program:
 
         `keep` has that form too, with a name or a handle for each result that is to stay on the
         server. One name for a dict or a tuple of results is their prefix.
+
+        If `outputs` or `keep` names a step, it gives a dict of all results by their flat names.
         """
         if ACTIVE.get() is not None:
             if self._origin.function is None or keep is not None:
@@ -53,6 +57,8 @@ class Program:
             return self._origin.function(*args, **kwargs)
         tensors, params = self._signature.bound(args, kwargs)
         results = self._callee.call(tensors, params | {"keep": self._kept(keep)})
+        if results.keys() & self._steps:
+            return results
         return nested(self._signature.results, results)
 
     def value_and_grad(
@@ -146,7 +152,17 @@ class Program:
         return self._callee.call({**tensors, **seeds, **moving}, params)
 
     def _kept(self, keep: Any) -> dict[str, Any]:
+        if isinstance(keep, Mapping) and keep.keys() & self._steps:
+            return dict(keep)
         return flattened(self._signature.results, keep, "keep", spread=True)
+
+    @cached_property
+    def _steps(self) -> set[str]:
+        """The names of the steps' results, less those that the function's results hide."""
+        steps, layout = self.source["steps"], self._signature.results
+        names = {step["name"] for step in steps}
+        names |= {f"{s['name']}.{n}" for s in steps for n in OPS.get(s["op"], OpFacts()).results}
+        return names - {*self.source["outputs"], *(layout if isinstance(layout, dict) else ())}
 
     def _gradient(self, argument: str) -> Layout:
         inputs = self._signature.inputs

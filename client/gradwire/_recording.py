@@ -1,7 +1,9 @@
 """The program that is being written down while a function is traced."""
 
+import inspect
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable
 from contextvars import ContextVar
@@ -9,6 +11,16 @@ from typing import Any
 
 from gradwire._arrays import as_array
 from gradwire._tensors import Tensor
+
+_OUR_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+def _callers_line() -> str | None:
+    """The innermost line that is not this package's."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_OUR_FOLDER):
+        frame = frame.f_back
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 class Recording:
@@ -24,7 +36,9 @@ class Recording:
     def add_step(self, op: str, inputs: dict[str, Any], params: dict[str, Any]) -> str:
         # The server keeps names that start with grad_ for the gradients of a call.
         name = self._new_name("gradient" if op == "grad" else op)
-        self.steps.append({"name": name, "op": op, "inputs": inputs, "params": params})
+        self.steps.append(
+            {"name": name, "op": op, "inputs": inputs, "params": params, "at": _callers_line()}
+        )
         if op != "cast" and "dtype" not in params and not any(map(self.is_tensor, inputs.values())):
             self.numbers.add(name)
         return name

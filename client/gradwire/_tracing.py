@@ -37,7 +37,8 @@ def trace(
         ACTIVE.reset(token)
 
     source = {"inputs": recording.inputs, "steps": recording.steps, "outputs": outputs}
-    text = json.dumps(source)
+    # Lines that have moved do not make it another program.
+    text = json.dumps(source | {"steps": [step | {"at": None} for step in recording.steps]})
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     tensors = flattened(inputs, {n: d for n, d in defaults.items() if n in inputs}, "a default")
     return source, Signature(
