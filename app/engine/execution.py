@@ -35,7 +35,8 @@ def execute(
         closing((runner or Run)(plan.signature, tensors, backend, place)) as run,
     ):
         # A schedule is tried before the data's sizes are known, and stops at a guard that fails.
-        known = _SCHEDULES.get(plan.signature.key) or ()
+        key = plan.signature.key, run.has_loops
+        known = _SCHEDULES.get(key) or ()
         for candidate in known:
             if (results := run.attempt(candidate)) is not None:
                 break
@@ -47,7 +48,7 @@ def execute(
             variants = (candidate, *(each for each in known if each is not candidate))[
                 :MOST_VARIANTS
             ]
-            _SCHEDULES.put(plan.signature.key, variants, sum(8 + len(v.launches) for v in variants))
+            _SCHEDULES.put(key, variants, sum(8 + len(v.launches) for v in variants))
         return results
 
 
@@ -59,6 +60,7 @@ class Run:
     ) -> None:
         self._signature, self._tensors = signature, tensors
         self._backend, self._place = backend, place
+        self.has_loops = hasattr(backend, "loop")
         self._uploaded: dict[str, Array] = {}
         self._watched: list[object] = []
         # The sizes that the data has decided so far.
@@ -76,12 +78,14 @@ class Run:
         def measure(node: Node, number: int) -> int:
             """The graph cannot go on without this size, so what it needs is run at once."""
             if number == len(self._measured):
-                self._launch_all(schedule(graph, {}, [node], (), stop), first_measure=number)
+                self._launch_all(
+                    schedule(graph, {}, [node], (), stop, self.has_loops), first_measure=number
+                )
             return self._measured[number]
 
         graph = Graph(measure)
         results, _ = build(graph, self._signature, stop, differentiates=True)
-        return schedule(graph, results, list(graph.measures), graph.effects, stop)
+        return schedule(graph, results, list(graph.measures), graph.effects, stop, self.has_loops)
 
     def attempt(self, plan: Schedule) -> dict[str, Array] | None:
         """None if the sizes do not meet its guards."""

@@ -281,11 +281,15 @@ def _written_at(place: str | None) -> str:
     return f" (at {place})" if place else ""
 
 
+class _OfAStep(Problem):
+    """One that names its step already."""
+
+
 def blamed(problem: Problem, step: Step | None) -> Problem:
     """Makes an op's refusal name its step, and its field the program's name for the tensor."""
-    if step is None or step.alone:
+    if step is None or step.alone or isinstance(problem, _OfAStep):
         return problem
     source = step.inputs.get(problem.field or "")
     field = str(source) if isinstance(source, Slot) else step.name
     detail = f"step {step.name} ({step.op.name}): {problem}{_written_at(step.at)}"
-    return Problem(problem.code, detail, field)
+    return _OfAStep(problem.code, detail, field)

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from app.engine.differentiate import Stop
-from app.engine.fuse_maps import fuse_maps
+from app.engine.expand import Expansion
+from app.engine.fuse import fuse
 from app.engine.program import Step
-from app.engine.simplify import Pruner, steps_in, with_tuned_kernels
+from app.engine.rowwise import regions
+from app.engine.simplify import Rewriting, ancestry, steps_in, with_factors, with_tuned_kernels
 from app.graph.core import INPUT, RESHAPE, Graph, Late, Node, Primitive, Value
 from app.graph.sizes import Dims, Size, Sizes
 from app.tensors import DType
@@ -47,19 +49,21 @@ class Schedule(NamedTuple):
 
 def schedule(
     graph: Graph, results: Mapping[str, Value], measures: Sequence[Node],
-    effects: Sequence[Value], stop: Stop,
+    effects: Sequence[Value], stop: Stop, has_loops: bool,
 ) -> Schedule:  # fmt: skip
     """The sizes that the data decides are measured first, in order, since any may fail a guard."""
-    pruner = Pruner()
-    phases = [pruner.needed_by([measure]) for measure in measures]
-    phases.append(pruner.needed_by(value.node for value in (*effects, *results.values())))
-    results = {name: pruner.resolved(value) for name, value in results.items()}
-    needed = {*results.values(), *map(pruner.resolved, effects)}
+    nodes = ancestry([*measures, *(x.node for x in (*effects, *results.values()))], set())
+    new = Rewriting(graph, nodes, Expansion(graph, nodes).of if has_loops else lambda node: None)
+    results = {name: new.value(value) for name, value in results.items()}
+    needed, seen = {*results.values(), *map(new.value, effects)}, set[Node]()
+    phases = [ancestry([new.node(measure)], seen) for measure in measures]
+    phases.append(ancestry((value.node for value in needed), seen))
     for number in reversed(range(len(phases))):
         stop()
         nodes = with_tuned_kernels(phases[number])
+        in_loops = regions(nodes) if has_loops else {}
         stop()
-        phases[number] = fuse_maps(nodes, needed)
+        phases[number] = fuse(with_factors(nodes, in_loops), needed, in_loops)
         needed.update(value for node in phases[number] for value in node.inputs)
 
     # What is made before the last guard has held must not take room in the reply.
@@ -93,8 +97,15 @@ def _in_registers(
     last_use: dict[int, Launch] = {}
     for node in nodes:
         inputs = tuple(map(register, node.operands))
+        # A generated kernel writes all its results.
+        whole = "kernel" in node.params
         outputs = tuple(
-            Output(register(x) if x in needed else NOTHING, x.dtype, x.shape, destinations.get(x))
+            Output(
+                register(x) if whole or x in needed else NOTHING,
+                x.dtype,
+                x.shape,
+                destinations.get(x),
+            )
             for x in node.results
         )
         symbolic = tuple(name for name, param in node.params.items() if _is_symbolic(param))

@@ -6,10 +6,10 @@ takes over their results, so `Value.node` still tells how a value was first defi
 
 import heapq
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from app.graph.core import INPUT, MARK, STOP_GRADIENT, Node, Primitive, Value
+from app.graph.core import INPUT, MARK, STOP_GRADIENT, Graph, Node, Primitive, Value
 from app.graph.indexing import SCATTER, SCATTER_GRADIENT, SCATTER_WITH_GRADIENT
 from app.graph.softmax import SOFTMAX, SOFTMAX_GRADIENT, SOFTMAX_WITH_GRADIENT
 from app.graph.totals import TOTAL
@@ -19,46 +19,45 @@ from app.tensors import is_float
 _NODES_SEARCHED = 32
 
 
-class Pruner:
-    """Lists the nodes that some roots need, less those that it has listed before."""
+def ancestry(roots: Iterable[Node], seen: set[Node]) -> list[Node]:
+    """The roots and the nodes that they need, in order. Those in `seen` are left out, and added."""
+    found, pending = [], list(roots)
+    while pending:
+        if (node := pending.pop()) not in seen and node.primitive is not INPUT:
+            seen.add(node)
+            found.append(node)
+            pending += [each.node for each in node.inputs]
+    return sorted(found, key=lambda node: node.number)
 
-    def __init__(self) -> None:
-        self._seen: set[Node] = set()
-        self._listed: set[Node] = set()
-        self._aliases: dict[Value, Value] = {}
 
-    def resolved(self, value: Value) -> Value:
-        """What stands for it, now that the nodes that only guide differentiation are gone."""
-        return self._aliases.get(value, value)
+class Rewriting:
+    """Goes through the nodes in order, and builds anew those whose operands have changed.
 
-    def needed_by(self, roots: Iterable[Node]) -> list[Node]:
-        found, pending = [], list(roots)
-        while pending:
-            if (node := pending.pop()) not in self._seen and node.primitive is not INPUT:
-                self._seen.add(node)
-                found.append(node)
-                pending += [each.node for each in node.inputs]
-        nodes = []
-        for node in sorted(found, key=lambda node: node.number):
-            if node.primitive in (MARK, STOP_GRADIENT):
-                self._aliases[node.results[0]] = self.resolved(node.operand(0))
-                continue
-            if self._aliases and not self._aliases.keys().isdisjoint(node.operands):
-                node = self._rebuilt(node)
-            if node not in self._listed:
-                self._listed.add(node)
-                nodes.append(node)
-        return nodes
+    The nodes that only guide differentiation go. So do those for whose results `rule` has others.
+    """
 
-    def _rebuilt(self, node: Node) -> Node:
-        graph = node.inputs[0].graph
-        origin, graph.origin = graph.origin, node.origin
-        operands = tuple(x if x is None else self.resolved(x) for x in node.operands)
-        results = tuple((each.dtype, each.shape) for each in node.results)
-        rebuilt = graph.node(node.primitive, operands, results, node.params)
+    def __init__(
+        self, graph: Graph, nodes: Iterable[Node], rule: Callable[[Node], Sequence[Value] | None]
+    ) -> None:
+        self._values: dict[Value | None, Value] = {}
+        self._nodes: dict[Node, Node] = {}
+        origin = graph.origin
+        for old in nodes:
+            node, graph.origin = old, old.origin
+            if not self._values.keys().isdisjoint(node.operands):
+                operands = tuple(self._values.get(each, each) for each in node.operands)
+                results = tuple((each.dtype, each.shape) for each in node.results)
+                node = self._nodes[old] = graph.node(node.primitive, operands, results, node.params)
+            made = node.inputs if node.primitive in (MARK, STOP_GRADIENT) else rule(node)
+            pairs = zip(old.results, made or node.results, strict=True)
+            self._values.update(pair for pair in pairs if pair[0] is not pair[1])
         graph.origin = origin
-        self._aliases.update(zip(node.results, rebuilt.results, strict=True))
-        return rebuilt
+
+    def value(self, old: Value) -> Value:
+        return self._values.get(old, old)
+
+    def node(self, old: Node) -> Node:
+        return self._nodes.get(old, old)
 
 
 def replacement(
@@ -116,13 +115,23 @@ def with_tuned_kernels(nodes: list[Node]) -> list[Node]:
         elif node.primitive is SCATTER_GRADIENT:
             forward = scatters.get((*node.operands[:3], *node.params.values()))
             joint = SCATTER_WITH_GRADIENT
-        elif node.primitive is TOTAL and (factors := _stored_factors(node.operand(0))):
-            replaced[node] = replacement(node, TOTAL, factors, node.results, node.params)
         if forward and joint and replaced.get(forward) is forward and _is_at_hand(node, forward):
             operands, results = (*forward.operands, node.inputs[-1]), forward.results + node.results
             replaced[forward] = replacement(forward, joint, operands, results, node.params)
             replaced[node] = None
     return in_order([node for node in replaced.values() if node is not None])
+
+
+def with_factors(nodes: list[Node], in_loops: Container[Node]) -> list[Node]:
+    """A sum of products takes the factors, and so the products need not be stored."""
+    return [
+        replacement(node, TOTAL, factors, node.results, node.params)
+        if node.primitive is TOTAL
+        and node not in in_loops
+        and (factors := _stored_factors(node.operand(0)))
+        else node
+        for node in nodes
+    ]
 
 
 def _stored_factors(terms: Value) -> list[Value]:

@@ -90,14 +90,14 @@ def _checked_ids(backend: Backend, ids: Array, count: int) -> Array:
     return ids
 
 
-_SEGMENT_COUNT = Primitive("segment_count", _segment_count, kind=Kind.MEASURES)
+SEGMENT_COUNT = Primitive("segment_count", _segment_count, kind=Kind.MEASURES)
 CHECKED_IDS = Primitive("checked_ids", _checked_ids, kind=Kind.RETURNS)
 
 
 def segments(ids: Value, count: Dim | None) -> tuple[Value, Dim]:
     """Ids that are known to lie from 0 to below the count, which is by default the least such."""
     if count is None:
-        return ids, ids.graph.measure(_SEGMENT_COUNT, ids)
+        return ids, ids.graph.measure(SEGMENT_COUNT, ids)
     return ids.graph.add(CHECKED_IDS, (ids,), ids.dtype, ids.shape, count=count), count
 
 

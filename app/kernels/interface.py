@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from app.kernels.loops import Index, Loop
 from app.kernels.maps import Map
 from app.kernels.memos import Memos
 from app.memory import Memory
@@ -215,6 +216,16 @@ class Backend(Protocol):
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
         """For float32 or float64 matrices, each in C or Fortran order, or equal stacks of them."""
+
+
+class FusingBackend(Backend, Protocol):
+    """One that has loops. For any other, such as the reference, no plan holds a loop."""
+
+    def loop(
+        self, kernel: Loop, rows: int, constants: Sequence[int], indices: Sequence[Index],
+        inputs: Sequence[Array], outputs: Sequence[Array],
+    ) -> None:  # fmt: skip
+        """Over 2 to 2^31 rows. Raises `OutOfRange`."""
 
 
 def reshaped(array: Array | None, shape: Shape) -> Array | None:

@@ -10,6 +10,7 @@ from app.kernels.cpu import (
     copying,
     gather,
     indices,
+    loops,
     maps,
     matmul,
     scatter,
@@ -20,6 +21,7 @@ from app.kernels.cpu.lang import compile_ahead
 from app.kernels.cpu.team import Team
 from app.kernels.host import OnHost
 from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.loops import Index, Loop
 from app.kernels.maps import Map
 from app.kernels.numpy import grouping as plain_grouping
 from app.kernels.numpy import indexing as plain_indexing
@@ -50,6 +52,12 @@ class CpuBackend(OnHost):
         inputs: Sequence[Array], outputs: Sequence[Array],
     ) -> None:  # fmt: skip
         maps.evaluate(self._team, kernel, sizes, constants, inputs, outputs)
+
+    def loop(
+        self, kernel: Loop, rows: int, constants: Sequence[int], indices: Sequence[Index],
+        inputs: Sequence[Array], outputs: Sequence[Array],
+    ) -> None:  # fmt: skip
+        loops.run(self._team, kernel, rows, constants, indices, inputs, outputs)
 
     def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
         totals.total(self._team, x, out, mean, factors)

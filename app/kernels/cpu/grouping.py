@@ -34,13 +34,13 @@ def by_index(team: Team, index: Array, size: int, padded: bool) -> Groups:
 
     def derive() -> Groups:
         positions, ascending = wrapped(team, index, size, padded)
-        offsets, order = _by_position(team, positions, size + padded, ascending)
+        offsets, order = by_position(team, positions, size + padded, ascending)
         return Groups(offsets[: size + 1], order)
 
     return team.memos.recall(index, ("by index", size, padded), derive, is_index=True)
 
 
-def _by_position(team: Team, positions: Array, count: int, ascending: bool) -> Groups:
+def by_position(team: Team, positions: Array, count: int, ascending: bool) -> Groups:
     if not ascending:
         return _counting_sort(team, positions, None, count, 0, 0, -1)
     offsets = team.empty((count + 1,))

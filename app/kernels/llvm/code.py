@@ -256,7 +256,8 @@ def select(condition: Vec, a: Vec | float, b: Vec | float) -> Vec:
     """At least one of `a` and `b` is a `Vec`."""
     like = a if isinstance(a, Vec) else b
     assert isinstance(like, Vec)
-    like = like.repeated(condition.lanes)
+    lanes = max(each.lanes for each in (condition, a, b) if isinstance(each, Vec))
+    like = like.repeated(lanes)
     return like.emit(f"select {condition}, {like.like(a)}, {like.like(b)}")
 
 

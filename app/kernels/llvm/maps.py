@@ -12,13 +12,14 @@ from app.kernels.functions import FUNCTIONS
 from app.kernels.llvm.access import Arguments, claims, load, offset, store, stream
 from app.kernels.llvm.code import LANES, Code, Variable, Vec, lesser, select
 from app.kernels.llvm.conversion import convert
+from app.kernels.loops import RowTerm
 from app.kernels.maps import CONSTANT, CONVERT, LOAD, POSITION, Map, Term
 
 # Elements in one chunk of work.
 CHUNK = 1 << 15
 
 
-def applied(term: Term, operands: list[Vec]) -> Vec:
+def applied(term: Term | RowTerm, operands: list[Vec]) -> Vec:
     if term.function == CONVERT:
         return convert(operands[0], term.dtype)
     return FUNCTIONS[term.function].cpu(*operands)
