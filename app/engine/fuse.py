@@ -80,7 +80,7 @@ class _Fusion:
         """The last to run come first. All other nodes that are needed stay as they are."""
         demands = dict.fromkeys(self._stored, 0)
         # For each value, the nodes that could hold it in a register.
-        holders: dict[Hashable, list[Node]] = defaultdict(list)
+        holders: dict[tuple[Value, bool] | None, list[Node]] = defaultdict(list)
         for node in reversed(self._place):
             level = max((demands[each] for each in node.results if each in demands), default=None)
             if level is None and node.results:
@@ -106,8 +106,7 @@ class _Fusion:
 
         groups = Partition(reversed(self._sources))
         for key, listed in holders.items():
-            source = key[0] if isinstance(key, tuple) else None
-            makers = [source.node] if source is not None and self._flows(source, listed[0]) else []
+            makers = [key[0].node] if key and self._flows(key[0], listed[0]) else []
             first: dict[int, Node] = {}
             for node in (*makers, *listed):
                 groups.join(node, first.setdefault(self._levels[node], node))
@@ -172,7 +171,7 @@ class _Fusion:
         return found, loads
 
     def _recomputed(self, reader: Node, loads: set[Value]) -> set[Node]:
-        """The nodes of earlier kernels that are cheaper to run again than their results to store."""
+        """The nodes of earlier kernels that cost less to run again than to store."""
 
         def is_passing(value: Value) -> bool:
             return value not in self._stored and self._flows(value, reader)

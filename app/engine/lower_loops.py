@@ -207,7 +207,7 @@ class _Lowering:
         return self._add(RowTerm(CONSTANT, dtype, 1))
 
     def _sum(self, node: Node) -> int:
-        """Over the features that a total sums. Only dot products of gathered rows stay in float32."""
+        """Over the features that a total sums. Only dot products on edges stay in float32."""
         x, axes = node.operand(0), [axis - 1 for axis in node.params["axes"] if axis]
         shape, number = _features(x), self._unrounded(x)
         length = math.prod(shape[axis] for axis in axes)
@@ -238,7 +238,7 @@ def _picks(node: Node, shape: Shape) -> Array:
     if node.primitive is CONCAT:
         shapes = [_features(each) for each in node.inputs]
         starts = np.cumsum([0, *map(math.prod, shapes)])
-        return np.concatenate(list(map(_places, shapes, starts)), axis)
+        return np.asarray(np.concatenate(list(map(_places, shapes, starts)), axis))
     count = (shape if node.primitive is SLICE else own)[axis]
     window = fixed(node.params["start"]) + node.params["step"] * np.arange(count)
     if node.primitive is SLICE:

@@ -42,9 +42,9 @@ class Sink(NamedTuple):
     - `sum`, `mean`, `max` and `min` reduce it over each group of index 0. An empty group gives 0.
       NaN beats every number. With `counts_ties`, a second output counts the rows that tie.
     - `total` and `average` reduce it over all rows.
-    - `outer` sums its outer product with a second term over all rows, as a matrix product does.
+    - `outer` sums its outer product with a second term over all rows.
 
-    All other sums are kept in float64, and every result is then converted to `dtype`.
+    Sums are kept in float64, and every result is then converted to `dtype`.
     """
 
     kind: Literal["store", "sum", "mean", "max", "min", "total", "average", "outer"]

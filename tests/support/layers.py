@@ -62,7 +62,8 @@ def layers(heads=4, depth=16):
         ),
         "gine": layer(
             {"W": square, "f": ("edges", width)}, xs=("take", "x", "s"), z=("add", "xs", "f"),
-            m=("relu", "z"), pooled=by_target("m"), h=("add", "x", "pooled"), y=("matmul", "h", "W"),
+            m=("relu", "z"), pooled=by_target("m"), h=("add", "x", "pooled"),
+            y=("matmul", "h", "W"),
         ),
         "edgeconv": layer(
             {"W": (2 * width, width)}, xt=("take", "x", "t"), xs=("take", "x", "s"),

@@ -35,7 +35,7 @@ class _Groups(NamedTuple):
 def _chunk_rows(kernel: Loop) -> int:
     if any(sink.kind == "outer" for sink in kernel.sinks):
         # Each chunk has a whole matrix as its partial result.
-        return _PART_ROWS
+        return 4 * _PART_ROWS
     terms = kernel.terms
     products = (t.width * terms[t.operands[0]].width for t in terms if t.function == PRODUCT)
     work = sum(term.width for term in terms) + sum(products) + _ROW_WORK
@@ -60,7 +60,9 @@ def _groups(team: Team, index: Index, padded: bool, chunk_rows: int) -> _Groups:
         return offsets, None if order is None else _narrowed(team, order)
 
     offsets, order = team.memos.recall(index.values, ("loop", index.size, padded), sort, True)
-    return _Groups(offsets, order, schedule.of_groups(team, offsets, chunk_rows, _PART_ROWS))
+    return _Groups(
+        offsets, order, schedule.of_groups(team, offsets, chunk_rows, max(chunk_rows, _PART_ROWS))
+    )
 
 
 def _by_place(team: Team, index: Index, padded: bool, order: Array | None) -> Array:
@@ -112,7 +114,7 @@ def run(
             assert groups is not None
             _merge(sink, groups, partials, own)
         elif partials is not None:
-            total = np.add.reduce(partials, axis=0, dtype=FLOAT64)
+            total = np.add.reduce(partials, axis=0)
             own[0].reshape(-1)[...] = total / rows if sink.kind == "average" else total
 
 
@@ -132,9 +134,7 @@ def _results(
         elif sink.kind in BY_GROUP:
             partials = team.empty((parts, count, kernel.terms[sink.terms[0]].width), FLOAT64)
         else:
-            partials = team.empty(
-                (chunks, own[0].size), own[0].dtype if sink.kind == "outer" else FLOAT64
-            )
+            partials = team.empty((chunks, own[0].size), FLOAT64)
         yield sink, own, partials
 
 

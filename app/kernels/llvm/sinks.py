@@ -10,7 +10,7 @@ from app.kernels.llvm.rows import Row, spans, spill
 from app.kernels.loops import RowTerm, Sink
 
 # The rows that wait for an outer product, and the rows of its result that are held in registers.
-_WAITING_ROWS, _TILE_ROWS = 32, 4
+_WAITING_ROWS, _TILE_ROWS = 64, 4
 
 
 def _write(array: Vec, row: Vec, pieces: Sequence[Vec], dtype: str) -> None:
@@ -108,8 +108,15 @@ class Extreme(Writer):
         _write(self._partials, part, [each.get() for each in held], "float64")
 
 
+def _at(buffer: Vec, dtype: str, start: Vec, span: range) -> Vec:
+    return load(offset(buffer, dtype, start + span.start), dtype, len(span))
+
+
 class Outer(Writer):
-    """Rows wait in two buffers, and are then multiplied in tiles that stay in registers."""
+    """Rows wait in two buffers, and are then multiplied in tiles that stay in registers.
+
+    Only those few are summed in their own dtype.
+    """
 
     def __init__(
         self, code: Code, sink: Sink, terms: Sequence[RowTerm], outputs: list[Vec], partials: Vec
@@ -118,14 +125,14 @@ class Outer(Writer):
         self._dtype, (self._height, self._width) = sink.dtype, (t.width for t in self._terms)
         itemsize = bits_of(sink.dtype) // 8
         self._buffers = [code.stack(_WAITING_ROWS * t.width * itemsize) for t in self._terms]
-        self._sums = code.stack(self._height * self._width * itemsize)
+        self._sums = code.stack(self._height * self._width * 8)
 
     def start(self) -> None:
         code = self._code
         self._waiting = code.variable(code.constant(0))
-        zeros = [code.constant(0, self._dtype, len(span)) for span in spans(self._width)]
+        zeros = [code.constant(0, "float64", len(span)) for span in spans(self._width)]
         with code.loop(code.constant(0), self._height) as row:
-            _write(self._sums, row, zeros, self._dtype)
+            _write(self._sums, row, zeros, "float64")
 
     def add(self, row: Row, edge: Vec) -> None:
         waiting = self._waiting.get()
@@ -138,11 +145,8 @@ class Outer(Writer):
     def finish_part(self, part: Vec) -> None:
         self._multiply()
         with self._code.loop(self._code.constant(0), self._height) as row:
-            sums = [self._at(self._sums, row * self._width, span) for span in spans(self._width)]
-            _write(self._partials, part * self._height + row, sums, self._dtype)
-
-    def _at(self, buffer: Vec, start: Vec, span: range) -> Vec:
-        return load(offset(buffer, self._dtype, start + span.start), self._dtype, len(span))
+            sums = [_at(self._sums, "float64", row * self._width, s) for s in spans(self._width)]
+            _write(self._partials, part * self._height + row, sums, "float64")
 
     def _multiply(self) -> None:
         code, block = self._code, 4 * 32 // bits_of(self._dtype)
@@ -158,15 +162,16 @@ class Outer(Writer):
     def _tile(self, top: Vec, rows: int, columns: list[range]) -> None:
         code, dtype, (left, right) = self._code, self._dtype, self._buffers
         places = [(i, n, (top + i) * self._width) for i in range(rows) for n in range(len(columns))]
-        sums = [code.variable(self._at(self._sums, start, columns[n])) for _, n, start in places]
+        sums = [code.variable(code.constant(0, dtype, len(columns[n]))) for _, n, _ in places]
         with code.loop(code.constant(0), self._waiting.get()) as waiting:
             first = offset(left, dtype, waiting * self._height + top)
             factors = [load(offset(first, dtype, i), dtype) for i in range(rows)]
-            pieces = [self._at(right, waiting * self._width, span) for span in columns]
+            pieces = [_at(right, dtype, waiting * self._width, span) for span in columns]
             for (i, n, _), total in zip(places, sums, strict=True):
                 total.set(multiply_add(pieces[n], factors[i], total.get()))
         for (_, n, start), total in zip(places, sums, strict=True):
-            store(offset(self._sums, dtype, start + columns[n].start), total.get())
+            wide = _at(self._sums, "float64", start, columns[n]) + convert(total.get(), "float64")
+            store(offset(self._sums, "float64", start + columns[n].start), wide)
 
 
 WRITERS: dict[str, type[Writer]] = {
