@@ -48,7 +48,7 @@ class Rewriting:
                 operands = tuple(self._values.get(each, each) for each in node.operands)
                 results = tuple((each.dtype, each.shape) for each in node.results)
                 node = self._nodes[old] = graph.node(node.primitive, operands, results, node.params)
-            made = node.inputs if node.primitive in (MARK, STOP_GRADIENT) else rule(node)
+            made = node.inputs[:1] if node.primitive in (MARK, STOP_GRADIENT) else rule(node)
             pairs = zip(old.results, made or node.results, strict=True)
             self._values.update(pair for pair in pairs if pair[0] is not pair[1])
         graph.origin = origin
