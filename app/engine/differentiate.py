@@ -9,13 +9,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 
-from app.graph.core import ELEMENTWISE, INPUT, NARROW, Gradients, Node, Value
-from app.graph.totals import summed_to
+from app.graph.core import ELEMENTWISE, INPUT, MARK, NARROW, RESHAPE, Gradients, Node, Value
+from app.graph.layout import CONCAT, TRANSPOSE
+from app.graph.totals import TOTAL, summed_to
 from app.kernels.functions import FUNCTIONS
 from app.kernels.maps import CONVERT
 from app.tensors import FLOAT32, FLOAT64, at_least_float32, is_float
 
 Stop = Callable[[], None]
+
+# Each element that these read reaches one element of the result, and their rules only move values.
+_MOVING = (RESHAPE, TRANSPOSE, CONCAT)
 
 
 def ancestors(values: Iterable[Value], first: int = 0) -> list[Node]:
@@ -96,7 +100,19 @@ def _rule(node: Node, incoming: Gradients, varying: set[Value | None]) -> Gradie
         ]
     assert node.primitive.vjp is not None
     pairs = zip(incoming, node.results, strict=True)
-    return node.primitive.vjp(node, *(g if g is None else g.narrowed(y.dtype) for g, y in pairs))
+    terms = node.primitive.vjp(node, *(g if g is None else g.narrowed(y.dtype) for g, y in pairs))
+    if node.primitive not in (*_MOVING, TOTAL) or incoming[0] is None:
+        return terms
+    if (taken := _mask_of(incoming[0])[0]) is None:
+        return terms
+    # The positions that a `where` took move as the gradient does.
+    masks: Gradients = [taken]
+    if node.primitive is not TOTAL:
+        masks = node.primitive.vjp(node, taken.broadcast_to(node.results[0].shape))
+    return [
+        term if term is None or mask is None or not _has_a_slope(x) else term.widened().masked(mask)
+        for x, term, mask in zip(node.inputs, terms, masks, strict=False)
+    ]
 
 
 def _mask_of(gradient: Value) -> tuple[Value | None, Value]:
@@ -127,9 +143,10 @@ def _through_function(node: Node, place: int, gradient: Value) -> Value | None:
 
 
 def _has_a_slope(value: Value) -> bool:
-    while value.function in (CONVERT, NARROW, "copy"):
+    """Whether a mask may still be of use to its gradient. If not, computing one is a waste."""
+    while value.function in (CONVERT, NARROW, "copy") or value.node.primitive is RESHAPE:
         value = value.node.operand(0)
-    return value.function is not None
+    return value.node.primitive in (ELEMENTWISE, MARK, TOTAL, *_MOVING)
 
 
 def _sum(terms: list[Value]) -> Value:

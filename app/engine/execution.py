@@ -90,6 +90,8 @@ class Run:
     def attempt(self, plan: Schedule) -> dict[str, Array] | None:
         """None if the sizes do not meet its guards."""
         if (outcome := self._launch_all(plan)) is None:
+            # Another schedule may number them otherwise, as sizes that are equal merge nodes.
+            self._measured.clear()
             return None
         registers, values = outcome
         for name, result in plan.results.items():

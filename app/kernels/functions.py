@@ -41,12 +41,26 @@ def _draw(key: Any, position: Any) -> Any:
     return (bits ^ bits >> 31) >> 64 - DRAW_BITS
 
 
-def _slope_of_power(g: Any, y: Any, base: Any, exponent: Any) -> Any:
-    """A constant power has the slope 0, also where the power below it is infinite."""
-    if (known := exponent.known) is not None:
-        return g * (exponent * base.power(known - 1)) if known else None
-    constant = exponent.equals(0) & ~(abs(1 / base) < np.inf)
-    return g * (exponent * base.power(constant.select(0, exponent - 1)))
+def _times(a: Any, b: Any) -> Any:
+    """For slopes that may overflow where their true value is finite."""
+    return a.apply("absorbing_product", b)
+
+
+def _absorbing_product(a: Vec, b: Vec) -> Vec:
+    product = a * b
+    return select(~product.equals(product) & a.equals(a) & b.equals(b), 0, product)
+
+
+def _slope_in_base(g: Any, y: Any, base: Any, exponent: Any) -> Any:
+    if (known := exponent.known) == 0:
+        return None
+    return _times(g, _times(exponent, base.power(exponent - 1 if known is None else known - 1)))
+
+
+def _slope_in_exponent(g: Any, y: Any, base: Any, exponent: Any) -> Any:
+    """The powers of 0 do not change with the exponent, and 0^0 counts among them."""
+    flat = base.equals(0) & (exponent >= 0)
+    return _times(g, _times(y, flat.select(1, base).apply("log")))
 
 
 def _share_of_winner(g: Any, wins: Any, a: Any, b: Any) -> Any:
@@ -98,11 +112,18 @@ FUNCTIONS: dict[str, Function] = {
         "times({0}, {1})",
         (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     ),
+    # A product in which 0 times infinity is 0. NaN stays NaN.
+    "absorbing_product": Function(
+        lambda a, b: np.where(np.isnan(a * b) & ~np.isnan(a) & ~np.isnan(b), 0, a * b),
+        _absorbing_product,
+        "absorbing_product({0}, {1})",
+        (lambda g, y, a, b: _times(g, b), lambda g, y, a, b: _times(g, a)),
+    ),
     "divide": Function(
         np.divide,
         Vec.__truediv__,
         "{0} / {1}",
-        (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)),
+        (lambda g, y, a, b: g / b, lambda g, y, a, b: _times(-g, y / b)),
     ),
     "negative": Function(np.negative, Vec.__neg__, "negated({0})", (lambda g, y, x: -g,)),
     "abs": Function(
@@ -121,14 +142,14 @@ FUNCTIONS: dict[str, Function] = {
         np.power,
         elementary.power,
         "power({0}, {1})",
-        (_slope_of_power, lambda g, y, a, b: g * (y * a.equals(0).select(1, a).apply("log"))),
+        (_slope_in_base, _slope_in_exponent),
     ),
     "sqrt": Function(
         np.sqrt, lambda x: x.intrinsic("sqrt"), "sqrt({0})", (lambda g, y, x: g / (y + y),)
     ),
-    "exp": Function(np.exp, elementary.exp, "exp({0})", (lambda g, y, x: g * y,)),
+    "exp": Function(np.exp, elementary.exp, "exp({0})", (lambda g, y, x: _times(g, y),)),
     "expm1": Function(
-        np.expm1, elementary.expm1, "expm1({0})", (lambda g, y, x: g * x.apply("exp"),)
+        np.expm1, elementary.expm1, "expm1({0})", (lambda g, y, x: _times(g, x.apply("exp")),)
     ),
     "log": Function(np.log, elementary.log, "log({0})", (lambda g, y, x: g / x,)),
     "log1p": Function(np.log1p, elementary.log1p, "log1p({0})", (lambda g, y, x: g / (x + 1),)),
@@ -189,7 +210,7 @@ FUNCTIONS: dict[str, Function] = {
         np.remainder,
         lambda a, b: elementary.divided(a, b)[1],
         "floor_remainder({0}, {1})",
-        (lambda g, y, a, b: g, lambda g, y, a, b: -g * a.apply("floor_divide", b)),
+        (lambda g, y, a, b: g, lambda g, y, a, b: _times(-g, a.apply("floor_divide", b))),
     ),
     "select": Function(
         np.where,

@@ -181,7 +181,7 @@ OPS = (
         "Convert to another dtype. To an integer, floats are cut toward 0 and clamped; NaN is 0.",
         inputs=(_X,),
         parameters=(Parameter("dtype", "The new dtype.", "choice", choices=_ANY, required=True),),
-        define=lambda x, dtype: with_rows(x.astype(dtype_named(dtype)), "x"),
+        define=lambda x, dtype: with_rows(x.widened().astype(dtype_named(dtype)), "x"),
         example=Example({"dtype": "uint8"}, {"x": [-3, 2.7, 300]}, {"out": [0, 2, 255]}),
     ),
     Op(

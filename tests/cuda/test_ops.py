@@ -34,7 +34,7 @@ def test_random_calls(op, dtype, thorough):
         compare_with_reference(SAMPLERS[op].sample(seed, dtype, wild=True), GPU)
 
 
-@pytest.mark.parametrize("op", filter(has_derivatives, SAMPLERS))
+@pytest.mark.parametrize("op", [op for op in SAMPLERS if has_derivatives(op)])
 def test_tangents_and_second_derivatives(op, thorough):
     for seed in range(30 if thorough else 1):
         check_tangents_against_reference(SAMPLERS[op].sample(seed), seed, GPU)

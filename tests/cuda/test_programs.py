@@ -1,19 +1,27 @@
 """Graphs on the CUDA back end."""
 
 import numpy as np
+import pytest
 
-from tests.support.compute import assert_close, run
+from tests.support.compute import assert_close, check_case, run
 from tests.support.gpu import GPU
-from tests.support.graphs import attention, attention_inputs, random_graph
+from tests.support.graphs import attention, attention_inputs
 from tests.support.products import SHAPES, check_matmul
+from tests.support.program_cases import PROGRAM_CASES
+from tests.support.random_programs import RandomProgram, assert_same
 
 
-def test_random_graphs():
-    for seed in range(30):
-        program, tensors = random_graph(seed)
-        expected = run(program, tensors, "numpy")
-        for name, value in run(program, tensors, GPU).items():
-            assert_close(value, expected[name], f"{name}, seed {seed}", scale=100)
+@pytest.mark.parametrize("name", PROGRAM_CASES)
+def test_known_answer(name):
+    check_case(PROGRAM_CASES[name], GPU)
+
+
+def test_random_programs(seeds):
+    for seed in seeds(5, 100):
+        drawn = RandomProgram(seed)
+        tensors = drawn.tensors()
+        found, expected = (run(drawn.program, tensors, device, m=5) for device in (GPU, "numpy"))
+        assert_same(found, expected, seed)
 
 
 def test_fused_is_as_unfused():

@@ -4,37 +4,8 @@ import numpy as np
 import pytest
 
 from app.kernels import DEVICES
-from tests.support.compute import assert_close, assert_results, run
-from tests.support.graphs import graph, random_graph
-
-STEP = 1e-6
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_each_gradient_is_the_derivative(device):
-    for seed in range(120):
-        program, tensors = random_graph(seed)
-        results = run(program, tensors, device)
-
-        def loss(name, change, program=program, tensors=tensors):
-            moved = tensors | {name: tensors[name] + change}
-            found = run(program, moved, device, outputs=("out", "other"))
-            return sum(np.sum(found[n] * tensors.get(f"grad_{n}", 0)) for n in found)
-
-        for name in ("x", "y", "row", "number", "square"):
-            direction = np.random.default_rng(seed).standard_normal(tensors[name].shape)
-            slope = (loss(name, STEP * direction) - loss(name, -STEP * direction)) / (2 * STEP)
-            found = np.sum(results[f"grad_{name}"] * direction)
-            assert found == pytest.approx(slope, rel=1e-5, abs=1e-7), (name, seed)
-
-
-def test_a_result_is_the_same_when_asked_for_alone():
-    for seed in range(60):
-        program, tensors = random_graph(seed)
-        for name, value in run(program, tensors).items():
-            alone = run(program, tensors, outputs=(name,))
-            assert list(alone) == [name]
-            assert_close(alone[name], value, f"{name}, seed {seed}", scale=100)
+from tests.support.compute import assert_results, run
+from tests.support.graphs import graph
 
 
 def test_outputs_that_are_inputs_or_the_same_step():

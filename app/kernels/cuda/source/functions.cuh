@@ -51,6 +51,11 @@ INLINE double magnitude(double x) { return fabs(x); }
 INLINE float power(float base, float exponent) { return powf(base, exponent); }
 INLINE double power(double base, double exponent) { return pow(base, exponent); }
 
+template <class T> INLINE T absorbing_product(T a, T b) {
+  const T product = times(a, b);
+  return product != product && a == a && b == b ? 0 : product;
+}
+
 template <class T> INLINE T sigmoid(T x) {
   const T decay = exp(-magnitude(x));
   return (x < 0 ? decay : 1) / (1 + decay);
