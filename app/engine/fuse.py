@@ -5,6 +5,7 @@ a step that can stay in registers keeps within a level. So the connected nodes o
 kernel, and no cycle can come of that. Such a kernel is a map, or in a region of rows a loop.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
 
@@ -27,6 +28,8 @@ from app.graph.sizes import count_of, fixed
 
 # These bound the time that one kernel takes to compile.
 _MOST_NODES, _MOST_RECOMPUTED = 192, 96
+# The readers of a value that a loop looks at, to find another that it could join.
+_NEIGHBOURS = 8
 # Costs, as shares of loading a value: computing it, and each multiplication of a product.
 _COMPUTING, _MULTIPLYING = 1 / 32, 1 / 32
 # A wide value on the edges takes the most memory by far, so storing it counts as this many loads.
@@ -34,6 +37,8 @@ _STORING, _STORING_ON_EDGES, _WIDE = 2, 32, 16
 
 # What a node reads, and for each whether it could come in a register.
 _Sources = list[tuple[Value, bool]]
+# For each value, in maps or in loops: the nodes that could hold it in a register.
+_Holders = dict[tuple[Value, bool] | None, list[Node]]
 
 
 def _sources_in_map(node: Node, shape: object) -> Iterator[tuple[Value, bool]]:
@@ -79,8 +84,7 @@ class _Fusion:
     def _groups(self) -> list[list[Node]]:
         """The last to run come first. All other nodes that are needed stay as they are."""
         demands = dict.fromkeys(self._stored, 0)
-        # For each value, the nodes that could hold it in a register.
-        holders: dict[tuple[Value, bool] | None, list[Node]] = defaultdict(list)
+        holders: _Holders = defaultdict(list)
         for node in reversed(self._place):
             level = max((demands[each] for each in node.results if each in demands), default=None)
             if level is None and node.results:
@@ -104,6 +108,13 @@ class _Fusion:
                 if not flows:
                     self._stored.add(source)
 
+        groups = self._connected(holders)
+        if self._in_loops:
+            self._pull_forward(groups, holders)
+            groups = self._connected(holders)
+        return groups
+
+    def _connected(self, holders: _Holders) -> list[list[Node]]:
         groups = Partition(reversed(self._sources))
         for key, listed in holders.items():
             makers = [key[0].node] if key and self._flows(key[0], listed[0]) else []
@@ -111,6 +122,26 @@ class _Fusion:
             for node in (*makers, *listed):
                 groups.join(node, first.setdefault(self._levels[node], node))
         return sorted(groups.parts(), key=lambda group: self._levels[group[0]])
+
+    def _pull_forward(self, groups: list[list[Node]], holders: _Holders) -> None:
+        """A loop joins an earlier one that has the same values in registers, if it can by then."""
+        levels = self._levels
+        makers = {value: node for node in levels for value in node.results}
+        for group in (group for group in reversed(groups) if group[0] in self._in_loops):
+            inside, earliest, others = set(group), math.inf, set[int]()
+            for node in group:
+                for source, fits in self._sources[node]:
+                    maker = makers.get(source)
+                    if maker is not None and maker not in inside:
+                        flows = fits and self._flows(source, node)
+                        earliest = min(earliest, levels[maker] - (not flows))
+                    if fits:
+                        others.update(levels[each] for each in holders[source, True][:_NEIGHBOURS])
+            levels.update(
+                dict.fromkeys(
+                    group, max(level for level in (levels[group[0]], *others) if level <= earliest)
+                )
+            )
 
     def _emit(self, members: list[Node]) -> None:
         """A loop goes through the groups of one index, so each further index takes another."""
@@ -152,10 +183,13 @@ class _Fusion:
         )
 
     def _is_plain(self, body: list[Node]) -> bool:
-        """One primitive on stored operands is better off with its tuned kernel."""
+        """One primitive on stored operands is better off with its tuned kernel.
+
+        But a scatter shares the sort of the loops around it.
+        """
         node = body[0]
         direct = [source for source, _ in self._sources[node]] == node.inputs
-        return len(body) == 1 and direct and node.primitive is not EXTREMES
+        return len(body) == 1 and direct and node.primitive not in (SCATTER, EXTREMES)
 
     def _reach(self, outputs: list[Node], inside: set[Node]) -> tuple[set[Node], set[Value]]:
         """The nodes `inside` that the outputs need, and what those load that fits a register."""

@@ -180,19 +180,25 @@ def regions(nodes: Sequence[Node]) -> dict[Node, list[tuple[Value, bool]]]:
         for source, in_rows in sources:
             if in_rows and source.node in able and not reduces_rows(source.node):
                 connected.join(node, source.node)
-    return {node: able[node] for part in connected.parts() if _is_worth_it(part) for node in part}
+    return {
+        node: able[node]
+        for part in connected.parts()
+        if _is_worth_it(part, bool(edges))
+        for node in part
+    }
 
 
-def _is_worth_it(part: list[Node]) -> bool:
-    primitives = {node.primitive for node in part}
-    if EXTREMES in primitives or (
-        primitives == {SCATTER}
-        and part[0].operand(0).function == "copy"
-        and count_of(part[0].operand(0).shape[1:]) == 1
-    ):
+def _is_worth_it(part: list[Node], has_edges: bool) -> bool:
+    first, primitives = part[0], {node.primitive for node in part}
+    if len(part) == 1:
+        counts_rows = first.primitive is SCATTER and first.operand(0).function == "copy"
+        return first.primitive is EXTREMES or (counts_rows and first.operand(0).rank == 1)
+    if not primitives.isdisjoint((GATHER, SCATTER, EXTREMES)):
         return True
-    if not primitives.isdisjoint((GATHER, SCATTER)):
-        return len(part) > 1
-    # Only the last axis is then taken for a width, as one in the middle is often a length.
+    if not any(node.primitive is TOTAL for node in part):
+        return False
+    # Without a graph only the last axis is taken for a width, as one in the middle is a length.
+    flat = all(node.results[0].rank <= 2 for node in part)
     sums_features = any(node.primitive is TOTAL and not reduces_rows(node) for node in part)
-    return sums_features and len(part) >= _LEAST_NODES and all(n.results[0].rank <= 2 for n in part)
+    on_nodes = has_edges and any(node.results[0].rank > 2 for node in part)
+    return on_nodes or (flat and sums_features and len(part) >= _LEAST_NODES)
