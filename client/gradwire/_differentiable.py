@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -40,12 +41,37 @@ TOKEN_BYTES = 16
 _TTL_SECONDS = 3600
 
 
+@dataclass(frozen=True)
+class Target:
+    """What the calls of an op or a program need to know of it. Equal ones are one object."""
+
+    callee: Callee
+    results: tuple[str, ...]
+    op_parameters: tuple[str, ...]
+    # Whether a program has names that start with `tangent_`, which then keep its meaning.
+    has_tangent_names: bool
+    # By this a compiled graph finds it in `TARGETS`.
+    key: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _target, (self.callee, self.results, self.op_parameters, self.has_tangent_names)
+
+
+TARGETS = WeakValueDictionary[str, Target]()
+
+
+def _target(
+    callee: Callee, results: tuple[str, ...], parameters: tuple[str, ...], tangents: bool
+) -> Target:
+    key = repr((id(callee.transport), callee.path, results, tangents))
+    return TARGETS.setdefault(key, Target(callee, results, parameters, tangents, key))
+
+
 class Differentiable:
     def __init__(self, client: Client, target: str | Program, params: Params) -> None:
         name = target if isinstance(target, str) else target.name
         self.callee, described = look_up(client._transport, name)
         self._params = params
-        self.op_parameters = [each["name"] for each in described.get("parameters", ())]
         if isinstance(target, Program):
             self.signature = target._signature
         elif self.callee.kind == "programs":
@@ -57,8 +83,12 @@ class Differentiable:
         else:
             raise ValueError(f"{name} has no gradient; call it as client.{name}")
         own = [*described["inputs"], *described["outputs"]] if "steps" in described else []
-        # In a request, such a name has the program's meaning.
-        self.has_tangent_names = any(each.startswith("tangent_") for each in own)
+        self.target = _target(
+            self.callee,
+            tuple(names_in(self.signature.results)),
+            tuple(each["name"] for each in described.get("parameters", ())),
+            any(each.startswith("tangent_") for each in own),
+        )
 
     def bound(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -73,14 +103,14 @@ class Differentiable:
         outputs = None if self.callee.kind == "ops" else params.get("outputs")
         if isinstance(outputs, str):
             outputs = outputs.split(",")
-        return tensors, params | {"outputs": list(outputs or names_in(self.signature.results))}
+        return tensors, params | {"outputs": list(outputs or self.target.results)}
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
     """Its operands are the `inputs`, the `variables`, and what each of the `derivatives` adds."""
 
-    remote: Differentiable
+    target: Target
     # The tensors and the parameters that are operands, and those that are constants.
     inputs: tuple[str, ...]
     variables: tuple[str, ...]
@@ -128,14 +158,14 @@ class Call:
         given = dict(zip(self.inputs, operands, strict=False)) | dict(self.tensors)
         names = {name: f"backward.{token.hex()}.{place}" for place, name in enumerate(given)}
         # A batch cannot keep anything, and `keep` would take a result's name for the result.
-        results = set(names_in(self.remote.signature.results))
+        results = set(self.target.results)
         keep = {
             name: names[name]
             for name, value in given.items()
             if not (self.batch_axes or name in results or isinstance(value, int | float))
         }
         copies = {name: names[name] for name in self.handles if name not in keep}
-        transport, ttl = self.remote.callee.transport, self.params.get("ttl") or _TTL_SECONDS
+        transport, ttl = self.target.callee.transport, self.params.get("ttl") or _TTL_SECONDS
         LEFTOVERS.add(token, Kept(transport, keep | copies))
         try:
             copied = self._copied(copies, ttl) if copies else {}
@@ -164,7 +194,7 @@ class Call:
         source = {"inputs": list(names), "steps": [], "outputs": outputs}
         handles = {name: self.tensors[name] for name in names}
         params = {"keep": {output: names[name] for output, name in outputs.items()}, "ttl": ttl}
-        copies = with_program(self.remote.callee, source, lambda to: to.call(handles, params))
+        copies = with_program(self.target.callee, source, lambda to: to.call(handles, params))
         return {name: copies[output] for output, name in outputs.items()}
 
     def _run(self, operands: Sequence[Array], kept: Tensors, **options: Any) -> list[Any]:
@@ -195,9 +225,9 @@ class Call:
     def _addressed(
         self, operands: Sequence[Array], send: Callable[[Callee, Names, Tensors, Params], Answer]
     ) -> Answer:
-        callee, names = self.remote.callee, self._own_names
+        callee, names = self.target.callee, self._own_names
         tensors, params = self.tensors, self.params
-        inner, outer = split(self.derivatives, not self.remote.has_tangent_names)
+        inner, outer = split(self.derivatives, not self.target.has_tangent_names)
         if not inner:
             return send(callee, self.names, tensors, params)
         if callee.kind == "ops":
@@ -208,7 +238,7 @@ class Call:
             params = with_paired_axes(callee.name, params)
             named = [
                 name
-                for name in self.remote.op_parameters
+                for name in self.target.op_parameters
                 if name in self.variables or params.get(name) is not None
             ]
             source = program_of_op(callee.name, typed, named, names.results)
@@ -230,7 +260,7 @@ def static(call: Call, specs: Sequence[Spec]) -> list[tuple[np.dtype[Any], tuple
     for name, spec in zip(call.names.results, specs, strict=True):
         if None in spec.shape:
             raise TraceError(
-                f"{call.remote.callee.name} cannot be compiled, as the data decides a size of "
+                f"{call.target.callee.name} cannot be compiled, as the data decides a size of "
                 f"{name}, {spec.shape}: give segment_reduce its num_segments, or call this outside"
             )
     return [(spec.dtype, tuple(size or 0 for size in spec.shape)) for spec in specs]

@@ -43,7 +43,7 @@ def _call(remote: Differentiable, /, *args: Any, **kwargs: Any) -> Any:
     tensors, params = remote.bound(args, kwargs)
     inputs = {n: tensors.pop(n) for n, v in [*tensors.items()] if isinstance(v, jax.Array)}
     variables = {n: params.pop(n) for n, v in [*params.items()] if isinstance(v, jax.core.Tracer)}
-    call = Call(remote, tuple(inputs), tuple(variables), tensors, params)
+    call = Call(remote.target, tuple(inputs), tuple(variables), tensors, params)
     *results, _ = _REMOTE.bind(_NO_TOKEN, *inputs.values(), *variables.values(), plan=_Plan(call))
     return nested(remote.signature.results, dict(zip(params["outputs"], results, strict=True)))
 
@@ -63,7 +63,7 @@ class _Plan:
         return _Plan(self.call.derivative(forward, of, wrt), False, specs, self.tokens)
 
     def __repr__(self) -> str:
-        return f"{self.call.remote.callee.name}:{','.join(self.call.names.results)}"
+        return f"{self.call.target.callee.name}:{','.join(self.call.names.results)}"
 
 
 def _narrowed(name: str, array: Array) -> Array:

@@ -10,9 +10,11 @@ import torch
 from torch.autograd import forward_ad
 
 from gradwire._arrays import BFLOAT16, Array, as_array
-from gradwire._differentiable import Call, no_derivative_for, token_in
+from gradwire._calls import Params, Tensors
+from gradwire._differentiable import Call, Target, no_derivative_for, token_in
 from gradwire._errors import TraceError
 from gradwire._leftovers import LEFTOVERS
+from gradwire._tensors import Tensor
 
 # It takes the token and the operands, and gives the results and the token of what it has kept.
 Runner = Callable[["Plan", torch.Tensor | None, Sequence[torch.Tensor]], Sequence[Any]]
@@ -27,7 +29,8 @@ def from_numpy(array: Array, device: torch.device) -> Any:
 
 
 def arrays_of(call: Call, operands: Sequence[torch.Tensor]) -> list[Array]:
-    if any(map(torch._C._functorch.is_legacy_batchedtensor, operands)):
+    # PyTorch's older vmap passes its wrappers, which have no data, and asks for no rule.
+    if not all(map(torch._C._has_storage, operands)):
         raise TraceError(
             "gradwire.torch cannot run under vectorize=True or is_grads_batched=True; "
             "use torch.func.vmap, jacrev or hessian"
@@ -56,6 +59,32 @@ class Plan:
     device: torch.device
     run: Runner = run_now
     keeps: bool = False
+
+
+def planned(target: Target, tensors: Tensors, params: Params) -> tuple[Plan, list[torch.Tensor]]:
+    """With its operands, which are those of the tensors and parameters that are PyTorch's."""
+    inputs = {name: each for name, each in tensors.items() if isinstance(each, torch.Tensor)}
+    variables = {name: each for name, each in params.items() if isinstance(each, torch.Tensor)}
+    constants = {name: each for name, each in tensors.items() if name not in inputs}
+    settings = {name: each for name, each in params.items() if name not in variables}
+    devices = [each.device for each in inputs.values() if each.device.type != "cpu"]
+    call = Call(target, tuple(inputs), tuple(variables), constants, settings)
+    operands = [*_autocast(list(inputs.values()), constants), *variables.values()]
+    return Plan(call, devices[0] if devices else torch.device("cpu")), operands
+
+
+def _autocast(inputs: list[torch.Tensor], constants: Tensors) -> list[torch.Tensor]:
+    """Autocast mixes half types with float32, and the server's ops take one dtype."""
+    if not torch._C._is_any_autocast_enabled():
+        return inputs
+    dtypes = {each.dtype for each in inputs if each.is_floating_point()}
+    if len(dtypes) < 2 and not any(map(_may_be_float32, constants.values())):
+        return inputs
+    return [x.float() if x.dtype in (torch.float16, torch.bfloat16) else x for x in inputs]
+
+
+def _may_be_float32(value: Any) -> bool:
+    return isinstance(value, Tensor) or getattr(value, "dtype", None) == np.float32
 
 
 def applied(plan: Plan, operands: Sequence[torch.Tensor]) -> list[Any]:
@@ -89,12 +118,12 @@ def refuse_tracing() -> None:
         )
 
 
-def _transforms() -> set[str]:
-    return {each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()}
+def _transforms() -> list[str]:
+    return [each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()]
 
 
 def _may_be_differentiated(operands: Sequence[torch.Tensor]) -> bool:
-    if forward_ad._current_level >= 0 or _transforms() - {"Vmap"}:
+    if forward_ad._current_level >= 0 or set(_transforms()) - {"Vmap"}:
         return True
     return torch.is_grad_enabled() and any(each.requires_grad for each in operands)
 
@@ -142,8 +171,9 @@ class _Remote(torch.autograd.Function):
         if tangents and of:
             plan = replace(ctx.plan, call=ctx.plan.call.derivative(True, of, list(tangents)))
             # PyTorch turns forward mode off here, and an outer `jvp` would then see a constant.
-            with forward_ad._set_fwd_grad_enabled(True):
-                primals = [_primal(each) for each in operands]
+            is_nested = _transforms().count("Jvp") > 1
+            with forward_ad._set_fwd_grad_enabled(is_nested):
+                primals = map(_primal, operands) if is_nested else operands
                 found = _apply(plan, token, [*primals, *tangents.values()])
             moved = dict(zip(of, found, strict=False))
         return tuple(map(moved.get, range(len(ctx.floats))))
@@ -159,4 +189,4 @@ class _Remote(torch.autograd.Function):
 
 
 def _primal(tensor: torch.Tensor) -> torch.Tensor:
-    return forward_ad.unpack_dual(tensor).primal if tensor.is_floating_point() else tensor
+    return forward_ad.unpack_dual(tensor, level=0).primal if tensor.is_floating_point() else tensor

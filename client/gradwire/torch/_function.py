@@ -4,18 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradwire._client import Client
-from gradwire._differentiable import Call, Differentiable
+from gradwire._differentiable import Differentiable
 from gradwire._nesting import nested
 from gradwire._programs import Program
-from gradwire._tensors import Tensor
-from gradwire.torch._autograd import Plan, applied
+from gradwire.torch._autograd import applied, planned
 
 _SPARSE_INPUTS = ("indices", "values", "shape")
-_HALVES = (torch.float16, torch.bfloat16)
+_CAN_COMPILE = torch.__version__ >= (2, 10)
 
 
 def function(client: Client, name: str | Program, /, **params: Any) -> Callable[..., Any]:
@@ -47,31 +45,22 @@ def results_of(
     remote: Differentiable, tensors: Mapping[str, Any], params: Mapping[str, Any]
 ) -> dict[str, Any]:
     """By their flat names, from what `remote.bound` gives."""
-    inputs = {name: each for name, each in tensors.items() if isinstance(each, torch.Tensor)}
-    variables = {name: each for name, each in params.items() if isinstance(each, torch.Tensor)}
-    constants = {name: each for name, each in tensors.items() if name not in inputs}
-    settings = {name: each for name, each in params.items() if name not in variables}
-    devices = [each.device for each in inputs.values() if each.device.type != "cpu"]
-    device = devices[0] if devices else torch.device("cpu")
-    operands = [*_autocast(list(inputs.values()), constants), *variables.values()]
-    call = Call(remote, tuple(inputs), tuple(variables), constants, settings)
-    results = applied(Plan(call, device), operands)
+    if not torch.compiler.is_dynamo_compiling():
+        results = applied(*planned(remote.target, tensors, params))
+    elif _CAN_COMPILE:
+        # It imports PyTorch's compiler, which takes seconds.
+        from gradwire.torch._compile import in_graph
+
+        results = in_graph(remote.target, tensors, params)
+    else:
+        return dict(_fullgraph_needs_pytorch_2_10(remote, tensors, params))
     return dict(zip(params["outputs"], results, strict=True))
 
 
-def _autocast(inputs: list[torch.Tensor], constants: Mapping[str, Any]) -> list[torch.Tensor]:
-    """Autocast mixes half types with float32, and the server's ops take one dtype."""
-    if not torch._C._is_any_autocast_enabled():
-        return inputs
-    dtypes = {each.dtype for each in inputs if each.is_floating_point()}
-    others = [each for each in constants.values() if isinstance(each, Tensor) or _has_floats(each)]
-    if len(dtypes) < 2 and not others:
-        return inputs
-    return [each.float() if each.dtype in _HALVES else each for each in inputs]
-
-
-def _has_floats(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+@torch._disable_dynamo
+def _fullgraph_needs_pytorch_2_10(*arguments: Any) -> dict[str, Any]:
+    """An older Dynamo breaks its graph here, or with `fullgraph` fails with this name."""
+    return results_of(*arguments)
 
 
 def _is_sparse(value: Any) -> bool:
