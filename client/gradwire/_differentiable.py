@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -71,14 +70,16 @@ class Differentiable:
     def __init__(self, client: Client, target: str | Program, params: Params) -> None:
         name = target if isinstance(target, str) else target.name
         self.callee, described = look_up(client._transport, name)
-        self._params = params
+        # Whether it is an op that takes any number of tensors, as `x.0`, `x.1` and so on.
+        self._params, self._takes_a_list = params, False
         if isinstance(target, Program):
             self.signature = target._signature
         elif self.callee.kind == "programs":
             self.signature = Signature.of_program(name, described)
         elif described["differentiable"]:
-            listed = (each["name"] for each in described["inputs"])
-            inputs = takewhile(lambda each: each != "grad_out", listed)
+            listed = [each["name"] for each in described["inputs"]]
+            inputs = [each for each in listed if not each.startswith(("grad_out", "x."))]
+            self._takes_a_list = "x.0" in listed
             self.signature = Signature(name, {each: each for each in inputs}, "out")
         else:
             raise ValueError(f"{name} has no gradient; call it as client.{name}")
@@ -96,13 +97,23 @@ class Differentiable:
         """The tensors, and the parameters, among which `outputs` lists the results."""
         by_place = list(self.signature.inputs)[: len(args)]
         presets = {name: value for name, value in self._params.items() if name not in by_place}
-        tensors, params = self.signature.bound(args, presets | dict(kwargs))
+        named, parts = presets | dict(kwargs), []
+        if self._takes_a_list and not any(name in named for name in self.signature.inputs):
+            if len(args) == 1 and isinstance(args[0], list | tuple):
+                parts, args = list(args[0]), ()
+            elif "x" in named:
+                parts = named.pop("x")
+        tensors, params = self.signature.bound(args, named)
+        tensors |= {f"x.{number}": part for number, part in enumerate(parts)}
         for refused in ("keep", "dry_run"):
             if refused in params:
                 raise TypeError(f"a differentiable function takes no {refused}")
         outputs = None if self.callee.kind == "ops" else params.get("outputs")
         if isinstance(outputs, str):
             outputs = outputs.split(",")
+        for name in outputs or ():
+            if name not in self.target.results:
+                raise TypeError(f"outputs names {name}, but a function gives only its results")
         return tensors, params | {"outputs": list(outputs or self.target.results)}
 
 

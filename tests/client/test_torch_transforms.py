@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import gradwire
 from gradwire import _leftovers, ops
+from gradwire._op_table import OPS
 from tests.client.test_torch import leaf
 
 # Forward mode loads PyTorch's own decompositions, with torch.jit.script.
@@ -28,6 +29,42 @@ def test_an_op_with_lists_numbers_and_parameters(client, kept):
     dropout, add = (gradwire.torch.function(client, op) for op in ("dropout", "add"))
     check_to_second_order(lambda x: add(dropout(x * x, seed=3), 0.5) ** 2, leaf(8))
     assert not kept()
+
+
+def test_every_op_has_the_second_derivative_that_it_has_alone(client):
+    """Reverse over reverse runs a program made of the op, and forward over reverse the op."""
+    checked = 0
+    for op in client.ops():
+        example, order = op["example"], {each["name"]: each["dtypes"] for each in op["inputs"]}
+        given = {n: v for n, v in example["body"].items() if not n.startswith("grad_out")}
+        floats = [n for n in given if n not in OPS[op["name"]].indices and "float64" in order[n]]
+        if not (op["differentiable"] and floats):
+            continue
+        remote = gradwire.torch.function(client, op["name"], device="numpy", **example["params"])
+        values = torch.from_numpy(np.array(given[floats[0]], np.float64))
+
+        def f(x, remote=remote, given=given, name=floats[0]):
+            if name == "x.0":
+                return remote([x, *list(given.values())[1:]])
+            return remote(**given | {name: x})
+
+        if f(values).is_floating_point():
+            gradient = func.grad(lambda x, f=f: f(x).square().sum())
+            direction = leaf(*values.shape).detach()
+            (reverse,) = func.vjp(gradient, values)[1](direction)
+            forward = func.jvp(gradient, (values,), (direction,))[1]
+            assert_close(reverse, forward, equal_nan=True, msg=op["name"])
+            checked += 1
+    assert checked > 40
+
+
+def test_optional_inputs_and_lists_of_inputs(client):
+    norm, concat = (gradwire.torch.function(client, op) for op in ("layer_norm", "concat"))
+    x, w = leaf(2, 3), leaf(3)
+    assert_close(norm(x, w), torch.nn.functional.layer_norm(x, (3,), w))
+    assert_close(concat([x, x, x], axis=1), torch.cat([x, x, x], 1))
+    assert concat([1.0], b=w).shape == (4,)
+    check_to_second_order(lambda x, w: norm(concat([x, w[None], x]), bias=w), x, w)
 
 
 def test_a_program_with_many_results(client):

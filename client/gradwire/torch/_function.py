@@ -9,10 +9,12 @@ import torch
 from gradwire._client import Client
 from gradwire._differentiable import Differentiable
 from gradwire._nesting import nested
+from gradwire._op_table import OPS
 from gradwire._programs import Program
 from gradwire.torch._autograd import applied, planned
 
 _SPARSE_INPUTS = ("indices", "values", "shape")
+_SPARSE_OPS = [name for name, facts in OPS.items() if "out_indices" in facts.results]
 _CAN_COMPILE = torch.__version__ >= (2, 10)
 
 
@@ -26,9 +28,11 @@ def function(client: Client, name: str | Program, /, **params: Any) -> Callable[
 
 
 def _call(remote: Differentiable, /, *args: Any, **kwargs: Any) -> Any:
+    if not _CAN_COMPILE and torch.compiler.is_dynamo_compiling():
+        return _fullgraph_needs_pytorch_2_10(remote, args, kwargs)
     args, kwargs, sparse = _unpack_sparse(list(remote.signature.inputs), args, kwargs)
     tensors, given = remote.bound(args, kwargs)
-    if sparse is not None and remote.callee.kind == "ops":
+    if sparse is not None and remote.callee.kind == "ops" and remote.callee.name in _SPARSE_OPS:
         given["outputs"] = ["out", "out_indices"]
     results = results_of(remote, tensors, given)
     if sparse is not None and results.keys() == {"out", "out_indices"}:
@@ -45,22 +49,20 @@ def results_of(
     remote: Differentiable, tensors: Mapping[str, Any], params: Mapping[str, Any]
 ) -> dict[str, Any]:
     """By their flat names, from what `remote.bound` gives."""
-    if not torch.compiler.is_dynamo_compiling():
-        results = applied(*planned(remote.target, tensors, params))
-    elif _CAN_COMPILE:
+    if torch.compiler.is_dynamo_compiling():
         # It imports PyTorch's compiler, which takes seconds.
         from gradwire.torch._compile import in_graph
 
         results = in_graph(remote.target, tensors, params)
     else:
-        return dict(_fullgraph_needs_pytorch_2_10(remote, tensors, params))
+        results = applied(*planned(remote.target, tensors, params))
     return dict(zip(params["outputs"], results, strict=True))
 
 
 @torch._disable_dynamo
-def _fullgraph_needs_pytorch_2_10(*arguments: Any) -> dict[str, Any]:
+def _fullgraph_needs_pytorch_2_10(remote: Differentiable, args: Any, kwargs: Any) -> Any:
     """An older Dynamo breaks its graph here, or with `fullgraph` fails with this name."""
-    return results_of(*arguments)
+    return _call(remote, *args, **kwargs)
 
 
 def _is_sparse(value: Any) -> bool:
