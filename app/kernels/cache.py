@@ -19,6 +19,7 @@ MAX_BYTES = 256 << 20
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # A file takes whole blocks, which also bounds the number of tiny ones.
 _BLOCK_BYTES = 4096
+_LISTINGS_TO_FILL = 256
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +40,10 @@ def _checksum(key: str, data: bytes) -> bytes:
     return hashlib.sha256(hashlib.sha256(key.encode()).digest() + data).digest()
 
 
+def _on_disk(size: int) -> int:
+    return size + -size % _BLOCK_BYTES
+
+
 class KernelCache:
     """One kind of kernel, in a folder that any number of processes may share.
 
@@ -50,6 +55,10 @@ class KernelCache:
         self.folder = _root() / f"{kind}-kernels"
         self._max_bytes = max_bytes
         self._warned = False
+        # Listing a full folder takes longer than compiling a kernel. So each listing leaves this
+        # much room, and the next is due when this process has filled it.
+        self._slack = max_bytes // _LISTINGS_TO_FILL // _BLOCK_BYTES * _BLOCK_BYTES
+        self._room = 0
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
@@ -76,7 +85,9 @@ class KernelCache:
             self.folder.mkdir(parents=True, exist_ok=True)
             unfinished.write_bytes(_checksum(key, data) + data)
             unfinished.replace(self._path(key))
-            self._evict()
+            self._room -= _on_disk(_CHECKSUM_BYTES + len(data))
+            if self._room < 0:
+                self._evict()
         except OSError as error:
             with suppress(OSError):
                 unfinished.unlink()
@@ -123,8 +134,8 @@ class KernelCache:
             with suppress(FileNotFoundError):
                 status = path.stat()
                 found.append((status.st_mtime_ns, status.st_size, path))
-        room = self._max_bytes
+        room, self._room = self._max_bytes - self._slack, self._slack
         for _, size, path in sorted(found, reverse=True):
-            room -= size + -size % _BLOCK_BYTES
+            room -= _on_disk(size)
             if room < 0:
                 path.unlink(missing_ok=True)

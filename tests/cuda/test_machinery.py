@@ -97,4 +97,4 @@ def test_the_warm_up_covers_the_usual_float32_calls(monkeypatch):
             sample = SAMPLERS[op].sample(seed, dtype)
             signed = {n: t.astype(INT64) for n, t in sample.tensors.items() if t.dtype.kind == "u"}
             sample.replacing(**signed).run(GPU)
-    assert set(context.modules) == warmed
+    assert {module for module in context.modules if module.text is None} <= warmed

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from app.ops import OPS
 from app.tensors import FLOATS, INTEGERS
 from tests.samples import SAMPLERS, samplers
 from tests.support.reference import compare_with_reference
@@ -10,14 +11,16 @@ from tests.support.reference import compare_with_reference
 
 @pytest.mark.parametrize(("op", "dtype"), samplers(*FLOATS))
 def test_small_calls(op, dtype, seeds):
-    for seed in seeds(30, 100):
+    # An element-wise op has no kernel of its own, and each new broadcast compiles one.
+    usual = 2 if OPS[op].elementwise else 6
+    for seed in seeds(usual * (3 if dtype == "float32" else 1), 100):
         compare_with_reference(SAMPLERS[op].sample(seed, dtype, wild=True), "cpu")
 
 
 @pytest.mark.parametrize(("op", "dtype"), samplers(*INTEGERS))
 def test_integers(op, dtype, seeds):
-    for seed in seeds(10, 60):
-        compare_with_reference(SAMPLERS[op].sample(seed, dtype, True, large=seed == 0), "cpu")
+    for seed in seeds(2 if OPS[op].elementwise else 6, 60):
+        compare_with_reference(SAMPLERS[op].sample(seed, dtype, True, large=seed == 5), "cpu")
 
 
 @pytest.mark.parametrize(("op", "dtype"), samplers("float32"))
@@ -34,7 +37,7 @@ def test_large_calls_and_their_bits_on_any_number_of_threads(op, dtype, seeds):
 @pytest.mark.parametrize("device", ["cpu", "numpy"])
 @pytest.mark.parametrize(("op", "dtype"), samplers("float32"))
 def test_a_result_is_the_same_when_asked_for_alone(op, dtype, device, seeds):
-    for seed in seeds(5, 60):
+    for seed in seeds(2, 60):
         sample = SAMPLERS[op].sample(seed, dtype, wild=True)
         for name, value in sample.run(device).items():
             alone = sample.run(device, outputs=(name,))

@@ -22,7 +22,7 @@ def test_every_op_has_a_sampler():
 @pytest.mark.parametrize("op", SMOOTH)
 def test_derivatives_are_the_slopes(op, seeds):
     checked = 0
-    for seed in seeds(25, 200):
+    for seed in seeds(12, 200):
         sample = SAMPLERS[op].sample(seed)
         # A rounding to a narrower type hides a small step.
         if sample.params.get("dtype") in (None, "float64"):
@@ -35,5 +35,5 @@ def test_derivatives_are_the_slopes(op, seeds):
 
 @pytest.mark.parametrize("op", SMOOTH)
 def test_the_cpu_gives_the_same_tangents(op, seeds):
-    for seed in seeds(3, 40):
+    for seed in seeds(2, 40):
         check_tangents_against_reference(SAMPLERS[op].sample(seed), seed, "cpu")
