@@ -17,7 +17,9 @@ FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 NUMBERS = (*FLOATS, *INTEGERS)
 BOOL = "bool"
-STRING = "string"
+STRING, TIMESTAMP = "string", "timestamp"
+# These serve only as ids.
+LABELS = (STRING,)
 
 BOOLEAN = np.dtype(np.bool_)
 UINT64 = np.dtype(np.uint64)

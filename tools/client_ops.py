@@ -87,7 +87,7 @@ def _method(op: Op) -> str:
     by_place: list[Input | Parameter] = [*op.inputs, *placed]
     for each in by_place:
         # Python wants a default after a default. The server says if the value is then missing.
-        optional |= not each.required
+        optional |= not each.required or any(each.name == x.replaces for x in extras)
         arguments.append(_argument(op, each, optional))
     keywords: list[Input | Parameter] = [*extras, *(p for p in op.parameters if p not in placed)]
     if keywords:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from app.engine.rowwise import EXTREMES, can_scatter, edge_counts, reduces_rows, row_operands
 from app.graph.core import ELEMENTWISE, Graph, Node, Value
 from app.graph.indexing import GATHER, SCATTER, SCATTER_GRADIENT, SUM, Reducer, gather, scatter
-from app.graph.indices import CHECKED_IDS, SEGMENT_COUNT
 from app.graph.products import PRODUCT, product
+from app.graph.segments import CHECKED_IDS, SEGMENT_COUNT
 from app.graph.sizes import Dim, count_of
 from app.graph.softmax import SOFTMAX, SOFTMAX_GRADIENT
 from app.kernels.maps import CONVERT

@@ -20,9 +20,10 @@ from app.engine.simplify import replacement
 from app.errors import Problem
 from app.graph.core import ELEMENTWISE, NARROW, RESHAPE, Node, Primitive, Value
 from app.graph.indexing import GATHER, SCATTER
-from app.graph.indices import CHECKED_IDS, as_int64, check_index
+from app.graph.indices import as_int64, check_index
 from app.graph.layout import CONCAT, SLICE, TRANSPOSE, converted
 from app.graph.products import PRODUCT as MATRIX_PRODUCT
+from app.graph.segments import CHECKED_IDS
 from app.graph.sizes import fixed
 from app.graph.totals import TOTAL
 from app.kernels.interface import FusingBackend, OutOfRange

@@ -217,8 +217,9 @@ def step_alone(op: Op, given: tuple[str, ...]) -> Step:
 
 
 def step_inputs(op: Op) -> list[str]:
-    """Extras go with `grad_out`, so a step has them only if it has that."""
-    return [each.name for each in (*op.inputs, *(() if op.differentiable else op.extras))]
+    """An extra that replaces no input goes with `grad_out`, which few steps have."""
+    extras = [each for each in op.extras if each.replaces or not op.differentiable]
+    return [each.name for each in (*op.inputs, *extras)]
 
 
 def _sorted(steps: Mapping[str, Step]) -> tuple[Step, ...]:
@@ -259,10 +260,8 @@ def _check_keys(op: Op, inputs: Mapping[str, Any], params: Mapping[str, Any]) ->
         if unknown := [name for name in given if name not in known]:
             listed = ", ".join(known) or "none"
             raise Problem(code, f"{op.name} has no {kind} {excerpt(unknown[0])}; it has {listed}")
-    required = [each.name for each in op.inputs if each.required]
-    if missing := [name for name in required if name not in inputs]:
-        detail = f"{missing[0]} is missing: {op.name} needs {', '.join(required)}"
-        raise Problem(Code.MISSING_TENSOR, detail)
+    if missing := op.missing_from(inputs):
+        raise Problem(Code.MISSING_TENSOR, f"{missing} is missing: {op.name} needs {op.needs}")
     for each in op.parameters:
         if each.required and params.get(each.name) is None:
             raise Problem(Code.INVALID_PARAMETER, f"{op.name} needs the parameter {each.name}")

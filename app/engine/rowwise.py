@@ -6,14 +6,14 @@ from typing import Generic, TypeVar
 
 from app.graph.core import ELEMENTWISE, RESHAPE, Node, Primitive, Value
 from app.graph.indexing import GATHER, SCATTER, Along
-from app.graph.indices import CHECKED_IDS
 from app.graph.layout import CONCAT, PAD, SLICE, TRANSPOSE
 from app.graph.products import PRODUCT
+from app.graph.segments import CHECKED_IDS
 from app.graph.sizes import Dim, count_of
 from app.graph.totals import TOTAL
 from app.kernels.loops import BY_GROUP
 from app.kernels.maps import CONSTANT, CONVERT, POSITION
-from app.tensors import STRING, is_float, name_of
+from app.tensors import LABELS, is_float, name_of
 
 Item = TypeVar("Item")
 
@@ -58,7 +58,7 @@ def has_rows(value: Value) -> bool:
         value.rank > 0
         and 1 < value.shape[0] < _MOST_ROWS
         and 0 < count_of(value.shape[1:]) <= _MOST_WIDTH
-        and name_of(value.dtype) != STRING
+        and name_of(value.dtype) not in LABELS
     )
 
 

@@ -7,11 +7,9 @@ import numpy as np
 from app.errors import Code, Problem
 from app.graph.core import Kind, Primitive, Value
 from app.graph.layout import converted
-from app.graph.sizes import Dim, Dims, Size
+from app.graph.sizes import Dim, Dims
 from app.kernels.interface import Backend
-from app.tensors import INT64, UINT64, Array, Shape
-
-_IDS = "segment_ids"
+from app.tensors import INT64, Array, Shape
 
 
 def as_int64(backend: Backend, integers: Array) -> Array:
@@ -68,53 +66,6 @@ def locate(
         _LOCATE, (index,), INT64, shape, laid_out=laid_out, space=space, axis=axis, shape=shape,
         ignore=ignore, named_axis=named_axis,
     )  # fmt: skip
-
-
-def _segment_count(backend: Backend, ids: Array, given: int | None = None) -> int:
-    """The number of segments, once each id is known to name one."""
-    exact = ids if ids.dtype == UINT64 else as_int64(backend, ids)
-    least, greatest = backend.bounds(exact) if ids.size else (0, -1)
-    count = greatest + 1 if given is None else given
-    if least >= 0 and greatest < count:
-        return count
-    ids = backend.fetch(ids)
-    if least < 0:
-        fault = f"{first_where(_IDS, ids, ids < 0)}, but ids start at 0 (compact=true takes any)"
-    else:
-        fault = f"{first_where(_IDS, ids, ids >= count)}, but num_segments is {count}"
-    raise Problem(Code.INDEX_OUT_OF_RANGE, fault, _IDS)
-
-
-def _checked_ids(backend: Backend, ids: Array, count: int) -> Array:
-    _segment_count(backend, ids, count)
-    return ids
-
-
-SEGMENT_COUNT = Primitive("segment_count", _segment_count, kind=Kind.MEASURES)
-CHECKED_IDS = Primitive("checked_ids", _checked_ids, kind=Kind.RETURNS)
-
-
-def segments(ids: Value, count: Dim | None) -> tuple[Value, Dim]:
-    """Ids that are known to lie from 0 to below the count, which is by default the least such."""
-    if count is None:
-        return ids, ids.graph.measure(SEGMENT_COUNT, ids)
-    return ids.graph.add(CHECKED_IDS, (ids,), ids.dtype, ids.shape, count=count), count
-
-
-def _rank(backend: Backend, ids: Array) -> tuple[Array, ...]:
-    classes, counts = backend.rank(ids)
-    return (*classes, counts)
-
-
-_RANK = Primitive("rank", _rank, kind=Kind.RETURNS)
-_RANK_COUNT = Primitive("rank_count", lambda *args: len(_rank(*args)[0]), kind=Kind.MEASURES)
-
-
-def ranked(ids: Value) -> tuple[Value, ...]:
-    """For the distinct ids in sorted order: the first row of each, each row's rank, and counts."""
-    count: Size = ids.graph.measure(_RANK_COUNT, ids)
-    results = (INT64, (count,)), (INT64, ids.shape), (INT64, (count,))
-    return ids.graph.node(_RANK, (ids,), results, {}).results
 
 
 def key_rows(backend: Backend, keys: Array, without: int | None) -> Array:

@@ -217,6 +217,25 @@ class Backend(Protocol):
     def matmul(self, a: Array, b: Array, out: Array) -> None:
         """For float32 or float64 matrices, each in C or Fortran order, or equal stacks of them."""
 
+    def label_rows(self, offsets: Array, ids: Array) -> None:
+        """Each row's segment, from int64 offsets that rise from 0 to the rows, at least one."""
+
+    # These three take no empty array. Their int64 `ids` have been checked, and name a segment of
+    # `out` or `weight`. With `padded` they may name the one past the last, which counts nowhere.
+
+    def top_rows(self, x: Array, ids: Array, out: Array, smallest: bool, padded: bool) -> None:
+        """The rows of each segment's k greatest values, or smallest, with n in place of none.
+
+        `x` (n, width) is float32, float64 or int64, and `out` is (segments, k, width), where k or
+        the width is 1. NaN comes first, and so does the earlier of equal rows.
+        """
+
+    def segment_matmul(self, x: Array, ids: Array, weight: Array, out: Array, padded: bool) -> None:
+        """Row i is `x[i] @ weight[ids[i]]`, in float32 or float64."""
+
+    def segment_outer(self, x: Array, y: Array, ids: Array, out: Array, padded: bool) -> None:
+        """Matrix s is `x[ids == s].T @ y[ids == s]`, in float32 or float64."""
+
 
 class FusingBackend(Backend, Protocol):
     """One that has loops. For any other, such as the reference, no plan holds a loop."""

@@ -15,6 +15,7 @@ from app.ops import (
     sizes,
     softmax,
     sparse,
+    sparse_products,
     statistics,
     tensordot,
     totals,
@@ -22,7 +23,7 @@ from app.ops import (
 from app.ops.record import Op
 
 _FAMILIES = (
-    softmax, sparse, segment, gather, scatter, tensordot, matmul, einsum,
+    softmax, sparse, sparse_products, segment, gather, scatter, tensordot, matmul, einsum,
     arithmetic, activations, comparisons, totals, statistics, layout, sizes, layers,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}

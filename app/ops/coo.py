@@ -1,11 +1,13 @@
 """Sparse tensors in coordinate form: their checks, and moving rows between patterns."""
 
+import numpy as np
+
 from app.errors import Code, Problem
 from app.graph.core import Kind, Primitive, Value
 from app.graph.indexing import scatter
 from app.graph.indices import as_int64, class_of, first_where
 from app.graph.layout import concat, take_slice
-from app.graph.sizes import Dim, differ, fixed, is_open
+from app.graph.sizes import Dim, Dims, differ, fixed, is_open
 from app.kernels.interface import Backend, Classes
 from app.ops.checks import wrong_shape
 from app.tensors import INT64, MAX_RANK, UINT64, Array, Shape
@@ -43,14 +45,19 @@ def _check_inside(backend: Backend, name: str, indices: Array, sizes: Array) -> 
             )
 
 
-def _duplicates(
-    backend: Backend, indices: Array, shape: Array, name: str, values: Shape
-) -> Classes | None:
-    """Checks the coordinates and the shape too. `values` is the shape of the tensor `name`."""
+def _sizes(backend: Backend, shape: Array) -> Array:
     sizes = backend.fetch(shape)
     if (sizes < 0).any():
         detail = f"{first_where('shape', sizes, sizes < 0)}, but a size cannot be negative"
         raise Problem(Code.INVALID_VALUE, detail, "shape")
+    return sizes
+
+
+def _duplicates(
+    backend: Backend, indices: Array, shape: Array, name: str, values: Shape
+) -> Classes | None:
+    """Checks the coordinates and the shape too. `values` is the shape of the tensor `name`."""
+    sizes = _sizes(backend, shape)
     dense = tuple(sizes.tolist()[len(indices) :])
     if dense != values[1:]:
         raise wrong_shape(name, values, f"shape gives the dense dimensions as {dense}")
@@ -83,6 +90,22 @@ def _inside(backend: Backend, indices: Array, shape: Array, name: str) -> Array:
     return indices
 
 
+def _within(backend: Backend, indices: Array, sizes: Shape) -> Array:
+    _check_inside(backend, "indices", indices, np.array(sizes))
+    return indices
+
+
+def _rows(backend: Backend, indices: Array, shape: Array, x: Shape) -> int:
+    rows, columns = (sizes := _sizes(backend, shape)).tolist()
+    if columns != x[0]:
+        needed = f"the sparse matrix, of shape {(rows, columns)}, needs it to have {columns} rows"
+        raise wrong_shape("x", x, needed)
+    _check_inside(backend, "indices", indices, sizes)
+    return int(rows)
+
+
+_ROWS = Primitive("count_rows", _rows, kind=Kind.MEASURES)
+_WITHIN = Primitive("coordinates_within", _within, kind=Kind.RETURNS)
 _COUNT = Primitive("count_entries", _count, kind=Kind.MEASURES)
 _ALL_DISTINCT = Primitive("distinct_coordinates", _all_distinct, kind=Kind.RETURNS)
 _INSIDE = Primitive("checked_coordinates", _inside, kind=Kind.RETURNS)
@@ -91,6 +114,16 @@ _INSIDE = Primitive("checked_coordinates", _inside, kind=Kind.RETURNS)
 def count_entries(indices: Value, shape: Value, values: Value) -> Dim:
     """The number of distinct coordinates, once they are known to lie inside the shape."""
     return indices.graph.measure(_COUNT, indices, shape, values=values.shape)
+
+
+def count_rows(indices: Value, shape: Value, x: Value) -> Dim:
+    """Of a matrix, once its coordinates are known to lie inside it, and `x` to fit its columns."""
+    return indices.graph.measure(_ROWS, indices, shape, x=x.shape)
+
+
+def within(indices: Value, sizes: Dims) -> Value:
+    """The same indices, once they are known to lie inside these sizes."""
+    return indices.graph.add(_WITHIN, (indices,), indices.dtype, indices.shape, sizes=sizes)
 
 
 def all_distinct(indices: Value, shape: Value, out: Value) -> Value:

@@ -1,7 +1,7 @@
 """The record that defines an op. Routes, checks, OpenAPI and the op list all follow from it."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, lru_cache
@@ -49,6 +49,8 @@ class Input:
     required: bool = True
     # Its dtype is the call's even where it is a single number.
     leads: bool = False
+    # Of an extra: the required input that it may stand in for.
+    replaces: str | None = None
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,23 @@ class Op:
     def tangents(self) -> tuple[str, ...]:
         """The names among `tensors` that ask for forward mode."""
         return tuple(tangent_of(name) for name in self.tensors if tangent_of(name) in self.tensors)
+
+    @cached_property
+    def required(self) -> dict[str, list[str]]:
+        """The inputs that a call must have, each with all the names that will do for it."""
+        return {
+            each.name: [each.name, *(x.name for x in self.extras if x.replaces == each.name)]
+            for each in self.inputs
+            if each.required
+        }
+
+    @property
+    def needs(self) -> str:
+        return ", ".join(map(" or ".join, self.required.values()))
+
+    def missing_from(self, given: Collection[str]) -> str | None:
+        lacking = (n for n, names in self.required.items() if not any(x in given for x in names))
+        return next(lacking, None)
 
     @cached_property
     def defaults(self) -> dict[str, Any]:

@@ -189,11 +189,10 @@ def of_item(item: str, problem: Problem) -> Problem:
 def _check_inputs(op_name: str, pairs: _Pairs) -> None:
     specs = dict(pairs)
     op = find_op(op_name).for_inputs(specs)
+    if missing := op.missing_from(specs):
+        detail = f"{missing} is missing: {op.name} needs {op.needs}, and got {listed(specs)}"
+        raise Problem(Code.MISSING_TENSOR, detail, missing)
     for name, each in op.tensors.items():
-        if name not in specs and each.required:
-            needed = ", ".join(each.name for each in op.inputs if each.required)
-            detail = f"{name} is missing: {op.name} needs {needed}, and got {listed(specs)}"
-            raise Problem(Code.MISSING_TENSOR, detail, name)
         if name in specs and (dtype := name_of(specs[name].dtype)) not in each.dtypes:
             detail = f"{name} is {dtype}, but must be one of {', '.join(each.dtypes)}"
             raise Problem(Code.INVALID_DTYPE, detail, name)

@@ -20,6 +20,7 @@ class InputDescription(BaseModel):
     description: str
     dtypes: list[str]
     required: bool
+    replaces: str | None = Field(description="The required input that it may stand in for.")
 
 
 class ParameterDescription(BaseModel):
@@ -51,7 +52,11 @@ class OpDescription(BaseModel):
             differentiable=op.differentiable,
             inputs=[
                 InputDescription(
-                    name=i.name, description=i.doc, dtypes=list(i.dtypes), required=i.required
+                    name=i.name,
+                    description=i.doc,
+                    dtypes=list(i.dtypes),
+                    required=i.required,
+                    replaces=i.replaces,
                 )
                 for i in op.tensors.values()
                 if i.name not in op.tangents

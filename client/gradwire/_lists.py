@@ -10,8 +10,8 @@ from gradwire._op_table import OPS
 from gradwire._op_types import OpFacts
 from gradwire._tensors import Tensor
 
-# NumPy gives floats for these ops and reductions, whatever the server can do with integers.
-_INEXACT = frozenset(("divide", "mean", "var", "std", "logsumexp"))
+# Users expect floats of these ops and reductions, whatever the server can do with integers.
+_INEXACT = frozenset(("divide", "mean", "var", "std", "logsumexp", "segment_topk"))
 
 
 def with_dtypes(op: str, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:

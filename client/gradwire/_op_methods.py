@@ -186,43 +186,190 @@ class Ops(ABC, Generic[Out]):
             **options,
         )
 
+    def sparse_matmul(
+        self,
+        indices: Input,
+        values: Input,
+        shape: Input,
+        x: Input,
+        *,
+        reduce: Literal["sum", "mean", "max", "min", "add", "amax", "amin"] = "sum",
+        **options: Unpack[Options],
+    ) -> Out:
+        """A sparse COO matrix times a dense one."""
+        return self._apply(
+            "sparse_matmul",
+            {"indices": indices, "values": values, "shape": shape, "x": x},
+            reduce=reduce,
+            **options,
+        )
+
+    def sampled_matmul(self, indices: Input, a: Input, b: Input, **options: Unpack[Options]) -> Out:
+        """The entries of `a @ b` at `indices`, without making the others."""
+        return self._apply("sampled_matmul", {"indices": indices, "a": a, "b": b}, **options)
+
     def segment_softmax(
         self,
         x: Input,
-        segment_ids: Input,
+        segment_ids: Input | None = None,
         *,
+        offsets: Input | None = None,
         dtype: DTypeLike | None = None,
         masked: Literal["nan", "zero"] = "nan",
+        ignore_index: int | None = None,
         **options: Unpack[Options],
     ) -> Out:
         """Softmax over the rows of each segment."""
         return self._apply(
             "segment_softmax",
-            {"x": x, "segment_ids": segment_ids},
+            {"x": x, "segment_ids": segment_ids, "offsets": offsets},
             dtype=dtype,
             masked=masked,
+            ignore_index=ignore_index,
+            **options,
+        )
+
+    def segment_log_softmax(
+        self,
+        x: Input,
+        segment_ids: Input | None = None,
+        *,
+        offsets: Input | None = None,
+        dtype: DTypeLike | None = None,
+        masked: Literal["nan", "zero"] = "nan",
+        ignore_index: int | None = None,
+        **options: Unpack[Options],
+    ) -> Out:
+        """Log-softmax over the rows of each segment."""
+        return self._apply(
+            "segment_log_softmax",
+            {"x": x, "segment_ids": segment_ids, "offsets": offsets},
+            dtype=dtype,
+            masked=masked,
+            ignore_index=ignore_index,
             **options,
         )
 
     def segment_reduce(
         self,
         x: Input,
-        segment_ids: Input,
+        segment_ids: Input | None = None,
         *,
-        reduce: Literal["sum", "mean", "max", "min", "add", "amax", "amin"] = "sum",
+        offsets: Input | None = None,
+        reduce: Literal[
+            "sum",
+            "mean",
+            "max",
+            "min",
+            "prod",
+            "logsumexp",
+            "var",
+            "std",
+            "add",
+            "amax",
+            "amin",
+            "mul",
+        ] = "sum",
         num_segments: Size | None = None,
-        ties: Literal["split", "all"] = "split",
+        ties: Literal["split", "all", "first"] = "split",
+        correction: float = 0.0,
         compact: bool = False,
+        ignore_index: int | None = None,
         **options: Unpack[Options],
     ) -> Out:
-        """Pool the rows of each segment. An empty segment is 0."""
+        """Pool the rows of each segment."""
         return self._apply(
             "segment_reduce",
-            {"x": x, "segment_ids": segment_ids},
+            {"x": x, "segment_ids": segment_ids, "offsets": offsets},
             reduce=reduce,
             num_segments=num_segments,
             ties=ties,
+            correction=correction,
             compact=compact,
+            ignore_index=ignore_index,
+            **options,
+        )
+
+    def segment_argmax(
+        self,
+        x: Input,
+        segment_ids: Input | None = None,
+        *,
+        offsets: Input | None = None,
+        num_segments: Size | None = None,
+        compact: bool = False,
+        ignore_index: int | None = None,
+        **options: Unpack[Options],
+    ) -> Out:
+        """The number of the first row with each segment's maximum, or -1 if it is empty."""
+        return self._apply(
+            "segment_argmax",
+            {"x": x, "segment_ids": segment_ids, "offsets": offsets},
+            num_segments=num_segments,
+            compact=compact,
+            ignore_index=ignore_index,
+            **options,
+        )
+
+    def segment_argmin(
+        self,
+        x: Input,
+        segment_ids: Input | None = None,
+        *,
+        offsets: Input | None = None,
+        num_segments: Size | None = None,
+        compact: bool = False,
+        ignore_index: int | None = None,
+        **options: Unpack[Options],
+    ) -> Out:
+        """The number of the first row with each segment's minimum, or -1 if it is empty."""
+        return self._apply(
+            "segment_argmin",
+            {"x": x, "segment_ids": segment_ids, "offsets": offsets},
+            num_segments=num_segments,
+            compact=compact,
+            ignore_index=ignore_index,
+            **options,
+        )
+
+    def segment_topk(
+        self,
+        x: Input,
+        segment_ids: Input | None = None,
+        k: Size | None = None,
+        *,
+        offsets: Input | None = None,
+        num_segments: Size | None = None,
+        compact: bool = False,
+        ignore_index: int | None = None,
+        **options: Unpack[Options],
+    ) -> Out:
+        """The `k` largest values of each segment, largest first, and their rows as `out_index`."""
+        return self._apply(
+            "segment_topk",
+            {"x": x, "segment_ids": segment_ids, "offsets": offsets},
+            k=k,
+            num_segments=num_segments,
+            compact=compact,
+            ignore_index=ignore_index,
+            **options,
+        )
+
+    def segment_matmul(
+        self,
+        x: Input,
+        segment_ids: Input | None = None,
+        weight: Input | None = None,
+        *,
+        offsets: Input | None = None,
+        ignore_index: int | None = None,
+        **options: Unpack[Options],
+    ) -> Out:
+        """Multiply each row by its segment's matrix: `x[i] @ weight[segment_ids[i]]`."""
+        return self._apply(
+            "segment_matmul",
+            {"x": x, "segment_ids": segment_ids, "weight": weight, "offsets": offsets},
+            ignore_index=ignore_index,
             **options,
         )
 

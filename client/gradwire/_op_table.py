@@ -21,8 +21,17 @@ OPS = {
     "sparse_log_softmax_backward": OpFacts(
         ("grad_values",), ("indices", "shape", "grad_out_indices"), False
     ),
-    "segment_softmax": OpFacts(("out",), ("segment_ids",), False),
-    "segment_reduce": OpFacts(("out", "out_ids", "out_counts"), ("segment_ids",), True),
+    "sparse_matmul": OpFacts(("out",), ("indices", "shape"), True),
+    "sampled_matmul": OpFacts(("out",), ("indices",), False),
+    "segment_softmax": OpFacts(("out",), ("segment_ids", "offsets"), False),
+    "segment_log_softmax": OpFacts(("out",), ("segment_ids", "offsets"), False),
+    "segment_reduce": OpFacts(("out", "out_ids", "out_counts"), ("segment_ids", "offsets"), True),
+    "segment_argmax": OpFacts(("out", "out_ids", "out_counts"), ("segment_ids", "offsets"), True),
+    "segment_argmin": OpFacts(("out", "out_ids", "out_counts"), ("segment_ids", "offsets"), True),
+    "segment_topk": OpFacts(
+        ("out", "out_index", "out_ids", "out_counts"), ("segment_ids", "offsets"), True
+    ),
+    "segment_matmul": OpFacts(("out",), ("segment_ids", "offsets"), False),
     "gather": OpFacts(("out",), ("index",), True),
     "take": OpFacts(("out",), ("index",), True),
     "scatter": OpFacts(("out",), ("index",), True),

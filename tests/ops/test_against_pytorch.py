@@ -15,13 +15,6 @@ def _softmax(op, params, x):
     return getattr(torch, op)(x, params["axis"])
 
 
-def _segment_softmax(op, params, x, segment_ids):
-    out = torch.zeros_like(x)
-    for segment in segment_ids.unique():
-        out[segment_ids == segment] = x[segment_ids == segment].softmax(0)
-    return out
-
-
 def _sparse_softmax(op, params, indices, values, shape):
     # PyTorch fails on huge shapes, and its gradient is wrong for a negative axis.
     indices = torch.stack([row.unique(return_inverse=True)[1] for row in indices])
@@ -66,16 +59,6 @@ def _scatter(op, params, x, index, src):
     return x.scatter_reduce(axis, index, src, reduce, include_self=params["include_self"])
 
 
-def _segment_reduce(op, params, x, segment_ids):
-    if params.get("compact"):
-        segment_ids = segment_ids.unique(return_inverse=True)[1]
-    start = x.new_zeros(params.get("num_segments", int(segment_ids.max()) + 1), *x.shape[1:])
-    if params["reduce"] == "sum":
-        return start.index_add(0, segment_ids, x)
-    reduce = _REDUCTIONS.get(params["reduce"], params["reduce"])
-    return start.index_reduce(0, segment_ids, x, reduce, include_self=False)
-
-
 def _tensordot(op, params, a, b):
     return torch.tensordot(a, b, (list(params["axes_a"]), list(params["axes_b"])))
 
@@ -115,8 +98,6 @@ PEERS = {
     ),
     **dict.fromkeys(("sum", "mean"), _total),
     **dict.fromkeys(("reshape", "transpose", "concat"), _layout),
-    "segment_softmax": _segment_softmax,
-    "segment_reduce": _segment_reduce,
     "gather": _gather,
     "take": _take,
     "scatter": _scatter,

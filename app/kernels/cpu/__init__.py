@@ -14,9 +14,12 @@ from app.kernels.cpu import (
     maps,
     matmul,
     scatter,
+    segment_matmul,
     softmax,
+    top_rows,
     totals,
 )
+from app.kernels.cpu.grouping import Groups
 from app.kernels.cpu.lang import compile_ahead
 from app.kernels.cpu.team import Team
 from app.kernels.host import OnHost
@@ -100,3 +103,15 @@ class CpuBackend(OnHost):
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
         matmul.matmul(self._team, a, b, out)
+
+    def label_rows(self, offsets: Array, ids: Array) -> None:
+        classes.label_rows(self._team, Groups(offsets, None), ids)
+
+    def top_rows(self, x: Array, ids: Array, out: Array, smallest: bool, padded: bool) -> None:
+        top_rows.top_rows(self._team, x, ids, out, smallest, padded)
+
+    def segment_matmul(self, x: Array, ids: Array, weight: Array, out: Array, padded: bool) -> None:
+        segment_matmul.segment_matmul(self._team, x, ids, weight, out, padded)
+
+    def segment_outer(self, x: Array, y: Array, ids: Array, out: Array, padded: bool) -> None:
+        segment_matmul.segment_outer(self._team, x, y, ids, out, padded)

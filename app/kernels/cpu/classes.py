@@ -49,11 +49,14 @@ def duplicates(team: Team, keys: Array) -> Classes | None:
 def rank(team: Team, keys: Array) -> tuple[Classes, Array]:
     """For int64 keys, at least one."""
     offsets, order = grouping.by_keys(team, keys.reshape(1, -1))
-    chunks = schedule.of_groups(team, offsets, CHUNK, keys.size).chunks
-    inverse = team.empty(keys.shape)
-    team.launch(_label_rows, len(chunks), chunks, offsets, order, inverse)
+    label_rows(team, Groups(offsets, order), inverse := team.empty(keys.shape))
     first = offsets[:-1] if order is None else grouping.taken(team, order, offsets[:-1])
     return Classes(first, inverse), np.diff(offsets)
+
+
+def label_rows(team: Team, groups: Groups, labels: Array) -> None:
+    chunks = schedule.of_groups(team, groups.offsets, CHUNK, labels.size).chunks
+    team.launch(_label_rows, len(chunks), chunks, *groups, labels)
 
 
 @kernel

@@ -13,6 +13,7 @@ from app.kernels.cuda import (
     maps,
     modules,
     scatter,
+    segments,
     softmax,
     totals,
 )
@@ -122,3 +123,16 @@ class CudaBackend:
         stacks = [array if array.ndim == 3 else array[None] for array in (a, b, out)]
         for number in range(len(stacks[0])):
             self._gpu.matmul(*(stack[number] for stack in stacks))
+
+    def label_rows(self, offsets: Array, ids: Array) -> None:
+        groups, count = len(offsets) - 1, len(ids)
+        self._gpu.launch(modules.INDICES, "label_rows", count, offsets, groups, count, ids)
+
+    def top_rows(self, x: Array, ids: Array, out: Array, smallest: bool, padded: bool) -> None:
+        segments.top_rows(self._gpu, x, ids, out, smallest, padded)
+
+    def segment_matmul(self, x: Array, ids: Array, weight: Array, out: Array, padded: bool) -> None:
+        segments.segment_matmul(self._gpu, x, ids, weight, out, padded)
+
+    def segment_outer(self, x: Array, y: Array, ids: Array, out: Array, padded: bool) -> None:
+        segments.segment_outer(self._gpu, x, y, ids, out, padded)

@@ -12,6 +12,10 @@ RUN = 32
 HELD, LARGEST_TEAM = 16, 512
 SUMMARY_BYTES = 32
 ITEM_SIZES = (16, 8, 4, 2, 1)
+# The leaders of a segment that one thread holds, and the size of each.
+MOST_LEADERS, LEADER_BYTES = 8, 16
+# The side of the square of a product that one block makes, and the most rows that it sums over.
+TILE, PART_ROWS = 64, 1024
 
 
 class Module(NamedTuple):
@@ -74,6 +78,14 @@ def grouped_softmax(dtype: str) -> Module:
     return _module("grouped_softmax.cu", VALUE=dtype, RUN=RUN, STATE_BYTES=SUMMARY_BYTES)
 
 
+def top_rows(dtype: str, held: int) -> Module:
+    return _module("top_rows.cu", VALUE=dtype, RUN=RUN, HELD=held, STATE_BYTES=held * LEADER_BYTES)
+
+
+def segment_matmul(dtype: str) -> Module:
+    return _module("segment_matmul.cu", VALUE=dtype, TILE=TILE, PART_ROWS=PART_ROWS)
+
+
 def for_dtype(dtype: str) -> Iterator[Module]:
     """All that calls on values of this dtype launch, conversions from unusual dtypes aside."""
     yield INDICES
@@ -84,6 +96,10 @@ def for_dtype(dtype: str) -> Iterator[Module]:
     reduce: Reduce
     for reduce in ("assign", "sum", "mean", "prod", "max", "min"):
         yield scatter(reduce, dtype)
+    if dtype in ("float32", "float64", "int64"):
+        yield from (top_rows(dtype, held) for held in (1, MOST_LEADERS))
+    if dtype in ("float32", "float64"):
+        yield segment_matmul(dtype)
     if dtype in FLOATS:
         yield grouped_softmax(dtype)
         for across, pack in ((True, 1), (False, 1), (False, 128 // int(dtype[-2:]))):

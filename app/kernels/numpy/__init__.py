@@ -8,7 +8,7 @@ import numpy as np
 from app.kernels.host import OnHost
 from app.kernels.interface import Classes, Resources, Scatter, Softmax
 from app.kernels.maps import Map
-from app.kernels.numpy import grouping, indexing, maps, reductions, softmax
+from app.kernels.numpy import grouping, indexing, maps, reductions, segments, softmax
 from app.tensors import Array, DType, Shape
 
 # NumPy makes its temporaries unseen, so they are held against the limit by this estimate.
@@ -88,3 +88,19 @@ class NumpyBackend(OnHost):
     def matmul(self, a: Array, b: Array, out: Array) -> None:
         self._resources.stop_if_cancelled()
         np.matmul(a, b, out=out)
+
+    def label_rows(self, offsets: Array, ids: Array) -> None:
+        self._admit(ids.size + offsets.size, _BYTES_AN_OPERAND)
+        ids[...] = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+    def top_rows(self, x: Array, ids: Array, out: Array, smallest: bool, padded: bool) -> None:
+        self._admit(x.size)
+        segments.top_rows(x, ids, out, smallest)
+
+    def segment_matmul(self, x: Array, ids: Array, weight: Array, out: Array, padded: bool) -> None:
+        self._admit(x.size + out.size + weight[0].size, _BYTES_AN_OPERAND)
+        segments.segment_matmul(x, ids, weight, out)
+
+    def segment_outer(self, x: Array, y: Array, ids: Array, out: Array, padded: bool) -> None:
+        self._admit(x.size + y.size + out[0].size, _BYTES_AN_OPERAND)
+        segments.segment_outer(x, y, ids, out)

@@ -19,6 +19,7 @@ static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 
 inline float __uint_as_float(unsigned bits) { float v; memcpy(&v, &bits, 4); return v; }
 inline double __longlong_as_double(long long bits) { double v; memcpy(&v, &bits, 8); return v; }
+inline long long __double_as_longlong(double v) { long long bits; memcpy(&bits, &v, 8); return bits; }
 inline unsigned __float_as_uint(float v) { unsigned bits; memcpy(&bits, &v, 4); return bits; }
 inline float half_to_float(unsigned short bits) { _Float16 v; memcpy(&v, &bits, 2); return v; }
 inline unsigned short float_to_half(float value) {

@@ -73,3 +73,13 @@ INLINE i64 resolve(i64 index, i64 size, bool padded, i64* fault) {
 }
 
 INLINE i64 row_at(const i64* order, i64 place) { return order ? order[place] : place; }
+
+// The first place from `start` to `end` whose key is at least this one, in sorted keys.
+INLINE i64 lower_bound(const i64* keys, i64 start, i64 end, i64 key) {
+  while (start < end) {
+    const i64 middle = start + (end - start) / 2;
+    if (keys[middle] < key) start = middle + 1;
+    else end = middle;
+  }
+  return start;
+}

@@ -85,3 +85,7 @@ KERNEL find_sizes(const i64* offsets, i64 groups, i64* sizes) {
 KERNEL invert(const i64* order, i64 count, i64* inverse) {
   FOR_EACH(place, count) inverse[order[place]] = place;
 }
+
+KERNEL label_rows(const i64* offsets, i64 groups, i64 count, i64* ids) {
+  FOR_EACH(row, count) ids[row] = lower_bound(offsets, 1, groups + 1, row + 1) - 1;
+}
