@@ -14,3 +14,8 @@ def emulated(pytestconfig):
 
     assert hasattr(cupy, "EMULATED") == emulating
     return emulating
+
+
+@pytest.fixture
+def thorough(pytestconfig, emulated):
+    return pytestconfig.getoption("--all-ops") or not emulated

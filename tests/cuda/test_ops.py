@@ -16,11 +16,6 @@ from tests.support.reference import compare_with_reference
 from tests.support.sampling import Sample
 
 
-@pytest.fixture
-def thorough(pytestconfig, emulated):
-    return pytestconfig.getoption("--all-ops") or not emulated
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_known_answer(name):
     check_case(CASES[name], GPU)

@@ -10,6 +10,7 @@ from app.kernels.cuda import (
     copying,
     grouping,
     indexing,
+    loops,
     maps,
     modules,
     scatter,
@@ -20,6 +21,7 @@ from app.kernels.cuda import (
 from app.kernels.cuda.arrays import DeviceArray
 from app.kernels.cuda.gpu import Gpu, OnGpu, context_of
 from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.loops import Index, Loop
 from app.kernels.maps import Map
 from app.kernels.numpy import grouping as plain_grouping
 from app.memory import Memory
@@ -81,8 +83,14 @@ class CudaBackend:
     ) -> None:  # fmt: skip
         maps.evaluate(self._gpu, kernel, sizes, constants, inputs, outputs)
 
+    def loop(
+        self, kernel: Loop, rows: int, constants: Sequence[int], indices: Sequence[Index],
+        inputs: Sequence[Array], outputs: Sequence[Array],
+    ) -> None:  # fmt: skip
+        loops.run(self._gpu, kernel, rows, constants, indices, inputs, outputs)
+
     def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
-        totals.total(self._gpu, x, out, mean, factors)
+        totals.total(self._gpu, x, out, x.shape[1] if mean else 1, factors)
 
     def bounds(self, index: Array) -> tuple[int, int]:
         return self.memos.recall(index, "bounds", partial(indexing.bounds, self._gpu, index))

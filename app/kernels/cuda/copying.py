@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from app.kernels.cuda import modules
-from app.kernels.cuda.gpu import BLOCK, Gpu, OnGpu
+from app.kernels.cuda.gpu import Gpu, OnGpu
+from app.kernels.cuda.modules import BLOCK
 from app.tensors import name_of, pieces
 
 # As in convert.cu and move.cu.

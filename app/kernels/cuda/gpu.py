@@ -16,7 +16,7 @@ import numpy as np
 from app.errors import Code, Problem, in_units
 from app.kernels.cuda.arrays import Block, DeviceArray
 from app.kernels.cuda.compiling import cubin_of
-from app.kernels.cuda.modules import Module
+from app.kernels.cuda.modules import BLOCK, Module
 from app.kernels.cuda.transfers import Transfers, new_event
 from app.kernels.interface import DeviceLost, Resources
 from app.tensors import INT64, Array, DType, Shape, pieces
@@ -24,7 +24,6 @@ from app.tensors import INT64, Array, DType, Shape, pieces
 # In the launch code, an array on the GPU. Ops know it as an `Array`.
 OnGpu = Any
 
-BLOCK = 256
 # Enough to fill any GPU many times over. Kernels loop over what is left.
 MOST_BLOCKS = 1 << 13
 _NO_GPU_HAS = 1 << 48

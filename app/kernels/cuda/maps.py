@@ -11,6 +11,7 @@ from app.cache import WeighedCache
 from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.modules import Module
 from app.kernels.functions import FUNCTIONS
+from app.kernels.loops import RowTerm
 from app.kernels.maps import CONSTANT, CONVERT, LOAD, POSITION, Map, Term
 from app.tensors import Shape
 
@@ -37,7 +38,7 @@ def evaluate(
     gpu.launch(module, "map", packs, packs, *sizes, *constants, *inputs, *outputs)
 
 
-def expression_of(term: Term, operands: Sequence[str]) -> str:
+def expression_of(term: Term | RowTerm, operands: Sequence[str]) -> str:
     if term.function == CONVERT:
         return f"converted<{term.dtype}>({operands[0]})"
     return FUNCTIONS[term.function].cuda.format(*operands)

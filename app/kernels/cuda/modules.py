@@ -1,11 +1,13 @@
 """The compilation units: a source file with its macros."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from app.kernels.interface import Reduce
 from app.tensors import BOOL, FLOATS, INTEGERS, NUMBERS
 
+WARP, BLOCK = 32, 256
 # The places that one thread folds.
 RUN = 32
 # The values of a slice that one thread holds, and the most threads that share a slice.
@@ -23,6 +25,10 @@ class Module(NamedTuple):
     macros: tuple[str, ...]
     # Of a generated module, for which `source` is only a name.
     text: str | None = None
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
 
 
 def _module(source: str, **macros: object) -> Module:
@@ -60,6 +66,10 @@ def convert(source: str, target: str) -> Module:
 
 def move(itemsize: int) -> Module:
     return _module("move.cu", VALUE=f"uint{8 * itemsize}")
+
+
+def total(source: str, target: str) -> Module:
+    return _module("total.cu", VALUE=source, TARGET=target)
 
 
 def scatter(reduce: Reduce, dtype: str) -> Module:
@@ -102,6 +112,7 @@ def for_dtype(dtype: str) -> Iterator[Module]:
         yield segment_matmul(dtype)
     if dtype in FLOATS:
         yield grouped_softmax(dtype)
+        yield from (total(*pair) for pair in itertools.product((dtype, "float64"), repeat=2))
         for across, pack in ((True, 1), (False, 1), (False, 128 // int(dtype[-2:]))):
             yield from (dense_softmax(dtype, across, pack, gradient) for gradient in (False, True))
 

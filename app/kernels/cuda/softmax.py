@@ -1,34 +1,29 @@
 """Softmax: picks the variant and the size of a slice's team."""
 
 from app.kernels.cuda import grouping, modules
-from app.kernels.cuda.gpu import BLOCK, Gpu, OnGpu
-from app.kernels.cuda.modules import HELD, LARGEST_TEAM, SUMMARY_BYTES
+from app.kernels.cuda.gpu import Gpu, OnGpu
+from app.kernels.cuda.modules import BLOCK, HELD, LARGEST_TEAM, SUMMARY_BYTES, WARP, power_of_two
 from app.kernels.interface import Softmax
 from app.tensors import at_least_float32, name_of, pieces
 
-_WARP = 32
 _PACK_BYTES = 16
 # Fewer neighbours than this would read only parts of the memory's sectors.
 _FEWEST_NEIGHBOURS = 8
 _FACTORS = 4
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 def dense(gpu: Gpu, job: Softmax) -> None:
     outer, length, inner = job.x.shape
     arrays: tuple[OnGpu, ...] = (job.x, job.grad_out, job.out, job.grad_x)
-    across, pack, team = inner > 1, 1, _power_of_two(pieces(length, HELD))
+    across, pack, team = inner > 1, 1, power_of_two(pieces(length, HELD))
     if across:
-        team = min(team, LARGEST_TEAM // _WARP)
-        block = max(BLOCK, team * _WARP)
+        team = min(team, LARGEST_TEAM // WARP)
+        block = max(BLOCK, team * WARP)
     else:
         starts = [length * job.x.itemsize, *(a.address for a in arrays if a is not None)]
         if all(start % _PACK_BYTES == 0 for start in starts):
             pack = _PACK_BYTES // job.x.itemsize
-        neighbours = min(_power_of_two(length // pack), _FEWEST_NEIGHBOURS)
+        neighbours = min(power_of_two(length // pack), _FEWEST_NEIGHBOURS)
         team = min(max(team, neighbours), LARGEST_TEAM)
         block = max(BLOCK, team)
     module = modules.dense_softmax(name_of(job.x.dtype), across, pack, job.grad_x is not None)
@@ -45,7 +40,7 @@ def dense(gpu: Gpu, job: Softmax) -> None:
         return
     of_parts, of_slices = gpu.raw(slices * parts * SUMMARY_BYTES), gpu.raw(slices * SUMMARY_BYTES)
     launch(of_parts, None)
-    gpu.launch(module, "join_parts", slices * _WARP, of_parts, of_slices, slices, parts, job.form)
+    gpu.launch(module, "join_parts", slices * WARP, of_parts, of_slices, slices, parts, job.form)
     launch(None, of_slices)
 
 

@@ -3,7 +3,9 @@
 // Each thread of a block is a fiber. One warp runs as far as it can, up to a barrier, before the
 // next one starts, and blocks take turns at going through their threads forwards and backwards. So
 // a missing barrier gives a wrong result, and a barrier or shuffle that not all reach gives a fault.
+#undef _FORTIFY_SOURCE  // It forbids jumps between stacks.
 #include <math.h>
+#include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
 
@@ -42,16 +44,32 @@ constexpr unsigned WARP = 32, MOST_THREADS = 1024;
 enum Status { OK, BAD_LAUNCH, DIVERGED };
 enum State { RUNNABLE, AT_SHUFFLE, AT_BARRIER, DONE };
 
-struct Fiber { ucontext_t context; State state; unsigned long long offered, taken; int partner; };
+struct Fiber { jmp_buf point; State state; unsigned long long offered, taken; int partner; };
 static Fiber fibers[MOST_THREADS];
 static char stacks[MOST_THREADS][1 << 15];
-static ucontext_t scheduler;
+static jmp_buf scheduler;
+// The fibers that wait for a new thread to run.
+static unsigned ready;
 static void (*body)();
 static const long long* arguments;
 
+// Unlike swapcontext, this makes no system call.
+[[gnu::noinline]] inline void pass(jmp_buf from, jmp_buf to) {
+  if (!_setjmp(from)) _longjmp(to, 1);
+}
+
 inline void pause(State state) {
   fibers[threadIdx.x].state = state;
-  swapcontext(&fibers[threadIdx.x].context, &scheduler);
+  pass(fibers[threadIdx.x].point, scheduler);
+}
+
+inline void start_fiber(unsigned thread) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks[thread], 0, sizeof stacks[thread]};
+  makecontext(&context, [] { while (true) pause(DONE), body(); }, 0);
+  threadIdx.x = thread;
+  if (!_setjmp(scheduler)) setcontext(&context);
 }
 
 inline unsigned count(unsigned first, unsigned threads, State state) {
@@ -64,9 +82,7 @@ inline bool run_warp(unsigned first, bool backwards) {
   while (true) {
     for (unsigned lane = 0; lane < WARP; ++lane) {
       threadIdx.x = first + (backwards ? WARP - 1 - lane : lane);
-      Fiber& fiber = fibers[threadIdx.x];
-      fiber.state = DONE;
-      swapcontext(&scheduler, &fiber.context);
+      pass(scheduler, fibers[threadIdx.x].point);
     }
     if (count(first, WARP, AT_SHUFFLE) < WARP) return count(first, WARP, AT_SHUFFLE) == 0;
     for (unsigned t = first; t < first + WARP; ++t) fibers[t].taken = fibers[fibers[t].partner].offered;
@@ -75,12 +91,7 @@ inline bool run_warp(unsigned first, bool backwards) {
 
 inline Status run_block(bool backwards) {
   const unsigned threads = blockDim.x;
-  for (unsigned t = 0; t < threads; ++t) {
-    getcontext(&fibers[t].context);
-    fibers[t].context.uc_stack = {stacks[t], 0, sizeof stacks[t]};
-    fibers[t].context.uc_link = &scheduler;
-    makecontext(&fibers[t].context, body, 0);
-  }
+  while (ready < threads) start_fiber(ready++);
   while (true) {
     for (unsigned first = 0; first < threads; first += WARP)
       if (!run_warp(backwards ? threads - WARP - first : first, backwards)) return DIVERGED;
@@ -109,7 +120,7 @@ Status launch(int blocks, int threads, const long long* words, int given, int tu
     blockIdx.x = turn % 2 ? blocks - 1 - block : block;
     const bool backwards = (block + turn) % 2;
     if (waits) {
-      if (Status status = run_block(backwards)) return status;
+      if (Status status = run_block(backwards)) return ready = 0, status;
       continue;
     }
     for (int t = 0; t < threads; ++t) threadIdx.x = backwards ? threads - 1 - t : t, body();
@@ -121,13 +132,17 @@ Status launch(int blocks, int threads, const long long* words, int given, int tu
 
 inline void __syncthreads() { shim::pause(shim::AT_BARRIER); }
 
-template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
   shim::Fiber& fiber = shim::fibers[threadIdx.x];
   memcpy(&fiber.offered, &value, sizeof value);
-  fiber.partner = threadIdx.x ^ distance;
+  fiber.partner = threadIdx.x / shim::WARP * shim::WARP + unsigned(lane) % shim::WARP;
   shim::pause(shim::AT_SHUFFLE);
   memcpy(&value, &fiber.taken, sizeof value);
   return value;
+}
+
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
 
 #define EXPORT(kernel, waits)                                                                   \

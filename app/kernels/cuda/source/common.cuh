@@ -64,6 +64,24 @@ INLINE i64 pieces(i64 total, i64 size) { return (total + size - 1) / size; }
   for (i64 item = i64(blockIdx.x) * blockDim.x + threadIdx.x; item < count; \
        item += i64(gridDim.x) * blockDim.x)
 
+// The same by whole warps, whose lanes must all get here.
+#define FOR_EACH_WARP(item, count)                                                   \
+  for (i64 item = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / WARP; item < count; \
+       item += i64(gridDim.x) * blockDim.x / WARP)
+
+// Another lane's value, of any type. All lanes of the warp must call this together.
+template <class T> INLINE T shuffled(T value, int lane) {
+  uint32 words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof value);
+#pragma unroll
+  for (uint32& word : words) word = __shfl_sync(WHOLE_WARP, word, lane);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+template <class T> INLINE T exchanged(T value, int distance) {
+  return shuffled(value, threadIdx.x % WARP ^ distance);
+}
+
 // The position that an index means, or `size` for none. A bad index also sets `fault`.
 INLINE i64 resolve(i64 index, i64 size, bool padded, i64* fault) {
   i64 position = index < 0 ? index + size : index;

@@ -44,6 +44,8 @@ INLINE float minus(float a, float b) { return __fadd_rn(a, -b); }
 INLINE double minus(double a, double b) { return __dadd_rn(a, -b); }
 INLINE float times(float a, float b) { return __fmul_rn(a, b); }
 INLINE double times(double a, double b) { return __dmul_rn(a, b); }
+INLINE float times_plus(float a, float b, float c) { return fmaf(a, b, c); }
+INLINE double times_plus(double a, double b, double c) { return fma(a, b, c); }
 INLINE float negated(float x) { return -x; }
 INLINE double negated(double x) { return -x; }
 INLINE float magnitude(float x) { return fabsf(x); }
@@ -119,9 +121,19 @@ INLINE i64 divided(i64& rest, i64 size) {
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
   T items[N];
 };
-template <int N, class T> INLINE Packed<T, N> load_pack(const T* from) {
-  return *reinterpret_cast<const Packed<T, N>*>(from);
+template <int N, bool aligned = true, class T> INLINE Packed<T, N> load_pack(const T* from) {
+  if (aligned) return *reinterpret_cast<const Packed<T, N>*>(from);
+  Packed<T, N> pack;
+#pragma unroll
+  for (int k = 0; k < N; ++k) pack.items[k] = from[k];
+  return pack;
 }
-template <class T, int N> INLINE void store_pack(T* to, const Packed<T, N>& pack) {
-  *reinterpret_cast<Packed<T, N>*>(to) = pack;
+template <bool aligned = true, class T, int N>
+INLINE void store_pack(T* to, const Packed<T, N>& pack) {
+  if (aligned) {
+    *reinterpret_cast<Packed<T, N>*>(to) = pack;
+    return;
+  }
+#pragma unroll
+  for (int k = 0; k < N; ++k) to[k] = pack.items[k];
 }

@@ -46,6 +46,26 @@ KERNEL find_targets(const i64* index, i64* targets, i64 outer, i64 length, i64 i
   }
 }
 
+// The positions that an index means, taken in `order`.
+KERNEL find_positions(const i64* index, const i64* order, int32* positions, i64 count, i64 size,
+                      i64 padded, i64* fault) {
+  FOR_EACH(place, count)
+    positions[place] = resolve(index[row_at(order, place)], size, padded, fault);
+}
+
+// For each number below `groups`, the first place of the sorted `keys` that holds no less.
+KERNEL find_offsets(const i64* keys, i64 count, i64* offsets, i64 groups) {
+  FOR_EACH(group, groups) {
+    i64 low = 0, high = count;
+    while (low < high) {
+      const i64 middle = (low + high) / 2;
+      if (keys[middle] < group) low = middle + 1;
+      else high = middle;
+    }
+    offsets[group] = low;
+  }
+}
+
 // For `keys` (rank, count) taken in `order`: 1 where a new key begins, if `starts` is given.
 // `notes[0]` is set if the keys ever descend, and `notes[1]` if one repeats.
 KERNEL mark_starts(const i64* keys, i64 rank, i64 count, const i64* order, i64* starts,

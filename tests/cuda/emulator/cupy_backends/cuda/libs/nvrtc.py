@@ -12,7 +12,7 @@ from types import SimpleNamespace
 _SHIM = Path(__file__).parents[3] / "shim.h"
 # A misaligned 128-bit access, or an index past a shared array, traps as it would fault on a GPU.
 _FLAGS = (
-    "-O1 -std=c++17 -fPIC -fno-strict-aliasing -fno-gnu-unique "
+    "-Og -std=c++17 -fPIC -fno-strict-aliasing -fno-gnu-unique "
     "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
 )
 # Python has loaded the C and maths libraries, and reading them would double the linker's time.
@@ -45,8 +45,8 @@ def createProgram(src, name, headers, include_names):
 def compileProgram(prog, options):
     exports = ""
     for kernel in prog.source.split("\nKERNEL ")[1:]:
-        name = re.match(r"(?:__launch_bounds__\(\w+\)\s+)?(\w+)", kernel)[1]
-        waits = bool(re.search("__syncthreads|__shfl|over_team", kernel))
+        name = re.match(r"(?:__launch_bounds__\(.+?\)\s+)?(\w+)", kernel)[1]
+        waits = bool(re.search("__syncthreads|__shfl|shuffled|exchanged|over_", kernel))
         exports += f"EXPORT({name}, {int(waits)})\n"
     passed = [option for option in options if option[:2] in ("-D", "-I")]
     with tempfile.TemporaryDirectory() as folder:
