@@ -1,12 +1,10 @@
-"""All workloads in one variant of dtypes and groups, each forward and with gradients."""
+"""The variants of the single ops: other dtypes, and other groups."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from app.tensors import dtype_named
-from bench.measure import measure
-from bench.report import Timing
 from bench.workloads import Maker, Workload, build
 from tests.support.server import Server
 
@@ -37,9 +35,3 @@ def prepared(
     plan = server.call(workload.op, workload.tensors, dry_run=True, **workload.params).json()
     shape = [size or len(workload.tensors["values"]) for size in plan["out"]["shape"]]
     return workload, make.normal(*shape).astype(dtype_named(variant.dtype))
-
-
-def both_ways(
-    server: Server, workload: Workload, grad_out: np.ndarray, dtype: str, rounds: int
-) -> list[Timing | None]:
-    return [measure(server, workload, grad, dtype, rounds) for grad in (None, grad_out)]

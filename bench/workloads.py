@@ -1,4 +1,4 @@
-"""The workloads: a call, and the ways that PyTorch does the same. Its fastest way counts."""
+"""The workloads: a call, and the ways that the peers do the same. The fastest way counts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,12 +17,16 @@ Peer = Callable[..., Any]
 
 @dataclass
 class Workload:
-    op: str
+    # An op's name, or a program.
+    op: Any
     params: dict[str, Any]
     tensors: dict[str, np.ndarray]
     peers: list[Peer]
-    # If set, the peer gets `values` as a sparse tensor of this shape.
+    # If set, the first peer gets `values` as a sparse tensor of this shape.
     sparse_shape: tuple[int, ...] | None = None
+    jax: Peer | None = None
+    # By PyTorch's product of a CSR matrix.
+    csr: Peer | None = None
 
 
 @dataclass
@@ -54,9 +58,37 @@ class Maker:
         return (buckets * self.rng.random(count) ** self.skew).astype(np.int64)
 
 
+def jax_segment_reduce(reduce: str, x: Any, ids: Any, count: int, is_sorted: bool) -> Any:
+    import jax
+
+    if reduce == "max":
+        top = jax.ops.segment_max(x, ids, count, indices_are_sorted=is_sorted)
+        return jax.numpy.where(top == -np.inf, 0, top)
+    total = jax.ops.segment_sum(x, ids, count, indices_are_sorted=is_sorted)
+    if reduce == "sum":
+        return total
+    ones = jax.numpy.ones((len(x), *[1] * (x.ndim - 1)), x.dtype)
+    return total / jax.ops.segment_sum(ones, ids, count, indices_are_sorted=is_sorted).clip(1)
+
+
+def jax_segment_softmax(x: Any, ids: Any, count: int, is_sorted: bool) -> Any:
+    import jax
+
+    top = jax.ops.segment_max(jax.lax.stop_gradient(x), ids, count, indices_are_sorted=is_sorted)
+    terms = jax.numpy.exp(x - top[ids])
+    return terms / jax.ops.segment_sum(terms, ids, count, indices_are_sorted=is_sorted)[ids]
+
+
 def dense(op: str, shape: tuple[int, ...], axis: int, make: Maker) -> Workload:
     x = make.normal(make.n(shape[0]), *shape[1:])
-    return Workload(op, {"axis": axis}, {"x": x}, [lambda x: getattr(torch, op)(x, axis)])
+
+    def in_jax(x: Any) -> Any:
+        import jax
+
+        return getattr(jax.nn, op)(x, axis)
+
+    peers = [lambda x: getattr(torch, op)(x, axis)]
+    return Workload(op, {"axis": axis}, {"x": x}, peers, jax=in_jax)
 
 
 def sparse(entries: int, dense_shape: tuple[int, ...], axis: int, make: Maker) -> Workload:
@@ -76,14 +108,23 @@ def sparse(entries: int, dense_shape: tuple[int, ...], axis: int, make: Maker) -
         "values": make.normal(len(cells), *dense_shape),
         "shape": np.array(shape),
     }
-    peers = [lambda values, **_: torch.sparse.softmax(values, axis)]
-    return Workload("sparse_softmax", {"axis": axis}, tensors, peers, sparse_shape=shape)
+    peers: list[Peer] = [
+        lambda values, **_: torch.sparse.softmax(values, axis),
+        lambda indices, values, **_: pyg_softmax(values, indices[1 - axis], num_nodes=size),
+    ]
+
+    def in_jax(indices: Any, values: Any, **_: Any) -> Any:
+        return jax_segment_softmax(values, indices[1 - axis], size, is_sorted=axis == 1)
+
+    return Workload("sparse_softmax", {"axis": axis}, tensors, peers, shape, in_jax)
 
 
 def gather_elements(make: Maker) -> Workload:
     rows = make.n(4096)
     tensors = {"x": make.normal(rows, 2048), "index": make.rng.integers(0, 2048, (rows, 1024))}
-    return Workload("gather", {"axis": 1}, tensors, [lambda x, index: x.gather(1, index)])
+    peers = [lambda x, index: x.gather(1, index)]
+    in_jax = lambda x, index: x[np.arange(rows)[:, None], index]  # noqa: E731
+    return Workload("gather", {"axis": 1}, tensors, peers, jax=in_jax)
 
 
 def _by_element(index: Any, like: Any) -> Any:
@@ -99,7 +140,7 @@ def gather_rows(make: Maker) -> Workload:
         lambda x, index: x.gather(0, _by_element(index, x)),
         lambda x, index: torch.nn.functional.embedding(index, x),
     ]
-    return Workload("gather", {}, tensors, peers)
+    return Workload("gather", {}, tensors, peers, jax=lambda x, index: x[index])
 
 
 def scatter_mean_elements(make: Maker) -> Workload:
@@ -110,7 +151,14 @@ def scatter_mean_elements(make: Maker) -> Workload:
         "src": make.normal(rows, 1024),
     }
     peers = [lambda x, index, src: x.scatter_reduce(1, index, src, "mean")]
-    return Workload("scatter", {"axis": 1, "reduce": "mean"}, tensors, peers)
+
+    def in_jax(x: Any, index: Any, src: Any) -> Any:
+        import jax
+
+        places = np.arange(rows)[:, None], index
+        return x.at[places].add(src) / jax.numpy.ones_like(x).at[places].add(1)
+
+    return Workload("scatter", {"axis": 1, "reduce": "mean"}, tensors, peers, jax=in_jax)
 
 
 def scatter_rows(reduce: str, make: Maker) -> Workload:
@@ -130,7 +178,11 @@ def scatter_rows(reduce: str, make: Maker) -> Workload:
             lambda x, index, src: x.index_reduce(0, index, src, "amax"),
             lambda x, index, src: x.scatter_reduce(0, _by_element(index, x), src, "amax"),
         ]
-    return Workload("scatter", {"reduce": reduce}, tensors, peers)
+
+    def in_jax(x: Any, index: Any, src: Any) -> Any:
+        return x.at[index].max(src) if reduce == "max" else x.at[index].add(src)
+
+    return Workload("scatter", {"reduce": reduce}, tensors, peers, jax=in_jax)
 
 
 def segment(reduce: str, make: Maker) -> Workload:
@@ -165,8 +217,11 @@ def segment(reduce: str, make: Maker) -> Workload:
         pooled = torch.segment_reduce(x, reduce, lengths=counts, unsafe=True)
         return pooled if reduce == "sum" else pooled.masked_fill((counts == 0)[:, None], 0)
 
+    def in_jax(x: Any, segment_ids: Any) -> Any:
+        return jax_segment_reduce(reduce, x, segment_ids, segments, is_sorted=True)
+
     params = {"reduce": reduce, "num_segments": segments}
-    return Workload("segment_reduce", params, tensors, [by_scatter, by_index, by_segments])
+    return Workload("segment_reduce", params, tensors, [by_scatter, by_index, by_segments], jax=in_jax)
 
 
 def segment_softmax(make: Maker) -> Workload:
@@ -174,13 +229,23 @@ def segment_softmax(make: Maker) -> Workload:
     segments = make.buckets(count, make.n(100_000))
     tensors = {"x": make.normal(count, 8), "segment_ids": np.sort(make.skewed(count, segments))}
     peers = [lambda x, segment_ids: pyg_softmax(x, segment_ids, num_nodes=segments)]
-    return Workload("segment_softmax", {}, tensors, peers)
+
+    def in_jax(x: Any, segment_ids: Any) -> Any:
+        return jax_segment_softmax(x, segment_ids, segments, is_sorted=True)
+
+    return Workload("segment_softmax", {}, tensors, peers, jax=in_jax)
 
 
 def tensordot(make: Maker) -> Workload:
     tensors = {"a": make.normal(make.n(1024), 32, 48), "b": make.normal(48, 1024, 32)}
     peers = [lambda a, b: torch.tensordot(a, b, ([1, 2], [2, 0]))]
-    return Workload("tensordot", {"axes_a": (1, 2), "axes_b": (2, 0)}, tensors, peers)
+
+    def in_jax(a: Any, b: Any) -> Any:
+        import jax
+
+        return jax.numpy.tensordot(a, b, ([1, 2], [2, 0]), precision="highest")
+
+    return Workload("tensordot", {"axes_a": (1, 2), "axes_b": (2, 0)}, tensors, peers, jax=in_jax)
 
 
 WORKLOADS: dict[str, Callable[[Maker], Workload]] = {
