@@ -1,5 +1,6 @@
 """The memory that one call may use: every large array is counted before it is made."""
 
+import ctypes
 import math
 import weakref
 from typing import NamedTuple
@@ -17,6 +18,11 @@ _WORTH_SHARING = 1 << 20
 def aligned(offset: int) -> int:
     """The first cache-line border at or after it."""
     return offset + -offset % ALIGNMENT
+
+
+def host_address(array: Array) -> int:
+    """`array.ctypes.data`, several times as fast: in NumPy's ABI it follows the object's header."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 class Ledger(NamedTuple):
@@ -43,6 +49,8 @@ class Memory:
         self.limit = limit
         self.used = 0
         self._ledger = ledger
+        # By the id of a weak reference to each living array: that reference, and the array's size.
+        self._living: dict[int, tuple[object, int]] = {}
 
     def require(self, nbytes: int, field: str | None = None, what: str = "working memory") -> None:
         """Refuse the call unless this much more fits, for the tensor `field` or else for `what`."""
@@ -59,7 +67,8 @@ class Memory:
     def charge(self, shape: Shape, dtype: DType, field: str | None = None) -> int:
         """Count an array that the caller places itself, and return its size in bytes."""
         nbytes = math.prod(shape) * dtype.itemsize
-        self.require(nbytes, field)
+        if nbytes >= _WORTH_SHARING or self.used + nbytes > self.limit:
+            self.require(nbytes, field)
         if (nbytes or span_of(shape) * dtype.itemsize) >= 1 << 63:
             raise Problem(Code.RESULT_TOO_LARGE, f"no array can have the shape {shape}", field)
         self.used += nbytes
@@ -67,13 +76,16 @@ class Memory:
 
     def empty(self, shape: Shape, dtype: DType, field: str | None = None) -> Array:
         """An uninitialised array on a cache-line border, counted for as long as it lives."""
-        nbytes = self.charge(shape, dtype, field)
-        if nbytes < _TINY:
-            self.refund(nbytes)
+        if 0 < math.prod(shape) * dtype.itemsize < _TINY:
             return np.empty(shape, dtype)
+        nbytes = self.charge(shape, dtype, field)
         block = np.empty(nbytes + ALIGNMENT, np.uint8)
-        weakref.finalize(block, self.refund, nbytes)
-        return np.ndarray(shape, dtype, block, -block.ctypes.data % ALIGNMENT)
+        reference = weakref.ref(block, self._freed)
+        self._living[id(reference)] = reference, nbytes
+        return np.ndarray(shape, dtype, block, -host_address(block) % ALIGNMENT)
+
+    def _freed(self, reference: object) -> None:
+        self.used -= self._living.pop(id(reference))[1]
 
     def refund(self, nbytes: int) -> None:
         self.used -= nbytes

@@ -5,8 +5,8 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -67,7 +67,9 @@ def resident_call(server: Server, program: Any, tensors: Mapping[str, Any], **qu
     return lambda: server.run("timed", b"", **query).raise_for_status()
 
 
-def of_a_layer(server: Server, workload: Workload, grad_out: np.ndarray, rounds: int) -> dict[str, float]:
+def of_a_layer(
+    server: Server, workload: Workload, grad_out: np.ndarray, rounds: int
+) -> dict[str, float]:
     tensors = workload.tensors | {"grad_out": grad_out}
     call = resident_call(server, workload.op, tensors, **workload.params)
     first = seconds_of(call)

@@ -117,7 +117,9 @@ def contenders(
             timed.append((min(seconds(call) for _ in range(_TRIALS)), call, form))
     timed.sort(key=lambda each: each[0])
     calls = {"eager": timed[0][1]} if timed else {}
-    dense = [form for *_, form in timed if not (workload.sparse_shape and form is workload.peers[0])]
+    dense = [
+        form for *_, form in timed if not (workload.sparse_shape and form is workload.peers[0])
+    ]
     if dense:
         torch.compiler.reset()
         compiled = torch.compile(dense[0], dynamic=False)

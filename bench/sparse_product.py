@@ -19,7 +19,9 @@ _PROGRAM = graph(
 )  # fmt: skip
 
 
-def _of_width(server: Server, width: int, scale: float, skew: float, rounds: int) -> dict[str, float]:
+def _of_width(
+    server: Server, width: int, scale: float, skew: float, rounds: int
+) -> dict[str, float]:
     nodes, edges = round(NODES * scale), round(EDGES * scale)
     tensors = layer_inputs({"x": ("nodes", width), "e": ("edges", 1)}, nodes, edges, skew=skew)
     del tensors["grad_out"]
@@ -37,6 +39,8 @@ def _of_width(server: Server, width: int, scale: float, skew: float, rounds: int
     return race(lambda: compute_seconds(call().headers["server-timing"]), peers, 3 * rounds)
 
 
-def rows(server: Server, scale: float, skew: float, rounds: int) -> Iterator[tuple[str, dict[str, float]]]:
+def rows(
+    server: Server, scale: float, skew: float, rounds: int
+) -> Iterator[tuple[str, dict[str, float]]]:
     for width in WIDTHS:
         yield f"width {width}", _of_width(server, width, scale, skew, rounds)

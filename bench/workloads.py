@@ -221,7 +221,9 @@ def segment(reduce: str, make: Maker) -> Workload:
         return jax_segment_reduce(reduce, x, segment_ids, segments, is_sorted=True)
 
     params = {"reduce": reduce, "num_segments": segments}
-    return Workload("segment_reduce", params, tensors, [by_scatter, by_index, by_segments], jax=in_jax)
+    return Workload(
+        "segment_reduce", params, tensors, [by_scatter, by_index, by_segments], jax=in_jax
+    )
 
 
 def segment_softmax(make: Maker) -> Workload:

@@ -1,6 +1,6 @@
 """Runs a planned call: finds or compiles its schedule, and goes through the launches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -13,9 +13,8 @@ from app.engine.program import blamed
 from app.engine.schedule import NOTHING, Launch, Output, Schedule, schedule
 from app.errors import Problem
 from app.graph.core import Graph, Kind, Late, Node
-from app.graph.sizes import Values, evaluated
 from app.kernels.interface import Backend
-from app.tensors import Array, TensorSpec
+from app.tensors import Array, Shape, TensorSpec
 
 # Gives the memory for a result, by its name.
 Place = Callable[[str, TensorSpec], Array]
@@ -61,6 +60,10 @@ class Run:
         self._signature, self._tensors = signature, tensors
         self._backend, self._place = backend, place
         self.has_loops = hasattr(backend, "loop")
+        # Of the schedule that is running: its tensors, and its sizes and shapes in this call.
+        self.registers: list[Any] = []
+        self._sizes: list[int] = []
+        self._shapes: list[Shape] = []
         self._uploaded: dict[str, Array] = {}
         self._watched: list[object] = []
         # The sizes that the data has decided so far.
@@ -69,6 +72,7 @@ class Run:
         self._placed: dict[str, tuple[Array, Array]] = {}
 
     def close(self) -> None:
+        self.registers.clear()
         for key in self._watched:
             self._backend.memos.forget(key)
 
@@ -89,22 +93,22 @@ class Run:
 
     def attempt(self, plan: Schedule) -> dict[str, Array] | None:
         """None if the sizes do not meet its guards."""
-        if (outcome := self._launch_all(plan)) is None:
+        if not self._launch_all(plan):
             # Another schedule may number them otherwise, as sizes that are equal merge nodes.
             self._measured.clear()
             return None
-        registers, values = outcome
         for name, result in plan.results.items():
             if name not in self._placed:
-                self._backend.copy(registers[result.register], self._reserve(name, result, values))
+                self._backend.copy(self.registers[result.register], self._reserve(name, result))
         for name in plan.results:
             self._backend.download(*self._placed[name])
         return {name: self._placed[name][1] for name in plan.results}
 
-    def _reserve(self, name: str, result: Output, values: Values) -> Array:
-        placed = self._place(name, TensorSpec(result.dtype, evaluated(result.shape, values)))
-        self._placed[name] = self._backend.counterpart(placed), placed
-        return self._placed[name][0]
+    def _reserve(self, name: str, result: Output) -> Array:
+        placed = self._place(name, TensorSpec(result.dtype, self._shapes[result.shape]))
+        array = self._backend.counterpart(placed)
+        self._placed[name] = array, placed
+        return array
 
     def _input(self, name: str) -> Array:
         if name not in self._uploaded:
@@ -118,56 +122,68 @@ class Run:
             self._backend.memos.watch(self._watched[-1], array)
         return array
 
-    def _launch_all(
-        self, plan: Schedule, first_measure: int = 0
-    ) -> tuple[list[Any], Values] | None:
-        given, measured = self._signature.sizes, self._measured
-        if (values := plan.sizes.evaluate(given, measured)) is None:
-            return None
-        registers: list[Any] = [None] * plan.registers
+    def _evaluate_sizes(self, plan: Schedule) -> bool:
+        """Tells whether they meet its guards, as far as they are known."""
+        values: Any = plan.sizes.evaluate(self._signature.sizes, self._measured)
+        if values is not None:
+            self._sizes = values
+            self._shapes = [tuple([values[slot] for slot in shape]) for shape in plan.shapes]
+        return values is not None
+
+    def _launch_all(self, plan: Schedule, first_measure: int = 0) -> bool:
+        """False if a guard fails."""
+        if not self._evaluate_sizes(plan):
+            return False
+        registers = self.registers = [None] * plan.registers
         for name, register in plan.inputs.items():
             registers[register] = self._input(name)
         next_measure = first_measure
-        for launch in plan.launches:
-            try:
+        try:
+            for launch in plan.launches:
                 if launch.primitive.kind is not Kind.MEASURES:
-                    self._launch(plan, launch, registers, values)
-                elif (next_measure := next_measure + 1) > len(measured):
-                    measured.append(self._run(launch, registers, values))
-                    if (values := plan.sizes.evaluate(given, measured)) is None:
-                        return None
-            except Problem as problem:
-                raise blamed(problem, launch.origin) from None
-            for register in launch.dead:
-                registers[register] = None
-        return registers, values
+                    self._launch(plan, launch)
+                elif (next_measure := next_measure + 1) > len(self._measured):
+                    self._measured.append(self.call(launch, ()))
+                    if not self._evaluate_sizes(plan):
+                        return False
+                for register in launch.dead:
+                    registers[register] = None
+        except Problem as problem:
+            raise blamed(problem, launch.origin) from None
+        return True
 
-    def _run(self, launch: Launch, registers: list[Any], values: Values, *outputs: Any) -> Any:
-        run, params = launch.primitive.run, dict(launch.params)
-        for name in launch.symbolic:
-            param = params[name]
-            late = isinstance(param, Late)
-            params[name] = param.of(self._signature.values) if late else evaluated(param, values)
-        assert run is not None
-        return run(self._backend, *[registers[each] for each in launch.inputs], *outputs, **params)
-
-    def _launch(self, plan: Schedule, launch: Launch, registers: list[Any], values: Values) -> None:
-        if launch.primitive.kind is Kind.RETURNS:
-            made = self._run(launch, registers, values)
-            made = made if isinstance(made, tuple) else (made,)
+    def _launch(self, plan: Schedule, launch: Launch) -> None:
+        made: Any = []
+        if launch.primitive.kind is Kind.FILLS:
+            for register, dtype, number, name in launch.outputs:
+                if register == NOTHING:
+                    made.append(None)
+                elif name is None:
+                    made.append(self._backend.empty(self._shapes[number], dtype))
+                else:
+                    array = self._reserve(name, result := plan.results[name])
+                    made.append(
+                        array if result.shape == number else array.reshape(self._shapes[number])
+                    )
+            self.call(launch, made)
         else:
-            made = [self._allocate(plan, output, values) for output in launch.outputs]
-            self._run(launch, registers, values, *made)
-        for output, array in zip(launch.outputs, made, strict=True):
-            if output.register != NOTHING:
-                registers[output.register] = self._watch(array)
+            made = self.call(launch, ())
+            made = made if isinstance(made, tuple) else (made,)
+        for (register, dtype, _, _), array in zip(launch.outputs, made, strict=True):
+            if register != NOTHING:
+                self.registers[register] = self._watch(array) if dtype.kind in "iu" else array
 
-    def _allocate(self, plan: Schedule, output: Output, values: Values) -> Array | None:
-        if output.register == NOTHING:
-            return None
-        shape = evaluated(output.shape, values)
-        if output.destination is None:
-            return self._backend.empty(shape, output.dtype)
-        return self._reserve(output.destination, plan.results[output.destination], values).reshape(
-            shape
-        )
+    def call(self, launch: Launch, outputs: Sequence[Array | None]) -> Any:
+        """Runs its primitive."""
+        run: Any = launch.primitive.run
+        params, registers = launch.params, self.registers
+        if launch.symbolic:
+            params = dict(params)
+            for name, param in launch.symbolic:
+                if isinstance(param, int):
+                    params[name] = self._shapes[param]
+                elif isinstance(param, Late):
+                    params[name] = param.of(self._signature.values)
+                else:
+                    params[name] = self._sizes[param.slot]
+        return run(self._backend, *[registers[each] for each in launch.inputs], *outputs, **params)

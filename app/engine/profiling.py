@@ -1,7 +1,7 @@
 """`debug=profile`: runs a call, and adds a table of its launches to the results."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,6 @@ from app.engine.execution import Place, Run, execute
 from app.engine.planning import PROFILE, Plan
 from app.engine.schedule import Launch
 from app.graph.core import RESHAPE
-from app.graph.sizes import Values
 from app.kernels.interface import Backend
 from app.tensors import BOOLEAN, Array, TensorSpec
 
@@ -36,13 +35,13 @@ class _TimedRun(Run):
         super().__init__(*arguments)
         self._rows = rows
 
-    def _run(self, launch: Launch, registers: list[Any], values: Values, *outputs: Any) -> Any:
+    def call(self, launch: Launch, outputs: Sequence[Array | None]) -> Any:
         self._wait()
         started = time.perf_counter()
-        made = super()._run(launch, registers, values, *outputs)
+        made = super().call(launch, outputs)
         self._wait()
         seconds = time.perf_counter() - started
-        arrays = [registers[each] for each in set(launch.inputs)]
+        arrays = [self.registers[each] for each in set(launch.inputs)]
         arrays += [*outputs, *(made if isinstance(made, tuple) else [made])]
         nbytes = 0 if launch.primitive is RESHAPE else sum(getattr(x, "nbytes", 0) for x in arrays)
         self._rows.append((launch.primitive.name, ", ".join(launch.steps), seconds, nbytes))

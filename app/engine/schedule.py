@@ -20,7 +20,8 @@ NOTHING = 0
 class Output(NamedTuple):
     register: int
     dtype: DType
-    shape: Dims
+    # Its number among the schedule's shapes.
+    shape: int
     # The result of the call that it is computed straight into.
     destination: str | None = None
 
@@ -30,8 +31,8 @@ class Launch(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[Output, ...]
     params: Mapping[str, Any]
-    # The params that hold sizes or late numbers.
-    symbolic: tuple[str, ...]
+    # The params that each call gives anew: a late number, a size, or one of the schedule's shapes.
+    symbolic: tuple[tuple[str, Late | Size | int], ...]
     # The registers that nothing reads afterwards.
     dead: list[int]
     origin: Step | None
@@ -41,6 +42,8 @@ class Launch(NamedTuple):
 
 class Schedule(NamedTuple):
     sizes: Sizes
+    # Each as the slots of its sizes. Launches have few that differ, and a call evaluates each once.
+    shapes: list[tuple[int, ...]]
     registers: int
     inputs: dict[str, int]
     launches: list[Launch]
@@ -93,6 +96,11 @@ def _in_registers(
     def register(value: Value | None) -> int:
         return registers.setdefault(value, len(registers))
 
+    shapes: dict[tuple[int, ...], int] = {}
+
+    def shape_of(shape: Dims) -> int:
+        return shapes.setdefault(tuple(graph.sizes.of(size).slot for size in shape), len(shapes))
+
     launches = []
     last_use: dict[int, Launch] = {}
     for node in nodes:
@@ -103,18 +111,24 @@ def _in_registers(
             Output(
                 register(x) if whole or x in needed else NOTHING,
                 x.dtype,
-                x.shape,
+                shape_of(x.shape),
                 destinations.get(x),
             )
             for x in node.results
         )
-        symbolic = tuple(name for name, param in node.params.items() if _is_symbolic(param))
+        symbolic = tuple(
+            (name, shape_of(param) if type(param) is tuple else param)
+            for name, param in node.params.items()
+            if _is_symbolic(param)
+        )
         steps = () if graph.trail is None else steps_in(node, registers)
         launches.append(
             Launch(node.primitive, inputs, outputs, node.params, symbolic, [], node.origin, steps)
         )
         last_use.update(dict.fromkeys((*inputs, *(x.register for x in outputs)), launches[-1]))
-    outputs_of_call = {name: Output(register(x), x.dtype, x.shape) for name, x in results.items()}
+    outputs_of_call = {
+        name: Output(register(x), x.dtype, shape_of(x.shape)) for name, x in results.items()
+    }
     lasting = {NOTHING, *(each.register for each in outputs_of_call.values())}
     for number, launch in last_use.items():
         if number not in lasting:
@@ -124,4 +138,4 @@ def _in_registers(
         for value, number in registers.items()
         if value is not None and value.node.primitive is INPUT
     }
-    return Schedule(graph.sizes, len(registers), given, launches, outputs_of_call)
+    return Schedule(graph.sizes, list(shapes), len(registers), given, launches, outputs_of_call)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from app.memory import host_address
 from app.tensors import Array, DType
 
 Derived = TypeVar("Derived")
@@ -152,7 +153,7 @@ class Memos:
 
 def address_of(array: Any) -> int:
     """Host and GPU memory share one address space."""
-    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.address)
+    return host_address(array) if isinstance(array, np.ndarray) else int(array.address)
 
 
 def _owner(array: Any) -> Any:

@@ -8,7 +8,7 @@ from app.kernels.llvm.access import CACHE_LINE
 from app.kernels.llvm.code import LANES
 from app.kernels.llvm.maps import CHUNK, source_of
 from app.kernels.maps import Map
-from app.kernels.memos import address_of
+from app.memory import host_address
 from app.tensors import Array, Shape, pieces
 
 
@@ -16,11 +16,11 @@ def evaluate(
     team: Team, kernel: Map, sizes: Shape, constants: Sequence[int],
     inputs: Sequence[Array], outputs: Sequence[Array],
 ) -> None:  # fmt: skip
-    written = [address_of(each) for each in outputs]
+    written = list(map(host_address, outputs))
     streaming = (
         worth_streaming(outputs[0])
         and (kernel.rank == 1 or sizes[-1] % LANES == 0)
         and not any(address % CACHE_LINE for address in written)
     )
-    words = (streaming, *sizes, *constants, *map(address_of, inputs), *written)
+    words = (streaming, *sizes, *constants, *map(host_address, inputs), *written)
     team.launch_generated(kernel, source_of, pieces(math.prod(sizes), CHUNK), words)

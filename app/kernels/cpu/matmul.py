@@ -18,6 +18,8 @@ _MULTIPLICATIONS_A_MOVE = 16
 # However small, a product takes as long as this many multiplications.
 _LEAST_WORK = 1 << 12
 _FEW_TILES = 4
+# So few multiplications take about as long as sharing them out would.
+_SMALL = 1 << 21
 _DEPTH_STEP = 1 << 12
 _MOST_DEPTHS = 32
 
@@ -29,7 +31,9 @@ def keep_blas_on_one_thread() -> None:
 
 def matmul(team: Team, a: Array, b: Array, out: Array) -> None:
     keep_blas_on_one_thread()
-    if a.ndim == 2:
+    if a.size * b.shape[-1] <= _SMALL and a.shape[-1] > 1:
+        np.matmul(a, b, out=out)
+    elif a.ndim == 2:
         _in_tiles(team, a, b, out)
     elif (step := _WORTH_CUTTING // max(a[0].size * b.shape[2], _LEAST_WORK)) and len(a) > 1:
         parts = [slice(start, start + step) for start in range(0, len(a), step)]

@@ -53,6 +53,11 @@ def _of_groups(team: Team, offsets: Array, chunk_rows: int, part_rows: int) -> S
     return Schedule(lists[0][:chunks], lists[1][:parts], lists[2][:merges], longest, rows_in_parts)
 
 
+def of_one_chunk(groups: int, rows: int) -> Schedule:
+    chunks = np.array([[0, groups, 0, rows, WHOLE]])
+    return Schedule(chunks, chunks[:0], chunks[:0], rows, 0)
+
+
 # Making one takes longer than a small softmax.
 @lru_cache(maxsize=32)
 def of_equal_groups(groups: int, length: int, chunk_rows: int, part_rows: int) -> Schedule:

@@ -1,9 +1,11 @@
 """Runs a kernel or a function on the threads that one call was granted."""
 
 import itertools
+import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ from app.kernels.cpu.lang import FLAG, Kernel
 from app.kernels.cpu.lang.work import new_work
 from app.kernels.interface import Resources, Signal
 from app.kernels.llvm import jit
-from app.kernels.memos import address_of
+from app.memory import host_address
 from app.tensors import INT64, Array, DType, Shape
 
 # Elements in one chunk of work: enough to hide a claim, few enough to balance and to cancel.
@@ -42,14 +44,16 @@ class Team:
         self.memory = resources.memory
         self.memos = resources.memos
         self.threads = resources.threads
-        self._cancel_flag = address_of(resources.signals[Signal.CANCEL :])
+        # What one kernel of the call leaves for the next.
+        self.derived: dict[Hashable, Any] = {}
+        self._cancel_flag = host_address(resources.signals[Signal.CANCEL :])
 
     def empty(self, shape: Shape, dtype: DType = INT64) -> Array:
         return self.memory.empty(shape, dtype)
 
     def launch(self, kernel: Kernel, chunks: int, *args: Any) -> bool:
         """Run all chunks, and tell whether the kernel raised its flag."""
-        work = new_work(chunks, self._resources.signals[Signal.CANCEL :])
+        work = new_work(chunks, self._cancel_flag)
         args = (work, *args)
         dtype = kernel.dtype_of(args)
         if dtype not in kernel.compiled:
@@ -68,6 +72,10 @@ class Team:
                 compiled = jit.compiled(source_of(kernel))
             _GENERATED.put(kernel.key, compiled, weight=1)
         launch = array("q", (0, chunks, self._cancel_flag, *words))
+        if chunks == 1:
+            compiled.call(launch.buffer_info()[0])
+            self._resources.stop_if_cancelled()
+            return
         self._run([partial(compiled.call, launch.buffer_info()[0])] * min(self.threads, chunks))
 
     def each(self, function: Callable[[int], object], chunks: int) -> None:
@@ -83,16 +91,36 @@ class Team:
         self._run([claim_and_run] * min(self.threads, chunks))
 
     def _run(self, calls: list[Callable[[], None]]) -> None:
-        helpers = [_HELPERS.submit(lambda n: calls[n](), n) for n in range(1, len(calls))]
-        try:
-            if calls:
-                calls[0]()
-        finally:
-            # All chunks are claimed by now. No helper may outlive the arrays that it writes.
-            faults = [helper.exception() for helper in helpers if not helper.cancel()]
-            # A helper that wakes late must not keep the arrays alive meanwhile.
-            calls.clear()
-        for fault in faults:
-            if fault is not None:
-                raise fault
+        """Any one call does all the chunks that the others leave."""
+        if len(calls) > 1:
+            _side_by_side(calls)
+        elif calls:
+            calls[0]()
         self._resources.stop_if_cancelled()
+
+
+def _side_by_side(calls: list[Callable[[], None]]) -> None:
+    busy, faults = [threading.Lock() for _ in calls[1:]], []
+
+    def help_out(number: int) -> None:
+        with busy[number - 1]:
+            try:
+                for call in calls[number : number + 1]:
+                    call()
+            except BaseException as fault:
+                faults.append(fault)
+
+    try:
+        # Where no further thread can start, those that run do its share.
+        with suppress(RuntimeError):
+            for number in range(1, len(calls)):
+                _HELPERS.submit(help_out, number)
+        calls[0]()
+    finally:
+        # No helper may outlive the arrays that it writes, and one that wakes late finds no work.
+        calls.clear()
+        for lock in busy:
+            lock.acquire()
+            lock.release()
+    if faults:
+        raise faults[0]

@@ -40,9 +40,8 @@ from app.kernels.cpu.lang.kernel import (
     inline,
     kernel,
     kernel_in_two_widths,
-    kernel_on_lines,
 )
-from app.kernels.cpu.lang.types import LANES, LINE_LANES
+from app.kernels.cpu.lang.types import LANES
 from app.kernels.cpu.lang.vectors import (
     Vec,
     any_lane,
@@ -64,7 +63,6 @@ from app.kernels.cpu.lang.work import FLAG, Work, claims
 __all__ = [
     "FLAG",
     "LANES",
-    "LINE_LANES",
     "Bytes",
     "Indices",
     "Items",
@@ -91,7 +89,6 @@ __all__ = [
     "is_double",
     "kernel",
     "kernel_in_two_widths",
-    "kernel_on_lines",
     "lane_numbers",
     "lanes_of",
     "like",

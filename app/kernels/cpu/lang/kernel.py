@@ -15,9 +15,9 @@ import numpy as np
 from numba import types
 
 from app.kernels.cpu.lang import cache
-from app.kernels.cpu.lang.types import LANES, LINE_LANES, WIDE_LANES, PointerType, real_of, wide_of
+from app.kernels.cpu.lang.types import LANES, WIDE_LANES, PointerType, real_of, wide_of
 from app.memory import Memory
-from app.tensors import name_of
+from app.tensors import DType, dtype_named, name_of
 
 # Pointers, each with the rule that gives its element type from the kernel's dtype.
 Values = Annotated[Any, lambda dtype: dtype]
@@ -56,7 +56,8 @@ class Kernel:
         self._function = function
         self._kinds = list(inspect.get_annotations(function).values())[:-1]
         self._dispatchers: list[Any] = []
-        self.compiled: dict[str, tuple[Callable[..., None], list[str | None]]] = {}
+        # The code, and for each pointer its place, its dtype, and whether only the size counts.
+        self.compiled: dict[str, tuple[Callable[..., None], list[tuple[int, DType, bool]]]] = {}
 
     @property
     def usual_dtypes(self) -> tuple[str, ...]:
@@ -67,19 +68,17 @@ class Kernel:
 
     def bind(self, dtype: str, args: Sequence[Any], memory: Memory) -> Callable[[], None]:
         """One thread's call, with its own `Local` arrays."""
-        entry, elements = self.compiled[dtype]
+        entry, pointers = self.compiled[dtype]
         bound = list(args)
-        for place, (arg, element, kind) in enumerate(zip(args, elements, self._kinds, strict=True)):
-            if element is None or arg is None:
+        for place, element, by_size in pointers:
+            if (arg := args[place]) is None:
                 continue
             if type(arg) is Local:
-                bound[place] = memory.empty((arg.size,), np.dtype(element))
-                continue
-            if not (isinstance(arg, np.ndarray) and arg.flags.c_contiguous):
+                bound[place] = memory.empty((arg.size,), element)
+            elif not arg.flags.c_contiguous:
                 raise TypeError(f"{self._function.__name__} got no contiguous array")
-            found = f"uint{8 * arg.itemsize}" if kind is Items else name_of(arg.dtype)
-            if not (found == element or kind is Bytes):
-                raise TypeError(f"{self._function.__name__} got {found} for {element}")
+            elif arg.itemsize != element.itemsize if by_size else arg.dtype != element:
+                raise TypeError(f"{self._function.__name__} got {arg.dtype} for {element}")
         return partial(entry, *bound)
 
     def dtype_of(self, args: Sequence[Any]) -> str:
@@ -101,15 +100,22 @@ class Kernel:
         dispatcher = numba.njit(**OPTIONS)(self._function)
         entry = cache.load_or_compile(dispatcher, signature, wait)
         self._dispatchers.append(dispatcher)
-        self.compiled[dtype] = (entry, elements)
+        self.compiled[dtype] = (
+            entry,
+            [
+                (
+                    place,
+                    dtype_named(element),
+                    self._kinds[place] is Items or self._kinds[place] is Bytes,
+                )
+                for place, element in enumerate(elements)
+                if element
+            ],
+        )
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
     return Kernel(function, LANES)
-
-
-def kernel_on_lines(function: Callable[..., None]) -> Kernel:
-    return Kernel(function, LINE_LANES)
 
 
 def kernel_in_two_widths(function: Callable[..., None]) -> Callable[[int], Kernel]:

@@ -22,8 +22,8 @@ _NEXT, _COUNT, _CANCEL_ADDRESS = range(3)
 FLAG = 3
 
 
-def new_work(chunks: int, cancel_flag: Array) -> Array:
-    return np.array([0, chunks, cancel_flag.ctypes.data, 0], np.int64)
+def new_work(chunks: int, cancel_address: int) -> Array:
+    return np.array([0, chunks, cancel_address, 0], np.int64)
 
 
 class _ClaimsType(types.SimpleIteratorType):
