@@ -23,12 +23,11 @@ class _Format(NamedTuple):
     exponent_bias: int
     terms: int
     underflow: float
-    overflow: float
 
 
 _FORMATS = {
-    "float32": _Format(23, 127, 8, -104.0, 89.0),
-    "float64": _Format(52, 1023, 14, -745.2, 710.0),
+    "float32": _Format(23, 127, 8, -104.0),
+    "float64": _Format(52, 1023, 14, -745.2),
 }
 
 
@@ -39,7 +38,7 @@ def _exp_sum(value: Vec, correction: Vec) -> Vec:
 
 @overload(_exp_sum, jit_options=OPTIONS | {"forceinline": True}, strict=False)
 def _exp_sum_for(value: Any, correction: Any) -> Any:
-    fraction_bits, exponent_bias, terms, underflow, _ = _FORMATS[value.element]
+    fraction_bits, exponent_bias, terms, underflow = _FORMATS[value.element]
     # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
     rounder = 1.5 * 2.0**fraction_bits + exponent_bias + _HEADROOM
     series = tuple(2.0**-_HEADROOM / math.factorial(power) for power in reversed(range(terms)))
@@ -77,72 +76,20 @@ def exp(value: Vec) -> Vec:
     return select(value > _HIGHEST, math.nan, _exp_sum(value, like(value, 0)))
 
 
-def exp_anywhere(value: Vec) -> Vec:
-    """exp(value) over the whole range."""
-    raise TypeError("only kernels can call this")
-
-
-@overload(exp_anywhere, jit_options=OPTIONS | {"forceinline": True}, strict=False)
-def _exp_anywhere_for(value: Any) -> Any:
-    overflow = _FORMATS[value.element].overflow
-
-    def compute(value: Vec) -> Vec:
-        high = value > _HIGHEST
-        root = _exp_sum(select(high, value * 0.5, value), like(value, 0))
-        return select(value > overflow, math.inf, root * select(high, root, 1))
-
-    return compute
-
-
-def expm1_near_zero(value: Vec) -> Vec:
-    """exp(value) - 1, for a value within about ln(2) / 2 of 0."""
-    raise TypeError("only kernels can call this")
-
-
-@overload(expm1_near_zero, jit_options=OPTIONS | {"forceinline": True}, strict=False)
-def _expm1_near_zero_for(value: Any) -> Any:
-    terms = _FORMATS[value.element].terms
-    series = tuple(1 / math.factorial(power) for power in range(terms, 0, -1))
-
-    def compute(value: Vec) -> Vec:
-        polynomial = like(value, series[0])
-        for place in range(1, terms):
-            polynomial = multiply_add(polynomial, value, series[place])
-        return polynomial * value
-
-    return compute
-
-
-_SMALLEST_NORMAL = 2.0**-1022
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 _ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
 
 
 @inline
-def _logarithm(whole: Vec, less_one: Vec) -> Vec:
-    """log(whole) for normal float64 numbers. Near 1, it is found from `less_one`."""
+def log1p(value: Vec) -> Vec:
+    """log(1 + value) for a float64 vector of finite values that are not negative."""
+    whole = value + 1
     exponent = (reinterpret(whole) - _SQRT_HALF_BITS) >> 52
     mantissa = reinterpret(reinterpret(whole) - (exponent << 52))
-    excess = select(exponent == 0, less_one, mantissa - 1)
+    excess = select(exponent == 0, value, mantissa - 1)
     ratio = excess / (excess + 2)
     square = ratio * ratio
     polynomial = like(whole, _ATANH_SERIES[0])
     for place in range(1, len(_ATANH_SERIES)):
         polynomial = multiply_add(polynomial, square, _ATANH_SERIES[place])
     return multiply_add(like(whole, exponent), 1 / _LOG2_E, ratio * polynomial)
-
-
-@inline
-def log1p(value: Vec) -> Vec:
-    """log(1 + value) for a float64 vector of finite values that are not negative."""
-    return _logarithm(value + 1, value)
-
-
-@inline
-def log(value: Vec) -> Vec:
-    """log(value) for any float64 vector."""
-    subnormal = value < _SMALLEST_NORMAL
-    result = _logarithm(select(subnormal, value * 2.0**_HEADROOM, value), value - 1)
-    result = select(subnormal, result - _HEADROOM / _LOG2_E, result)
-    result = select(value < math.inf, result, value)
-    return select(value < 0, math.nan, select(value == 0, -math.inf, result))

@@ -56,8 +56,8 @@ class Kernel:
         self._function = function
         self._kinds = list(inspect.get_annotations(function).values())[:-1]
         self._dispatchers: list[Any] = []
-        # The code, and for each pointer its place, its dtype, and whether only the size counts.
-        self.compiled: dict[str, tuple[Callable[..., None], list[tuple[int, DType, bool]]]] = {}
+        # The code, and for each pointer its place, its dtype, and its annotation.
+        self.compiled: dict[str, tuple[Callable[..., None], list[tuple[int, DType, Any]]]] = {}
 
     @property
     def usual_dtypes(self) -> tuple[str, ...]:
@@ -70,14 +70,16 @@ class Kernel:
         """One thread's call, with its own `Local` arrays."""
         entry, pointers = self.compiled[dtype]
         bound = list(args)
-        for place, element, by_size in pointers:
+        for place, element, kind in pointers:
             if (arg := args[place]) is None:
                 continue
             if type(arg) is Local:
                 bound[place] = memory.empty((arg.size,), element)
             elif not arg.flags.c_contiguous:
                 raise TypeError(f"{self._function.__name__} got no contiguous array")
-            elif arg.itemsize != element.itemsize if by_size else arg.dtype != element:
+            elif kind is not Bytes and (
+                arg.itemsize != element.itemsize if kind is Items else arg.dtype != element
+            ):
                 raise TypeError(f"{self._function.__name__} got {arg.dtype} for {element}")
         return partial(entry, *bound)
 
@@ -100,18 +102,8 @@ class Kernel:
         dispatcher = numba.njit(**OPTIONS)(self._function)
         entry = cache.load_or_compile(dispatcher, signature, wait)
         self._dispatchers.append(dispatcher)
-        self.compiled[dtype] = (
-            entry,
-            [
-                (
-                    place,
-                    dtype_named(element),
-                    self._kinds[place] is Items or self._kinds[place] is Bytes,
-                )
-                for place, element in enumerate(elements)
-                if element
-            ],
-        )
+        pointers = [(n, dtype_named(e), self._kinds[n]) for n, e in enumerate(elements) if e]
+        self.compiled[dtype] = entry, pointers
 
 
 def kernel(function: Callable[..., None]) -> Kernel:

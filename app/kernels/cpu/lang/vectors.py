@@ -149,25 +149,6 @@ def multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
 
 
 @builtin
-def sqrt(typing: Any, vector: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return call_llvm(builder, f"llvm.sqrt.{suffix(args[0].type)}", args[0].type, args[0])
-
-    return vector(vector), lower
-
-
-@builtin
-def lane_numbers(typing: Any) -> Any:
-    """0, 1, 2 and so on, in a narrow int64 vector."""
-    result = VecType("int64", LANES)
-
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return ir.Constant(context.get_value_type(result), list(range(LANES)))
-
-    return result(), lower
-
-
-@builtin
 def reinterpret(typing: Any, vector: Any) -> Any:
     """The same bits: floats as integers, and integers as floats."""
     result = VecType(

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from app.kernels.cpu import grouping, schedule
+from app.kernels.cpu import grouping, indices, schedule
 from app.kernels.cpu.grouping import Groups
 from app.kernels.cpu.lang import LANES, Indices, Items, Local, Work, claims, kernel, prefetch
+from app.kernels.cpu.softmax import tables
 from app.kernels.cpu.softmax.across import softmax_across
 from app.kernels.cpu.softmax.along import softmax_along
 from app.kernels.cpu.softmax.formulas import RESUME, STREAMING, SUMMARY, merged
@@ -34,6 +35,12 @@ def dense(team: Team, job: Softmax) -> None:
 
 
 def grouped(team: Team, job: Softmax, keys: Array) -> None:
+    if job.x.shape[1] == 1 == len(keys) and len(job.x) > CHUNK:
+        least, greatest, ascending = indices.survey(team, keys[0])
+        span = greatest - least + 1
+        if not ascending and (blocks := tables.blocks_for(job, span)):
+            tables.normalise(team, job, keys, least, span, blocks)
+            return
     groups = grouping.by_keys(team, keys)
     offsets = groups.offsets
     if len(offsets) > len(job.x):
