@@ -37,8 +37,9 @@ from app.kernels.cpu.lang.kernel import (
     inline,
     kernel,
     kernel_in_two_widths,
+    kernel_on_lines,
 )
-from app.kernels.cpu.lang.types import LANES
+from app.kernels.cpu.lang.types import LANES, LINE_LANES
 from app.kernels.cpu.lang.vectors import (
     Vec,
     any_lane,
@@ -58,6 +59,7 @@ from app.kernels.cpu.lang.work import FLAG, Work, claims
 __all__ = [
     "FLAG",
     "LANES",
+    "LINE_LANES",
     "Bytes",
     "Indices",
     "Items",
@@ -82,6 +84,7 @@ __all__ = [
     "is_double",
     "kernel",
     "kernel_in_two_widths",
+    "kernel_on_lines",
     "lanes_of",
     "like",
     "load",

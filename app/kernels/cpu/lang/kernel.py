@@ -15,7 +15,7 @@ import numpy as np
 from numba import types
 
 from app.kernels.cpu.lang import cache
-from app.kernels.cpu.lang.types import LANES, WIDE_LANES, PointerType, real_of, wide_of
+from app.kernels.cpu.lang.types import LANES, LINE_LANES, WIDE_LANES, PointerType, real_of, wide_of
 from app.memory import Memory
 from app.tensors import DType, dtype_named, name_of
 
@@ -108,6 +108,10 @@ class Kernel:
 
 def kernel(function: Callable[..., None]) -> Kernel:
     return Kernel(function, LANES)
+
+
+def kernel_on_lines(function: Callable[..., None]) -> Kernel:
+    return Kernel(function, LINE_LANES)
 
 
 def kernel_in_two_widths(function: Callable[..., None]) -> Callable[[int], Kernel]:

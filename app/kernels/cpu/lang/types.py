@@ -12,6 +12,8 @@ from numba.extending import NativeValue, intrinsic, models, register_model, unbo
 # interleaves and so hides the latency of long formulas, but it is wasted on short rows.
 LANES = 8
 WIDE_LANES = 32
+# A cache line of float32, for kernels that gather rows.
+LINE_LANES = 16
 
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
