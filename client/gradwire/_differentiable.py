@@ -150,7 +150,9 @@ class Call:
         return replace(self, derivatives=(*self.derivatives, derivative))
 
     def batched(self) -> "Call":
-        return replace(self, batch_axes=self.batch_axes + 1)
+        # A batch keeps no arrays on the server, and these may change before its derivatives come.
+        copies = {n: a.copy() for n, a in self.tensors.items() if isinstance(a, np.ndarray)}
+        return replace(self, tensors={**self.tensors, **copies}, batch_axes=self.batch_axes + 1)
 
     def specs(self, operands: Sequence[Any]) -> list[Spec]:
         """Of one item, from the dtypes and shapes of the operands."""

@@ -143,9 +143,11 @@ def test_a_vmap_is_one_request_that_sends_what_is_shared_once(client, uploads):
     assert func.vmap(f, (0, None))(x[0, :0], w).shape == (0, 1, 99)
 
 
-def test_a_vmap_sees_the_value_that_a_resident_had(client):
+def test_a_vmap_sees_the_values_that_a_resident_and_an_array_had(client):
     f, w, x = gradwire.torch.function(client, "multiply"), client.put("w", np.ones(3)), leaf(2, 3)
-    out = func.vmap(lambda x: f(x, w))(x)
+    array = np.ones(3)
+    out = func.vmap(lambda x: f(f(x, w), array))(x)
+    array[:] = 0
     client.put("w", np.zeros(3))
     assert_close(torch.autograd.grad(out.sum(), x)[0], torch.ones_like(x))
 
@@ -187,3 +189,15 @@ def test_autocast(client):
     expected = h.float() @ w
     assert_close((out, resident), (expected, expected))
     assert_close(*(torch.autograd.grad(y.sum(), (h, w)) for y in (out, expected)))
+
+
+def test_a_sparse_matrix_times_a_dense_one(client):
+    f, indices = gradwire.torch.function(client, "sparse_matmul"), [[0, 1, 1], [2, 0, 2]]
+
+    def sparse(values):
+        return torch.sparse_coo_tensor(indices, values, (2, 3), check_invariants=True)
+
+    values, x = leaf(3), leaf(3, 2)
+    results = [f(sparse(values), x), sparse(values).to_dense() @ x]
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(y.square().sum(), (values, x)) for y in results))
