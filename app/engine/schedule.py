@@ -59,7 +59,8 @@ def schedule(
     new = Rewriting(graph, nodes, Expansion(graph, nodes).of if has_loops else lambda node: None)
     results = {name: new.value(value) for name, value in results.items()}
     needed, seen = {*results.values(), *map(new.value, effects)}, set[Node]()
-    phases = [ancestry([new.node(measure)], seen) for measure in measures]
+    # Rewriting can merge two measures, but sizes are numbered by their launches, so both must run.
+    phases = [ancestry([measure], seen) or [measure] for measure in map(new.node, measures)]
     phases.append(ancestry((value.node for value in needed), seen))
     for number in reversed(range(len(phases))):
         stop()

@@ -160,3 +160,16 @@ def test_adam_is_one_kernel_for_a_weight():
     with spying("map") as maps:
         found = run(program, {name: np.ones((3, 5), np.float32) for name in "wgmv"}, lr=0.25)
     assert maps.call_count == 1 and np.allclose(found["w1"], 0.75)
+
+
+def test_sizes_from_the_data_that_differ_only_by_a_stop_gradient():
+    program = graph(
+        "x ids other", {"a": "a", "b": "b", "c": "c"}, same=("stop_gradient", "ids"),
+        a=("segment_reduce", "x", "ids"), b=("segment_reduce", "x", "same"),
+        c=("segment_reduce", "x", "other"),
+    )  # fmt: skip
+    with counting_compiles() as compiles:
+        for last, other in ((2, 5), (3, 7), (4, 4)):
+            found = run(program, {"x": [1.0, 2.0], "ids": [0, last], "other": [0, other]})
+            assert [len(each) - 1 for each in found.values()] == [last, last, other]
+    assert compiles.call_count == 1

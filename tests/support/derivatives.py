@@ -1,10 +1,14 @@
 """Checks of derivatives that need no known answer. They work in float64, in random directions."""
 
+import json
+
 import numpy as np
 import pytest
 
+from app.engine import Program
 from app.ops import OPS
-from tests.support.sampling import largest
+from app.tensors import is_float
+from tests.support.sampling import Sample, largest
 
 STEP = 1e-6
 
@@ -13,10 +17,28 @@ def has_derivatives(op):
     return any(name.startswith("tangent_") for name in OPS[op].tensors)
 
 
+def as_a_step(sample, seed):
+    """A program that gives the op's gradients from `grad` steps, so each check goes an order up."""
+    tensors = {f"in_{name}": each for name, each in sample.tensors.items()}
+    inputs = {name: f"in_{name}" for name in sample.tensors}
+    seeds = {"grad_out": inputs.pop("grad_out")} if OPS[sample.op].differentiable else {}
+    steps = [{"name": "y", "op": sample.op, "inputs": inputs, "params": sample.params}]
+    moving = [name for name in inputs.values() if is_float(tensors[name].dtype)]
+    steps += [
+        {"name": f"by_{name}", "op": "grad", "inputs": {"of": "y", "wrt": name, **seeds}}
+        for name in moving
+    ]
+    outputs = {f"by_{name}": f"by_{name}" for name in moving}
+    text = json.dumps({"inputs": list(tensors), "steps": steps, "outputs": outputs})
+    rng = np.random.default_rng([seed, 2])
+    tensors |= {f"grad_by_{name}": rng.standard_normal(tensors[name].shape) for name in moving}
+    return Sample(Program(text), tensors, {}), list(outputs)
+
+
 def with_tangents(sample, seed):
     """Every floating tensor moves, `grad_out` too."""
     rng = np.random.default_rng([seed, 1])
-    moving = {name: each for name, each in sample.tensors.items() if each.dtype == np.float64}
+    moving = {name: each for name, each in sample.tensors.items() if is_float(each.dtype)}
     return sample.replacing(
         **{f"tangent_{name}": rng.standard_normal(each.shape) for name, each in moving.items()}
     )
