@@ -11,8 +11,12 @@ _NOTICE = "# `make generate` writes this file from the records in app/ops."
 # NumPy takes these by place, in this order. Others are given by name, unless they are required.
 _POSITIONAL = ("axes", "min", "max", "start", "stop", "step")
 _TYPES = {"integer": "int", "number": "float", "boolean": "bool", "list": "Axes"}
-# The client splits NumPy's pair of lists into `axes_a` and `axes_b`.
-_OWN_TYPES = {("tensordot", "axes"): "int | Sequence[Axes]"}
+# For NumPy's spellings, which the client translates.
+_OWN_TYPES = {
+    ("tensordot", "axes"): "int | Sequence[Axes]",
+    ("concat", "a"): "Input | Sequence[Input]",
+    ("einsum", "equation"): "str | Input",
+}
 
 
 def methods() -> str:
@@ -69,13 +73,18 @@ def _named() -> dict[str, Op]:
 
 
 def _row(op: Op) -> str:
-    tensors = (*op.inputs, *op.extras)
-    positions = tuple(each.name for each in tensors if each.role is Role.INDEX)
+    tensors = (*op.inputs, *op.extras, *filter(None, [op.numbered]))
     # Softmax takes integers only to convert them to its `dtype`.
     converts = any(each.name == "dtype" and each.choices == FLOATS for each in op.parameters)
     values = [each for each in tensors if each.role is Role.VALUE]
-    integers = not converts and all("int64" in each.dtypes for each in values)
-    return f"OpFacts({op.results}, {positions}, {integers})"
+    facts = {
+        "indices": tuple(dict.fromkeys(each.name for each in tensors if each.role is Role.INDEX)),
+        "sizes": tuple(each.name for each in op.parameters if each.is_size),
+        "integers": not converts and all("int64" in each.dtypes for each in values),
+        "elementwise": op.elementwise,
+    }
+    named = "".join(f", {name}={fact}" for name, fact in facts.items() if fact)
+    return f"OpFacts({op.results}{named})"
 
 
 def _method(op: Op) -> str:
@@ -109,19 +118,20 @@ def _method(op: Op) -> str:
 
 
 def _argument(op: Op, each: Input | Parameter, optional: bool) -> str:
-    kind, default = ("Input", None) if isinstance(each, Input) else (_type(op, each), each.default)
+    kind = _OWN_TYPES.get((op.name, each.name)) or _type(each)
+    default = each.default if isinstance(each, Parameter) else None
     if not optional:
         return f"{each.name}: {kind}"
     return f"{each.name}: {kind}{' | None' * (default is None)} = {default!r}"
 
 
-def _type(op: Op, parameter: Parameter) -> str:
-    if own := _OWN_TYPES.get((op.name, parameter.name)):
-        return own
+def _type(parameter: Input | Parameter) -> str:
+    if isinstance(parameter, Input):
+        return "Input"
     if parameter.name == "dtype":
         return "DTypeLike"
     if parameter.kind == "choice":
         return f"Literal{[*parameter.choices, *dict(parameter.aliases)]}"
-    if parameter.kind == "integer" and parameter.is_size:
-        return "Size"
+    if parameter.is_size and parameter.kind != "list":
+        return "Size" if parameter.kind == "integer" else "float | Size"
     return _TYPES.get(parameter.kind, "str")

@@ -19,6 +19,7 @@ from app.ops.grad import GRAD
 from app.ops.record import GRAD_OUT, Op, Parameter, Results, Role, Setting
 from app.ops.sizes import SIZE, SIZE_ARITHMETIC, size_in
 from app.tensors import (
+    BOOLEAN,
     FLOAT64,
     INT64,
     MAX_RANK,
@@ -168,6 +169,8 @@ class Decomposer:
             raise Problem(Code.INVALID_SHAPE, detail, name)
         if own == dtype:
             return value
+        if own == BOOLEAN:
+            return value.astype(at_least_float32(dtype))
         if is_float(dtype):
             return value.astype(at_least_float32(dtype))
         return self._graph.add(_EXACTLY, (value,), dtype, (), name=name, dtype=dtype)
@@ -213,6 +216,9 @@ def derivative_like(value: Value, derivative: Value | None) -> Value:
 def _shared_dtype(op: Op, tensors: Mapping[str, Value]) -> DType:
     """That of the values with axes. A single number takes it."""
     values = [n for n, each in op.tensors.items() if n in tensors and each.role is Role.VALUE]
+    if op.elementwise and not op.compares:
+        # As in NumPy, a mask in arithmetic is 0 or 1 in the dtype of the numbers beside it.
+        values = [name for name in values if tensors[name].dtype != BOOLEAN] or values
     with_axes = [name for name in values if tensors[name].rank]
     if not with_axes:
         leading = [name for name in values if op.tensors[name].leads]

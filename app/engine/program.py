@@ -273,7 +273,7 @@ def _number(name: str, text: str) -> float:
     except ValueError:
         detail = f"{name} is {excerpt(text)}, but must be a number"
         raise Problem(Code.INVALID_PARAMETER, detail, name) from None
-    return int(number) if isinstance(number, bool) else number
+    return number
 
 
 def _written_at(place: str | None) -> str:

@@ -89,7 +89,9 @@ class Selection(NamedTuple):
         return self.numbered is not None and f"{stem_of(own)}.0" in self.known
 
     def is_integral(self, name: str) -> bool:
-        return item_of(name)[1] in self.integral
+        own = item_of(name)[1]
+        stem = own.partition(".")[0]
+        return (stem if stem == self.numbered else own) in self.integral
 
     def choose(self, members: Sequence[str]) -> dict[str, int]:
         """For each tensor, named with its item's prefix, its place among the body's members."""

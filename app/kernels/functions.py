@@ -237,6 +237,9 @@ FUNCTIONS: dict[str, Function] = {
     "less_equal": _comparison("<=", np.less_equal),
     "and": Function(np.logical_and, Vec.__and__, "{0} && {1}"),
     "or": Function(np.logical_or, lambda a, b: a | b, "{0} || {1}"),
+    "bitwise_and": Function(np.bitwise_and, Vec.__and__, "{0} & {1}"),
+    "bitwise_or": Function(np.bitwise_or, lambda a, b: a | b, "{0} | {1}"),
+    "bitwise_xor": Function(np.bitwise_xor, Vec.__xor__, "{0} ^ {1}"),
     "not": Function(np.logical_not, Vec.__invert__, "!{0}"),
     # Of a uint64 key and position.
     "draw": Function(_draw, _draw, "draw({0}, {1})"),

@@ -4,6 +4,7 @@ from app.errors import Code, Problem, excerpt
 from app.ops import (
     activations,
     arithmetic,
+    bits,
     comparisons,
     einsum,
     gather,
@@ -17,14 +18,15 @@ from app.ops import (
     sparse,
     sparse_products,
     statistics,
+    subscripts,
     tensordot,
     totals,
 )
 from app.ops.record import Op
 
 _FAMILIES = (
-    softmax, sparse, sparse_products, segment, gather, scatter, tensordot, matmul, einsum,
-    arithmetic, activations, comparisons, totals, statistics, layout, sizes, layers,
+    softmax, sparse, sparse_products, segment, gather, subscripts, scatter, tensordot, matmul,
+    einsum, arithmetic, activations, comparisons, bits, totals, statistics, layout, sizes, layers,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 _ALIASES = {alias: op for op in OPS.values() for alias in op.aliases}

@@ -30,7 +30,7 @@ def _pick(x: Value, index: Value, where: Addressing, shape: Dims, ignore: int | 
     return with_rows(out, *["x"] * (where.by_slices and where.axis > 0))
 
 
-def _at_constant(x: Value, axis: int, place: int) -> Value:
+def at_constant(x: Value, axis: int, place: int) -> Value:
     """A slice needs no index, and on the first axis no copy."""
     size = x.shape[axis]
     if place >= size or -place > size:
@@ -45,14 +45,14 @@ def _gather(
 ) -> Results:
     where = addressing.of_index(x.shape, index.shape, axis, broadcast)
     if x.rank and index.known is not None and ignore_index is None:
-        return with_rows(_at_constant(x, where.axis, int(index.known)))
+        return with_rows(at_constant(x, where.axis, int(index.known)))
     return _pick(x, index, where, where.picked if index.rank else (), ignore_index)
 
 
-def _take(x: Value, index: Value, axis: int) -> Results:
+def take(x: Value, index: Value, axis: int) -> Results:
     axis = axis_of(axis, x.rank, "x")
     if x.rank and index.known is not None:
-        return with_rows(_at_constant(x, axis, int(index.known)))
+        return with_rows(at_constant(x, axis, int(index.known)))
     where = addressing.of_slices(x.shape, axis, count_of(index.shape))
     return _pick(x, index, where, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]), None)
 
@@ -79,7 +79,7 @@ OPS = (
         "Pick slices with an index of any rank, as `numpy.take`: an embedding look-up.",
         inputs=(_SOURCE, Input("index", "Any rank. Values in [-n, 0) wrap.", INTEGERS, Role.INDEX)),
         parameters=(AXIS,),
-        define=_take,
+        define=take,
         example=Example(
             {"axis": 0},
             {"x": [[1, 2], [3, 4]], "index": [[1], [0]]},

@@ -73,7 +73,7 @@ def _stack(axis: int, **parts: Value) -> Results:
     return _joined({name: x.narrowed(dtype).reshape(shape) for name, x in parts.items()}, axis)
 
 
-def _slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int) -> Results:
+def sliced(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int) -> Results:
     if not x.rank:
         raise wrong_shape("x", (), "it needs an axis to be sliced along")
     if step == 0:
@@ -159,7 +159,7 @@ OPS = (
             Parameter("stop", "The place to stop before.", "integer", is_size=True),
             Parameter("step", "The distance between places. Below 0, backwards.", "integer", 1),
         ),
-        define=_slice,
+        define=sliced,
         example=Example({"start": 1, "step": 2}, {"x": [1, 2, 3, 4]}, {"out": [2, 4]}),
     ),
     Op(

@@ -49,6 +49,12 @@ class Input:
     required: bool = True
     # Its dtype is the call's even where it is a single number.
     leads: bool = False
+
+    @property
+    def is_integral(self) -> bool:
+        """Whether whole numbers in JSON are integers here, and not floats."""
+        return self.role is Role.INDEX or "float64" not in self.dtypes
+
     # Of an extra: the required input that it may stand in for.
     replaces: str | None = None
 

@@ -15,7 +15,7 @@ from app.formats.common import Selection, in_item, item_of, listed
 from app.formats.reply import Format, Wish
 from app.memory import Memory
 from app.ops import find_op
-from app.ops.record import Op, Role, Specs, gradient_of, tangent_of
+from app.ops.record import Op, Specs, gradient_of, tangent_of
 from app.schemas.names import check_name
 from app.schemas.programs import Program
 from app.schemas.query import CallQuery, parse_query, query_model
@@ -124,7 +124,7 @@ def selection_of(callee: Callee) -> Selection:
         seeds = map(gradient_of, callee.source.outputs)
         known = (*inputs, *seeds)
         return Selection(inputs, (*known, *map(tangent_of, known)), callee.integral_inputs)
-    integral = frozenset(name for name, each in callee.tensors.items() if each.role is Role.INDEX)
+    integral = frozenset(name for name, each in callee.tensors.items() if each.is_integral)
     positional, numbered = tuple(each.name for each in callee.inputs), callee.numbered
     return Selection(
         positional, tuple(callee.tensors), integral, numbered=numbered.name if numbered else None

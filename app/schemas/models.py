@@ -28,7 +28,7 @@ class _Signature(NamedTuple):
 
 
 def _usual_datatype(tensor: Input) -> str:
-    if tensor.role is not Role.INDEX:
+    if not tensor.is_integral:
         return _VALUES
     return DATATYPES[BOOL] if BOOL in tensor.dtypes else _INDICES
 

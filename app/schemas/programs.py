@@ -11,7 +11,6 @@ from pydantic import Field, ValidationError
 from app import engine
 from app.engine.program import Slot
 from app.errors import Code, Problem, excerpt
-from app.ops.record import Role
 from app.schemas.names import check_name
 from app.schemas.query import CallQuery, Strict, reason_of
 
@@ -92,7 +91,7 @@ class Program:
             for step in self._program.steps
             for name, source in step.inputs.items()
             if isinstance(source, Slot) and not source.step
-            and step.op.tensors[name].role is Role.INDEX
+            and step.op.tensors[name].is_integral
         )  # fmt: skip
 
     def bound(self, values: Mapping[str, str]) -> engine.Call:

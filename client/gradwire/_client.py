@@ -18,6 +18,7 @@ from gradwire._programs import Program
 from gradwire._query import query_of
 from gradwire._recording import ACTIVE
 from gradwire._signature import Signature
+from gradwire._spellings import respelled
 from gradwire._tensors import Tensor, TensorInfo, list_tensors, tensor_path
 from gradwire._traced import record
 from gradwire._tracing import trace
@@ -243,6 +244,7 @@ class Client(Ops[Array | Any]):
         return f"<gradwire.Client {self.url}>"
 
     def _apply(self, op: str, inputs: Mapping[str, Any], /, **params: Any) -> Any:
+        inputs, params = respelled(op, inputs, params)
         if ACTIVE.get() is not None:
             return next(iter(record(op, inputs, params).values()))
         if isinstance(params.get("keep"), Mapping) or {"grad_out", "outputs"} & params.keys():

@@ -5,7 +5,8 @@ from typing import Any
 
 from gradwire._errors import TraceError
 from gradwire._op_types import Input
-from gradwire._traced import Traced, active, source_of
+from gradwire._steps import active, source_of
+from gradwire._traced import Traced
 
 
 def grad(of: Input, wrt: Any, grad_out: Input = 1) -> Any:

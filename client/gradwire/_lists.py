@@ -18,14 +18,14 @@ def with_dtypes(op: str, tensors: Mapping[str, Any], params: Mapping[str, Any]) 
     """A list of values takes the dtype of the arrays beside it, as the server's numbers do."""
     facts = OPS.get(op, OpFacts())
     flowing = {name for name in tensors if name == "grad_out" or name.startswith("tangent_")}
-    not_values = {*facts.indices, *flowing}
+    not_values = {*filter(facts.is_index, tensors), *flowing}
     loose = {
         name: as_array(name, value)
         for name, value in tensors.items()
         if isinstance(value, list | tuple | range) or type(value) in (int, float)
     }
     typed = {**tensors, **loose}
-    typed |= {n: a.astype(np.int64) for n, a in loose.items() if n in facts.indices and not a.size}
+    typed |= {n: a.astype(np.int64) for n, a in loose.items() if facts.is_index(n) and not a.size}
     values = {n: a for n, a in loose.items() if n not in not_values and a.dtype.kind in "biuf"}
     lists = {name: array for name, array in values.items() if array.ndim}
     beside = [name for name in tensors if name not in loose and name not in not_values]

@@ -397,6 +397,18 @@ class Ops(ABC, Generic[Out]):
         """Pick slices with an index of any rank, as `numpy.take`: an embedding look-up."""
         return self._apply("take", {"x": x, "index": index}, axis=axis, **options)
 
+    def getitem(
+        self,
+        x: Input,
+        index: Input | None = None,
+        *,
+        key: str = "*",
+        bounds: Axes | None = None,
+        **options: Unpack[Options],
+    ) -> Out:
+        """`x[key]`, as in NumPy: integers, slices, `None`, `...`, index tensors and masks."""
+        return self._apply("getitem", {"x": x, "index": index}, key=key, bounds=bounds, **options)
+
     def scatter(
         self,
         x: Input,
@@ -447,7 +459,7 @@ class Ops(ABC, Generic[Out]):
         self,
         a: Input,
         b: Input | None = None,
-        equation: str | None = None,
+        equation: str | Input | None = None,
         **options: Unpack[Options],
     ) -> Out:
         """Products and sums over axes that an equation names, as `numpy.einsum`."""
@@ -635,6 +647,22 @@ class Ops(ABC, Generic[Out]):
         """Whether `x` is neither infinite nor NaN."""
         return self._apply("isfinite", {"x": x}, **options)
 
+    def bitwise_and(self, a: Input, b: Input, **options: Unpack[Options]) -> Out:
+        """`a & b`, with broadcasting."""
+        return self._apply("bitwise_and", {"a": a, "b": b}, **options)
+
+    def bitwise_or(self, a: Input, b: Input, **options: Unpack[Options]) -> Out:
+        """`a | b`, with broadcasting."""
+        return self._apply("bitwise_or", {"a": a, "b": b}, **options)
+
+    def bitwise_xor(self, a: Input, b: Input, **options: Unpack[Options]) -> Out:
+        """`a ^ b`, with broadcasting."""
+        return self._apply("bitwise_xor", {"a": a, "b": b}, **options)
+
+    def bitwise_invert(self, x: Input, **options: Unpack[Options]) -> Out:
+        """`~x`."""
+        return self._apply("bitwise_invert", {"x": x}, **options)
+
     def sum(
         self,
         x: Input,
@@ -816,7 +844,7 @@ class Ops(ABC, Generic[Out]):
 
     def concat(
         self,
-        a: Input | None = None,
+        a: Input | Sequence[Input] | None = None,
         b: Input | None = None,
         *,
         axis: int = 0,
@@ -866,8 +894,8 @@ class Ops(ABC, Generic[Out]):
 
     def arange(
         self,
-        start: float | None = None,
-        stop: float | None = None,
+        start: float | Size | None = None,
+        stop: float | Size | None = None,
         step: float = 1,
         *,
         dtype: DTypeLike | None = None,

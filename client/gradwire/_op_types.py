@@ -29,5 +29,12 @@ class OpFacts(NamedTuple):
     results: tuple[str, ...] = ("out",)
     # The inputs that hold positions, ids, shapes or conditions, and not values.
     indices: tuple[str, ...] = ()
+    # The parameters that may be a traced size.
+    sizes: tuple[str, ...] = ()
     # Whether it computes on integers.
     integers: bool = False
+    elementwise: bool = False
+
+    def is_index(self, name: str) -> bool:
+        """It may be one of the numbered inputs, such as `index.2`."""
+        return name.partition(".")[0] in self.indices

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from gradwire._arrays import as_array
+from gradwire._op_table import OPS
 from gradwire._tensors import Tensor
 
 _OUR_FOLDER = os.path.dirname(__file__) + os.sep
@@ -29,7 +30,7 @@ class Recording:
         self.steps: list[dict[str, Any]] = []
         # Arrays and handles that the function closed over. They are inputs that each call adds.
         self.captured: dict[str, Any] = {}
-        # Steps that are computed from numbers and variables alone.
+        # Steps that are computed from numbers, variables and sizes alone.
         self.numbers: set[str] = set()
         self._counts = Counter[str]()
 
@@ -39,7 +40,8 @@ class Recording:
         self.steps.append(
             {"name": name, "op": op, "inputs": inputs, "params": params, "at": _callers_line()}
         )
-        if op != "cast" and "dtype" not in params and not any(map(self.is_tensor, inputs.values())):
+        elementwise = op in OPS and OPS[op].elementwise
+        if op == "size" or (elementwise and not any(map(self.is_tensor, inputs.values()))):
             self.numbers.add(name)
         return name
 

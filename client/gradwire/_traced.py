@@ -1,77 +1,76 @@
 """The values that a function sees while it is traced, and the ops over them."""
 
-from collections.abc import Mapping
-from types import EllipsisType
-from typing import Any, NoReturn
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, overload
 
 from numpy.typing import DTypeLike
 
 from gradwire._errors import TraceError
 from gradwire._op_methods import Ops
-from gradwire._op_table import OPS
-from gradwire._op_types import Axes, Input, Options
-from gradwire._query import plain, with_paired_axes
-from gradwire._recording import ACTIVE, Recording
+from gradwire._op_types import Axes, Input
+from gradwire._spellings import respelled
+from gradwire._steps import Named, active, add_step
+from gradwire._subscripts import subscript
+
+_Operator = Callable[["Traced", Input], "Traced"]
 
 
-class Traced:
+def _operators(op: str) -> tuple[_Operator, _Operator]:
+    def forward(self: "Traced", other: Input) -> "Traced":
+        # Python means to branch on a comparison with one of these.
+        if other is None or isinstance(other, str):
+            self._no_value()
+        return record(op, {"a": self, "b": other}, {})["out"]
+
+    def reflected(self: "Traced", other: Input) -> "Traced":
+        return record(op, {"a": other, "b": self}, {})["out"]
+
+    return forward, reflected
+
+
+class Traced(Named):
     """Stands for a tensor, or for a keyword-only parameter, whose value only a call will have."""
 
     # Makes `array * traced` ours to answer.
     __array_ufunc__ = None
 
-    def __init__(self, recording: Recording, name: str) -> None:
-        self._recording, self._name = recording, name
-
-    def __add__(self, other: Input) -> "Traced":
-        return TRACED_OPS.add(self, other)
-
-    def __radd__(self, other: Input) -> "Traced":
-        return TRACED_OPS.add(other, self)
-
-    def __sub__(self, other: Input) -> "Traced":
-        return TRACED_OPS.add(self, other, alpha=-1)
-
-    def __rsub__(self, other: Input) -> "Traced":
-        return TRACED_OPS.add(other, self, alpha=-1)
-
-    def __mul__(self, other: Input) -> "Traced":
-        return TRACED_OPS.multiply(self, other)
-
-    def __rmul__(self, other: Input) -> "Traced":
-        return TRACED_OPS.multiply(other, self)
-
-    def __truediv__(self, other: Input) -> "Traced":
-        return TRACED_OPS.divide(self, other)
-
-    def __rtruediv__(self, other: Input) -> "Traced":
-        return TRACED_OPS.divide(other, self)
-
-    def __matmul__(self, other: Input) -> "Traced":
-        return TRACED_OPS.matmul(self, other)
-
-    def __rmatmul__(self, other: Input) -> "Traced":
-        return TRACED_OPS.matmul(other, self)
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __pow__, __rpow__ = _operators("pow")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lt__ = _operators("less")[0]
+    __le__ = _operators("less_equal")[0]
+    __gt__ = _operators("greater")[0]
+    __ge__ = _operators("greater_equal")[0]
+    __eq__ = _operators("equal")[0]  # type: ignore[assignment]
+    __ne__ = _operators("not_equal")[0]  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
     def __neg__(self) -> "Traced":
-        return self * -1
+        return TRACED_OPS.negative(self)
 
     def __pos__(self) -> "Traced":
         return self
 
-    def __pow__(self, exponent: Input) -> "Traced":
-        return TRACED_OPS.pow(self, exponent)
+    def __abs__(self) -> "Traced":
+        return TRACED_OPS.abs(self)
 
-    def __rpow__(self, base: Input) -> "Traced":
-        return TRACED_OPS.pow(base, self)
+    def __invert__(self) -> "Traced":
+        return TRACED_OPS.bitwise_invert(self)
 
-    def __getitem__(self, index: Input) -> "Traced":
-        if isinstance(index, tuple | slice | str | EllipsisType | None):
-            raise TraceError(
-                f"{self._name}[...] takes only integers, which pick rows: use reshape, gather or "
-                "take, and for a dict of tensors use trace(fn, groups=...)"
-            )
-        return TRACED_OPS.take(self, index)
+    def __getitem__(self, key: Any) -> "Traced":
+        return item_of(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TraceError(f"{self._name} cannot be changed in place: use ops.where or ops.scatter")
 
     @property
     def T(self) -> "Traced":
@@ -83,39 +82,117 @@ class Traced:
     def reshape(self, *shape: Any) -> "Traced":
         return TRACED_OPS.reshape(self, _sizes(shape))
 
+    def flatten(self) -> "Traced":
+        return self.reshape(-1)
+
+    ravel = flatten
+
+    def astype(self, dtype: DTypeLike) -> "Traced":
+        return TRACED_OPS.cast(self, dtype)
+
+    def clip(self, min: "Input | None" = None, max: "Input | None" = None) -> "Traced":
+        if all(isinstance(bound, int | float | None) for bound in (min, max)):
+            return record("clip", {"x": self}, {"min": min, "max": max})["out"]
+        # Unlike `maximum`, this passes the whole gradient at a bound, as `clip` does.
+        raised = self if min is None else _within(self, self < min, min)
+        return raised if max is None else _within(raised, raised > max, max)
+
     def sum(self, axis: Axes | None = None, *, keepdims: bool = False) -> "Traced":
         return TRACED_OPS.sum(self, axis, keepdims=keepdims)
 
     def mean(self, axis: Axes | None = None, *, keepdims: bool = False) -> "Traced":
         return TRACED_OPS.mean(self, axis, keepdims=keepdims)
 
-    def astype(self, dtype: DTypeLike) -> "Traced":
-        return TRACED_OPS.cast(self, dtype)
+    def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> "Traced":
+        return TRACED_OPS.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Axes | None = None, *, keepdims: bool = False) -> "Traced":
+        return TRACED_OPS.min(self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Traced":
+        return TRACED_OPS.argmax(self, axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> "Traced":
+        return TRACED_OPS.argmin(self, axis, keepdims=keepdims)
+
+    def any(self, axis: Axes | None = None, *, keepdims: bool = False) -> "Traced":
+        return TRACED_OPS.any(self, axis, keepdims=keepdims)
+
+    def all(self, axis: Axes | None = None, *, keepdims: bool = False) -> "Traced":
+        return TRACED_OPS.all(self, axis, keepdims=keepdims)
+
+    def var(self, axis: Axes | None = None, *, ddof: float = 0, keepdims: bool = False) -> "Traced":
+        return TRACED_OPS.var(self, axis, correction=ddof, keepdims=keepdims)
+
+    def std(self, axis: Axes | None = None, *, ddof: float = 0, keepdims: bool = False) -> "Traced":
+        return TRACED_OPS.std(self, axis, correction=ddof, keepdims=keepdims)
+
+    def cumsum(self, axis: int | None = None) -> "Traced":
+        return TRACED_OPS.cumsum(self, axis=axis)
 
     @property
-    def shape(self) -> NoReturn:
+    def shape(self) -> "Shape":
+        return Shape(self)
+
+    @property
+    def size(self) -> "Traced":
+        return TRACED_OPS.size(self)
+
+    def _not_known(self) -> NoReturn:
         raise TraceError(
-            f"{self._name} has no shape while it is traced, as one program serves all shapes: "
-            "use -1 in reshape, or pass the size as a keyword-only parameter"
+            f"{self._name} has no rank, length or dtype while it is traced, as one program serves "
+            "all of them: name each size that you need, as in x.shape[0] or x.shape[-1]"
         )
+
+    ndim = dtype = property(_not_known)
 
     def _no_value(self, *_: Any, **__: Any) -> NoReturn:
         raise TraceError(
-            f"{self._name} is traced and has no value yet, so Python cannot branch on it, compare "
-            "it, loop over it or convert it: use ops.where with a mask, or decide outside the "
-            "function (for a dict of tensors, use trace(fn, groups=...))"
+            f"{self._name} is traced and has no value yet, so Python cannot branch on it, loop "
+            "over it or convert it: use ops.where with a mask, & | ~ for and, or and not, and "
+            "x.shape[0] for len(x), or decide outside the function (for a dict of tensors, use "
+            "trace(fn, groups=...))"
         )
 
     __bool__ = __int__ = __float__ = __index__ = __len__ = __iter__ = __array__ = _no_value
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _no_value
-    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"<gradwire.Traced {self._name}>"
 
-    @property
-    def _is_variable(self) -> bool:
-        return self._name.startswith("$")
+
+class Shape:
+    """The sizes of a traced tensor. How many there are is not known."""
+
+    def __init__(self, of: Traced) -> None:
+        self._of = of
+
+    @overload
+    def __getitem__(self, axis: int) -> Traced: ...
+    @overload
+    def __getitem__(self, axis: slice) -> tuple[Traced, ...]: ...
+    def __getitem__(self, axis: int | slice) -> Traced | tuple[Traced, ...]:
+        if not isinstance(axis, slice):
+            return TRACED_OPS.size(self._of, axis=operator.index(axis))
+        start, stop, step = axis.start or 0, axis.stop, axis.step or 1
+        # Both ends must count from one side, as in [:2] or [-2:].
+        if step < 0 or (start < 0) != (stop is None or stop < 0):
+            self._not_known()
+        return tuple(self[each] for each in range(start, stop or 0, step))
+
+    def _not_known(self, *_: Any, **__: Any) -> NoReturn:
+        self._of._not_known()
+
+    __len__ = __iter__ = __array__ = tolist = __eq__ = __ne__ = __add__ = __radd__ = _not_known
+
+
+def item_of(x: Input, key: Any) -> Traced:
+    """`x[key]`, as a step."""
+    indices, params = subscript(key, lambda each: isinstance(each, Traced))
+    return record("getitem", {"x": x, **indices}, params)["out"]
+
+
+def _within(x: Traced, is_past: Traced, bound: Input) -> Traced:
+    return TRACED_OPS.where(is_past | TRACED_OPS.isnan(bound), bound, x)
 
 
 def _sizes(given: tuple[Any, ...]) -> Any:
@@ -123,81 +200,16 @@ def _sizes(given: tuple[Any, ...]) -> Any:
     return given[0] if len(given) == 1 else given
 
 
-def source_of(recording: Recording, field: str, value: Any) -> str | float:
-    if not isinstance(value, Traced):
-        return recording.constant(field, value)
-    if value._recording is not recording:
-        raise TraceError(f"{value._name} is left over from another trace")
-    return value._name
-
-
-def _parameter(recording: Recording, name: str, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_parameter(recording, name, item) for item in value]
-    if getattr(value, "requires_grad", False):
-        raise TraceError(f"{name} is an op's parameter, which gets no gradient; detach it")
-    if not isinstance(value, Traced):
-        return plain(value)
-    if not value._is_variable:
-        raise TraceError(
-            f"{name} is an op's parameter, so it takes a constant or a keyword-only parameter of "
-            f"the function as it is, and not the tensor {value._name}"
-            + ("; each dropout has a mask of its own from one seed" if name == "seed" else "")
-        )
-    return source_of(recording, name, value)
-
-
-def active(op: str) -> Recording:
-    recording = ACTIVE.get()
-    if recording is None:
-        instead = f"client.{op}" if op in OPS else "Program.value_and_grad"
-        raise TraceError(
-            f"there is no trace for this {op}: gradwire.ops and traced values work only inside "
-            f"a function given to client.trace; elsewhere use {instead}"
-        )
-    return recording
-
-
 def record(op: str, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Traced]:
     """Adds a step to the active recording, and gives its results."""
     recording = active(op)
-    if op not in OPS:
-        raise TraceError(f"{op} is no op, and a traced function can call only ops and functions")
-    for option in (*Options.__optional_keys__, "outputs", "dry_run"):
-        if params.get(option) is not None:
-            raise TraceError(f"{option} is for the call of the whole program, and not for a step")
-    sources = {n: source_of(recording, n, v) for n, v in inputs.items() if v is not None}
-    for name in (sources.keys() & OPS[op].indices) - {"condition"}:
-        if isinstance(sources[name], bool):
-            raise TraceError(f"{name} takes integers, and not {sources[name]}; to mask, use where")
-    params = with_paired_axes(op, params)
-    given = {n: _parameter(recording, n, v) for n, v in params.items() if v is not None}
-    if sources.get("a") in recording.numbers and recording.is_tensor(sources.get("b", 0)):
-        sources = _led_by_b(recording, op, sources, given)
-    step = recording.add_step(op, sources, given)
-    first, *others = OPS[op].results
-    if not given.get("compact"):
-        others = [name for name in others if name not in ("out_ids", "out_counts")]
-    return {first: Traced(recording, step)} | {n: Traced(recording, f"{step}.{n}") for n in others}
-
-
-def _led_by_b(
-    recording: Recording, op: str, sources: dict[str, str | float], params: Mapping[str, Any]
-) -> dict[str, str | float]:
-    """Of two 0-d tensors the first gives the dtype, and a computed number would give float64."""
-    number, tensor = sources["a"], sources["b"]
-    if op == "multiply" or (op == "add" and params.get("alpha", 1) == 1):
-        return {"a": tensor, "b": number}
-    if op not in ("add", "divide", "pow", "where"):
-        return sources
-    # The number, in the tensor's dtype.
-    converted = recording.add_step("where", {"condition": 0, "a": tensor, "b": number}, {})
-    return sources | {"a": converted}
+    results = add_step(recording, op, inputs, params)
+    return {result: Traced(recording, name) for result, name in results.items()}
 
 
 class _TracedOps(Ops[Traced]):
     def _apply(self, op: str, inputs: Mapping[str, Any], /, **params: Any) -> Traced:
-        return next(iter(record(op, inputs, params).values()))
+        return next(iter(record(op, *respelled(op, inputs, params)).values()))
 
 
 TRACED_OPS = _TracedOps()

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,12 +12,19 @@ from gradwire._errors import TraceError
 from gradwire._nesting import Layout, flattened, layout_of, names_in, nested
 from gradwire._recording import ACTIVE, Recording
 from gradwire._signature import Signature
-from gradwire._traced import TRACED_OPS, Traced, source_of
+from gradwire._steps import source_of
+from gradwire._traced import TRACED_OPS, Traced
 
 
 def trace(
     function: Callable[..., Any], name: str | None, groups: Mapping[str, Iterable[str]]
 ) -> tuple[dict[str, Any], Signature]:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(getattr(function, "__self__", function), torch.nn.Module):
+        raise TraceError(
+            "client.trace takes a function of gradwire.ops, and not a torch.nn.Module: "
+            "use gradwire.torch.export(client, model, example_inputs)"
+        )
     parameters = inspect.signature(function).parameters.values()
     inputs = _inputs(parameters, groups)
     variables = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]

@@ -44,6 +44,11 @@ CASES = {
         {"x": bf16([1])},
         {"grad_x": [304]},
     ),
+    "a mask as an index": (
+        lambda x: x[x > 1],
+        {"x": f32([1, 2, 3])},
+        {"out": [2, 3], "grad_x": [0, 1, 1]},
+    ),
     "a gradient penalty": (
         lambda x: (x * x).sum() + (ops.grad((x * x).sum(), x) ** 2).sum(),
         {"x": f64([1, 2])},

@@ -30,7 +30,10 @@ def test_each_method_passes_on_all_that_it_is_given():
     for name in OPS:
         method = getattr(Echo(), name)
         given = {each: object() for each in inspect.signature(method).parameters}
-        assert method(**given) == (method.__name__, given)
+        # `stack` numbers the items of its list.
+        passed = given | {"x": [given["x"]]} if name == "stack" else given
+        expected = {"x.0" if (name, n) == ("stack", "x") else n: v for n, v in given.items()}
+        assert method(**passed) == (method.__name__, expected)
 
 
 def test_each_ops_example(client):

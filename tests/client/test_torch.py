@@ -149,3 +149,10 @@ def test_a_scalar_that_a_trace_closes_over_is_still_trained(client):
     assert_close(torch.autograd.grad(f(x), scale)[0], x.sum())
     with pytest.raises(gradwire.TraceError, match="alpha is an op's parameter"):
         client.trace(lambda x: ops.add(x, x, alpha=scale))
+
+
+def test_tracing_a_module_points_to_export(client):
+    model = torch.nn.Linear(2, 2)
+    for function in (model, model.forward):
+        with pytest.raises(gradwire.TraceError, match=r"gradwire\.torch\.export"):
+            client.trace(function)

@@ -145,8 +145,16 @@ def test_training_on_groups_of_residents(client):
         (lambda x: x if x.sum() > 0 else -x, "cannot branch"),
         (lambda x, *, mode: x if mode == "train" else -x, r"\$mode is traced"),
         (lambda x, *, layers: [x for _ in range(layers)], "loop"),
-        (lambda x: x.reshape(x.shape[0], -1), "no shape"),
-        (lambda x: x[:, 0], "reshape, gather"),
+        (lambda x: x.reshape(x.shape), "no rank"),
+        (lambda x: x.reshape(*x.shape[:-1], -1), "no rank"),
+        (lambda x: x.reshape(*x.shape[1:]), "no rank"),
+        (lambda x: x if x.shape == (3, 3) else -x, "no rank"),
+        (lambda x: x.astype(x.dtype), "no rank, length or dtype"),
+        (lambda x: x / len(x), r"x.shape\[0\] for len"),
+        (lambda x: (0 < x < 1) * x, "cannot branch"),
+        (lambda x: x["bias"], "groups"),
+        (lambda x: x.__setitem__(0, 1), "in place"),
+        (lambda x: x.sum(x.shape[0]), "not the tensor size_1"),
         (lambda x, *, seed: ops.dropout(x, seed=seed + 1), "mask of its own"),
         (lambda x: ops.exp(x, keep="y"), "whole program"),
         (lambda x: None, "must return"),
@@ -211,12 +219,12 @@ def test_a_batch_times_a_matrix(client):
 @pytest.mark.parametrize("index", [True, np.False_, np.array(True), [True, False, True]], ids=repr)
 def test_a_bool_is_never_read_as_a_position(client, index):
     for attempt in (
-        lambda: client.trace(lambda x: x[index])(X),
         lambda: client.trace(lambda x: ops.take(x, index))(X),
-        lambda: client.trace(lambda x, i: x[i])(X, index),
         lambda: client.trace(lambda x, *, i: x[i])(X, i=index),
         lambda: client.trace(lambda x: x.sum(index))(X),
         lambda: client.take(X, index),
+        lambda: client.trace(lambda x: x[0, np.all(index)])(X),
+        lambda: client.trace(lambda x, i: x[i])(X, np.all(index)),
     ):
         with pytest.raises((gradwire.TraceError, gradwire.InvalidRequest)):
             attempt()

@@ -1,0 +1,110 @@
+"""A traced function gives what the same function gives on NumPy's arrays."""
+
+import inspect
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import gradwire
+from gradwire import ops
+
+RNG = np.random.default_rng(0)
+ARRAYS = {
+    "x": RNG.normal(size=(4, 3, 5)).astype(np.float32),
+    "y": RNG.normal(size=(3, 5)).astype(np.float32),
+    "i": np.array([2, -1, 0, 2]),
+    "u": np.uint8([0, 5, 255, 12]),
+    "m": np.array([True, False, True, True]),
+}
+
+
+def each_result(client, function, **variables):
+    names = [name for name in inspect.signature(function).parameters if name in ARRAYS]
+    arrays = [ARRAYS[name] for name in names]
+    found, expected = client.trace(function)(*arrays, **variables), function(*arrays, **variables)
+    for number, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        assert_allclose(ours, theirs, 1e-5, 1e-6, strict=True, err_msg=f"result {number}")
+
+
+FUNCTIONS = {
+    "comparisons": lambda x, y, i: (x < y, x <= 0, x >= 1, i == 2, i != 0.5, ARRAYS["y"] < x),
+    "logic": lambda x, m: ((x > 0) & ~(x > 1) | (x < -1), m ^ True, False | m, ARRAYS["m"] & m),
+    "bits": lambda i, u: (i & 1, 4 | i, i ^ i[::-1], ~i, ~u, u & 6),
+    "arithmetic": lambda x, i, u: (abs(x), -u, 3 - u, i // 2, i % 3, 7 // abs(x), abs(x) ** 1.5),
+    "masks as numbers": lambda x, i, m: (x * (x > 0), m + i, (x > 0) * x.sum(), m.sum()),
+    "slices": lambda x: (x[1], x[-1, 1:], x[::-2, :, 1:4], x[..., 0], x[:, None], x[()], x[9:]),
+    "indices": lambda x, i: (x[i], x[:, i], x[i, i], x[i, :, i], x[0, :, i], x[[1, 0]], x[[]]),
+    "masks": lambda x, y, m, i: (x[m], x[x > 0], x[:, y > 0], x[m, i[:3]], x[ARRAYS["m"], None]),
+    "reductions": lambda x: (
+        x.max(), x.min(1), x.max(axis=(0, 2), keepdims=True), x.argmax(), x.argmin(-1), x.var(0),
+        x.std(ddof=1), (x > 0).any(1), (x > -9).all(), x.cumsum(1), x.flatten(),
+    ),
+    "clip": lambda x, y: (x.clip(0, 1), x.clip(max=0), x.clip(y, 0.5), x.clip(None, y)),
+    "sizes as numbers": lambda x: (
+        x / x.shape[0], x.sum() / x.size, x * x.shape[-1] ** -0.5, x.shape[1] / x.sum(),
+        x * (1 / x.shape[0]), x * (x.shape[0] / x.shape[1]), x.shape[0] * x.shape[1] - 1,
+    ),
+    "sizes as parameters": lambda x, y, i: (
+        x.reshape(x.shape[0], -1), x.reshape(x.shape[0] * x.shape[1], x.shape[2]),
+        x.reshape(*x.shape[-2:], -1), x.reshape(x.shape[:1] + (5, 3)), x[: y.shape[0]],  # noqa: RUF005
+        x[..., x.shape[2] // 2 :], x[x.shape[0] - 1], x[i[0] :], x[x > 0].reshape(1, -1),
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_traced_tensor_does_as_numpys(client, name):
+    each_result(client, FUNCTIONS[name])
+
+
+def test_variables_in_subscripts_and_sizes(client):
+    def function(x, *, k):
+        return x[k], x[:k], x[::k], x[k - 1 : k + 1, k], x.reshape(k * k, -1), k * x.shape[0] + x
+
+    each_result(client, function, k=2)
+    each_result(client, lambda x, *, k: (x[k], x[:k], x[::k]), k=-1)
+
+
+def test_a_size_serves_each_call(client):
+    @client.trace
+    def pooled(h, target):
+        return ops.segment_reduce(h, target, num_segments=h.shape[0]), ops.arange(h.shape[0])
+
+    for nodes in (3, 6):
+        out, places = pooled(np.ones(nodes), np.zeros(nodes, int))
+        assert out.tolist() == [nodes] + [0] * (nodes - 1) and places.tolist() == [*range(nodes)]
+
+
+def test_numpys_spellings_of_ops(client):
+    def function(on, y):
+        return (
+            on.concat([y, y * 2, y], axis=1), on.concat((y, y), 1), on.stack([y, y], axis=1),
+            on.sum(y, axis=1), on.einsum("ij,kj->ik", y, y), on.einsum("ij->j", y),
+        )  # fmt: skip
+
+    y = ARRAYS["y"]
+    for found in (function(client, y), client.trace(lambda y: function(ops, y))(y)):
+        for ours, theirs in zip(found, function(np, y), strict=True):
+            assert_allclose(ours, theirs, rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "words", "field"),
+    [
+        (lambda x, i: x[0, 0, 0, i], "needs 4 axes", "x"),
+        (lambda x, i: x[:, i + 1], r"index\[0\] is 3, but axis 1", "add_1"),
+        (lambda x, i: x[i, None, i + 1], "is 3, but axis 1", "getitem_1"),
+        (lambda x, i: x[:, i > 0], "as a mask", "greater_1"),
+        (lambda x, i: x[i, i[:3]], "must broadcast", "getitem_1"),
+        (lambda x, i: x[x], "float32", "x"),
+        (lambda x, i: x[:: i[0]], "the step of a slice", "getitem_2"),
+        (lambda x, i: x[:i], "one number", "getitem_1"),
+        (lambda x, i: x & x, "float32", "x"),
+        (lambda x, i: x.shape[3] * x, "3 dimensions", "size_1"),
+    ],
+)
+def test_what_numpy_refuses_is_refused(client, function, words, field):
+    with pytest.raises(gradwire.InvalidRequest, match=words) as refusal:
+        client.trace(function)(ARRAYS["x"], ARRAYS["i"])
+    assert refusal.value.field == field
