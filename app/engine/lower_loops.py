@@ -243,7 +243,7 @@ def _picks(node: Node, shape: Shape) -> Array:
     count = (shape if node.primitive is SLICE else own)[axis]
     window = fixed(node.params["start"]) + node.params["step"] * np.arange(count)
     if node.primitive is SLICE:
-        return _places(own).take(window, axis)
+        return np.asarray(_places(own).take(window, axis))
     picks = np.full(shape, ZERO)
     picks[(*[slice(None)] * axis, window)] = _places(own)
     return picks

@@ -36,7 +36,9 @@ class Sizes:
         return self._intern((_MEASURED, number, 0), value)
 
     def of(self, size: Dim) -> Size:
-        return size if isinstance(size, Size) else self._intern((_CONSTANT, size, 0), size)
+        return (
+            size if isinstance(size, Size) else self._intern((_CONSTANT, int(size), 0), int(size))
+        )
 
     def _intern(self, expression: tuple[_Operator | str, int, int], value: int | None) -> Size:
         if (size := self._slots.get(expression)) is None:
