@@ -78,11 +78,12 @@ def _without_int64_bounds(schema: Json) -> Json:
 _NAMED_TENSORS = {"type": "object", "additionalProperties": _ref("Tensor")}
 TENSORS_BODY = {"application/json": {"schema": _NAMED_TENSORS}, **_BINARY}
 TENSORS_REPLY: dict[int | str, Json] = {200: {"description": "Tensors", "content": TENSORS_BODY}}
-_JOB_HEADERS = [
+_CALL_HEADERS = [
     {"name": name, "in": "header", "description": meaning, "schema": {"type": "string"}}
     for name, meaning in {
         "Prefer": "`respond-async` makes the call a job.",
         "Idempotency-Key": "With `respond-async`: a repeated key gives the same job.",
+        "Gradwire-Query-Length": "So many bytes at the start of the body continue the query.",
     }.items()
 ]
 _OTHER_REPLIES = {
@@ -162,7 +163,7 @@ def _operation(op: Op) -> Json:
         "operationId": op.name,
         "summary": op.summary,
         "description": "\n".join(lines),
-        "parameters": [*_parameters(query_model(op.name), op.example.params), *_JOB_HEADERS],
+        "parameters": [*_parameters(query_model(op.name), op.example.params), *_CALL_HEADERS],
         "requestBody": {
             "content": {
                 "application/json": {"schema": body, "example": op.example.body},
@@ -199,7 +200,7 @@ def _program_call() -> Json:
         "description": "`grad_<output>` in the body asks for `grad_<input>` in the reply, and "
         "`tangent_<input>` for `tangent_<output>`. With both, the reply adds the Hessian-vector "
         "product `tangent_grad_<input>`.",
-        "parameters": [name, variables, *_parameters(CallQuery, {}), *_JOB_HEADERS],
+        "parameters": [name, variables, *_parameters(CallQuery, {}), *_CALL_HEADERS],
         "requestBody": {"content": TENSORS_BODY},
         "responses": {"200": TENSORS_REPLY[200] | {"headers": _REPLY_HEADERS}, **_OTHER_REPLIES},
     }

@@ -2,9 +2,8 @@
 
 import re
 from functools import lru_cache
-from urllib.parse import quote, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
-from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.types import Scope
 
@@ -93,9 +92,16 @@ def raw_query(scope: Scope) -> dict[str, str]:
     return dict(_parsed(scope["query_string"]))
 
 
-@lru_cache(maxsize=64)
-def _parsed(query: bytes) -> dict[str, str]:
-    return as_mapping(QueryParams(query).multi_items())
+def continued_query(scope: Scope, rest: bytes) -> dict[str, str]:
+    """`rest` may come from a file, with a line for each parameter."""
+    return _mapping_of(b"&".join([scope["query_string"], *rest.splitlines()]))
+
+
+def _mapping_of(query: bytes) -> dict[str, str]:
+    return as_mapping(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
+
+
+_parsed = lru_cache(maxsize=64)(_mapping_of)
 
 
 def query_of(request: Request, model: type[Model]) -> Model:

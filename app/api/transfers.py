@@ -20,6 +20,9 @@ from app.service.admission import Upload
 from app.service.moving import Mover, Reply, Timing
 from app.service.service import Service
 
+# For a query that is too long for a URL.
+QUERY_LENGTH = "Gradwire-Query-Length"
+MAX_QUERY_BYTES = 1 << 23
 # What is moved between two turns of the event loop.
 _BLOCK_BYTES = 1 << 20
 _JOINED_BYTES = 1 << 18
@@ -39,6 +42,9 @@ class Transfer:
         self._admission, self._limits = mover.admission, mover.limits
         self._deadline = mover.admission.deadline
         self._watcher: asyncio.Task[None] | None = None
+        # What came with the part of the query that is in the body, and whether more follows.
+        self._ahead: tuple[bytes, bool] | None = None
+        self._query_bytes = 0
         self._direct, self._head_only = Direct.of(scope), HEAD_KEY in scope
 
     @asynccontextmanager
@@ -50,7 +56,8 @@ class Transfer:
         if (encoding := headers.get("content-encoding", "identity")).lower() not in encodings:
             detail = f"Content-Encoding {excerpt(encoding)} is not read; use gzip or zstd"
             raise Problem(Code.UNSUPPORTED_FORMAT, detail)
-        size = int(headers["content-length"]) if "content-length" in headers else None
+        length = headers.get("content-length")
+        size = None if length is None else int(length) - self._query_bytes
         with self._deadline.within(timeout or self._limits.default_timeout):
             upload = self._admission.room_for_a_body(size, self._limits.max_body_bytes)
             await self._upload(upload, size or 0)
@@ -75,8 +82,30 @@ class Transfer:
                     raise Problem(too_large, f"the body is over the limit of {in_units(limit)}")
         return text
 
+    async def rest_of_the_query(self) -> bytes:
+        """The first bytes of the body, if a header says that they continue the query."""
+        if (length := self._headers.get(QUERY_LENGTH.lower())) is None:
+            return b""
+        if not (length.isdecimal() and len(length) < 20) or int(length) > MAX_QUERY_BYTES:
+            detail = f"{QUERY_LENGTH} is {excerpt(length)}, but must be 0 to {MAX_QUERY_BYTES}"
+            raise Problem(Code.INVALID_PARAMETER, detail, QUERY_LENGTH)
+        size, text, more = int(length), bytearray(), True
+        # It holds no buffer, and only counts the bytes as memory in flight.
+        counted = self._admission.lease(None)
+        with self._deadline.within(self._limits.default_timeout):
+            while more and len(text) < size:
+                chunk, more = await self._next_chunk()
+                text += chunk
+                counted.resize(min(len(text), size))
+        if len(text) < size:
+            detail = f"{QUERY_LENGTH} is {size}, but the body has only {len(text)} bytes"
+            raise Problem(Code.DAMAGED_BODY, detail, QUERY_LENGTH)
+        self._ahead, self._query_bytes = (bytes(text[size:]), more), size
+        return bytes(text[:size])
+
     async def _upload(self, upload: Upload, size: int) -> None:
-        direct, more = self._direct, True
+        direct, (chunk, more) = self._direct, self._ahead or (b"", True)
+        upload.append(chunk)
         while more:
             chunk, more = await self._next_chunk()
             upload.append(chunk)

@@ -50,7 +50,9 @@ class Signature:
                 return size
             return symbols.get(size) or symbols.setdefault(size, _Symbol(len(symbols)))
 
-        self.tensors = [(name, spec.dtype, abstract(spec.shape)) for name, spec in specs.items()]
+        # A model has many weights, but few shapes.
+        shapes = {shape: abstract(shape) for shape in {s.shape: None for s in specs.values()}}
+        self.tensors = [(name, spec.dtype, shapes[spec.shape]) for name, spec in specs.items()]
         target, self.arguments = call.target, dict[str, Any]()
         alone = isinstance(target, str)
         if isinstance(target, str):

@@ -1,7 +1,7 @@
 """All that can be known of a call before its data is read: its mistakes and its results' shapes."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from app.graph.core import RESHAPE, Graph, Late
 from app.graph.products import PRODUCT
 from app.graph.sizes import Dims, Sizes, Values, count_of, evaluated
 from app.ops.record import Specs
-from app.tensors import DType, TensorSpec
+from app.tensors import DType, TensorSpec, span_of
 
 # Of one signature, each for sizes that meet other guards.
 MOST_VARIANTS = 8
@@ -28,7 +28,10 @@ PROFILE = {
 
 class _Outline(NamedTuple):
     sizes: Sizes
-    results: dict[str, tuple[DType, Dims]]
+    # Each result's place in `kinds`. A training step has many results, but few shapes.
+    results: dict[str, int]
+    kinds: list[tuple[DType, Dims]]
+    returned: list[str]
     same_rows: Collection[str]
     lates: dict[Late, Step]
     steps: int
@@ -53,15 +56,17 @@ class Plan:
     ) -> None:
         self.signature, self.inputs = signature, specs
         self._outline, self._values = outline, values
+        kinds = [_spec_of(dtype, evaluated(shape, values)) for dtype, shape in outline.kinds]
         # What is returned, in the reply's order, and then what is kept.
-        self.results = {
-            name: _spec_of(dtype, evaluated(shape, values))
-            for name, (dtype, shape) in outline.results.items()
-        }
+        self.results = {name: kinds[place] for name, place in outline.results.items()}
+        self.returned = {name: self.results[name] for name in outline.returned}
         if signature.call.debug == "profile":
             self.results |= PROFILE
-        kept = set(signature.call.kept)
-        self.returned = {name: spec for name, spec in self.results.items() if name not in kept}
+            self.returned |= PROFILE
+        # No less than the bytes of all results, even if each size of 0 were 1.
+        self.span = len(self.results) * max(
+            [span_of(s.shape) * s.dtype.itemsize for s in kinds], default=0
+        )
         # Whether the op's rule gives all that is returned one first axis.
         self.shares_rows = all(spec.rank for spec in self.returned.values()) and (
             len(self.returned) == 1 or all(name in outline.same_rows for name in self.returned)
@@ -98,6 +103,7 @@ def plan(call: Call, specs: Specs, stop: Stop = lambda: None) -> Plan:
         if (values := outline.sizes.evaluate(signature.sizes)) is not None:
             break
     else:
+        stop()
         outline = _outline_of(signature, stop)
         values = outline.sizes.evaluate(signature.sizes)
         assert values is not None
@@ -127,5 +133,14 @@ def _outline_of(signature: Signature, stop: Stop) -> _Outline:
             count = count_of(a.shape) * out.shape[-1]
             multiplied[graph.sizes.of(count).slot] += out.dtype.itemsize
     steps = len({id(node.origin) for node in graph.nodes if node.origin is not None})
-    shapes = {name: (value.dtype, value.shape) for name, value in results.items()}
-    return _Outline(graph.sizes, shapes, same_rows, graph.lates, steps, moved, multiplied)
+    places, kinds, known = {}, list[tuple[DType, Dims]](), dict[Hashable, int]()
+    for name, value in results.items():
+        key = (value.dtype, *(graph.sizes.of(size).slot for size in value.shape))
+        places[name] = known.setdefault(key, len(kinds))
+        if places[name] == len(kinds):
+            kinds.append((value.dtype, value.shape))
+    kept = set(signature.call.kept)
+    returned = [name for name in results if name not in kept]
+    return _Outline(
+        graph.sizes, places, kinds, returned, same_rows, graph.lates, steps, moved, multiplied
+    )

@@ -98,8 +98,10 @@ class Selection(NamedTuple):
         counts = Counter(members)
         places = {member: place for place, member in enumerate(members)}
         chosen: dict[str, int] = {}
+        # A program may have thousands of inputs.
+        known = set(self.known or ()) if len(members) > _MOST_LISTED else ()
         for name, member in self._pairs(members):
-            if self.known is not None and not self.takes(name):
+            if self.known is not None and name not in known and not self.takes(name):
                 raise Problem(
                     Code.UNKNOWN_TENSOR,
                     f"this call takes no tensor {excerpt(name)}; it takes {listed(self.known)} "

@@ -4,6 +4,7 @@ Buffers are reused, since the page faults of a fresh one cost more than most ops
 been needed for a while is given back to the system.
 """
 
+import asyncio
 import itertools
 import math
 import os
@@ -13,6 +14,7 @@ from contextlib import suppress
 
 from app import machine
 from app.errors import Code, Problem, in_units, reporting_a_shortage
+from app.pool import pages
 from app.pool.allowance import Allowance
 from app.pool.shared import IDLE_SECONDS, SharedBuffer, anonymous_file
 
@@ -29,7 +31,7 @@ class StockedBuffer(SharedBuffer):
         self.number = next(self._numbers)
         self.needed_at = time.monotonic()
         self.discarded = False
-        # It may have grown past what was counted for it, and so is not kept.
+        # It has holes, or may have grown past what was counted for it, and so is not reused.
         self.spoiled = False
 
     def discard(self) -> None:
@@ -87,6 +89,20 @@ class Lease:
 
     def view(self) -> memoryview:
         return self.buffer.view(self.size) if self.size else memoryview(b"")
+
+    def punch(self, holes: list[pages.Span]) -> None:
+        """Gives pages that nobody will touch again back to the system."""
+        buffer = self.buffer
+        buffer.spoiled = True
+        if sum(length for _, length in holes) > _SLOW_TO_FREE:
+            # With no room for a thread, they are freed here.
+            with suppress(RuntimeError):
+                punching = asyncio.get_running_loop().run_in_executor(
+                    None, pages.punch, buffer.fd, holes
+                )
+                self.hold()
+                return punching.add_done_callback(lambda _: self.release())
+        return pages.punch(buffer.fd, holes)
 
     def hold(self) -> "Lease":
         self._holders += 1

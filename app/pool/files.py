@@ -3,20 +3,20 @@
 So a call copies nothing, and under memory pressure the system drops pages and reads them again.
 """
 
-import mmap
 import os
 from collections.abc import Mapping
 
 import numpy as np
 
 from app.errors import Code, Problem
+from app.pool import pages
 from app.pool.messages import Ref
 from app.pool.shared import mapping
 from app.tensors import Array
 
 
 def arrays_in_files(refs: Mapping[str, Ref]) -> dict[str, Array]:
-    """Each file is mapped once, as a mapping costs a descriptor."""
+    """Each file is mapped once."""
     last: dict[str | None, tuple[int, str]] = {}
     for name, ref in refs.items():
         if ref.spec.nbytes:
@@ -35,7 +35,7 @@ def _mapped(path: str, needed: int, name: str) -> memoryview:
     try:
         with open(path, "rb") as file, mapping(needed):
             if os.fstat(file.fileno()).st_size >= needed:
-                return memoryview(mmap.mmap(file.fileno(), needed, access=mmap.ACCESS_READ))
+                return pages.mapped(file.fileno(), needed, writable=False)
         fault = "has been cut short"
     except FileNotFoundError:
         fault = "is missing"

@@ -1,10 +1,11 @@
-"""What a worker keeps of resident tensors between calls: mappings, GPU copies and groupings."""
+"""What a worker keeps between calls: programs, and residents' mappings, copies and groupings."""
 
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from app import machine
+from app.cache import WeighedCache
+from app.engine import Program
 from app.errors import Code, Problem
 from app.kernels import Backend
 from app.kernels.memos import Memos
@@ -12,16 +13,18 @@ from app.pool.files import arrays_in_files
 from app.pool.messages import Ref
 from app.tensors import Array
 
-# Each costs a descriptor.
-_MOST_MAPPED_FILES = 256
+# Linux allows a process 65,530 mappings.
+_MOST_MAPPED_FILES = 1 << 14
+_PROGRAM_BYTES = 1 << 25
 
 
 class Holdings:
     def __init__(self, memo_bytes: int) -> None:
         self.memos = Memos(memo_bytes)
+        # By their digests.
+        self.programs: WeighedCache[Program] = WeighedCache(_PROGRAM_BYTES)
         # The least recently used first. A new mapping would fault in every page again.
         self._mapped: dict[int, Array] = {}
-        self._most_mapped = min(_MOST_MAPPED_FILES, machine.open_files() // 8)
         self._on_gpu: dict[int, Array] = {}
         # Those on the GPU that the host has too.
         self._copies: set[int] = set()
@@ -42,10 +45,12 @@ class Holdings:
         self, refs: Mapping[str, Ref], buffers: Mapping[int, memoryview]
     ) -> dict[str, Array]:
         arrays, passing = {}, {}
+        views: dict[int, memoryview] = {}
         for name, ref in refs.items():
             if ref.lease is not None:
-                space = buffers[ref.lease].toreadonly()[ref.offset :]
-                arrays[name] = np.ndarray(ref.spec.shape, ref.spec.dtype, space)
+                if (view := views.get(ref.lease)) is None:
+                    view = views[ref.lease] = buffers[ref.lease].toreadonly()
+                arrays[name] = np.ndarray(ref.spec.shape, ref.spec.dtype, view, ref.offset)
             elif ref.resident is not None:
                 arrays[name] = self._in_file(ref.resident, name, ref)
             else:
@@ -60,7 +65,7 @@ class Holdings:
         if array is None:
             array = arrays_in_files({name: ref})[name]
         self._mapped[number] = array
-        if len(self._mapped) > self._most_mapped:
+        if len(self._mapped) > _MOST_MAPPED_FILES:
             del self._mapped[next(iter(self._mapped))]
         return array
 

@@ -18,15 +18,18 @@ from app.pool.messages import (
     TAKEN_SIGNAL,
     Assignment,
     Caller,
+    Compute,
+    ComputeItems,
     Forget,
     Report,
+    UnknownProgram,
     Work,
     framed,
 )
 from app.pool.shared import SharedBuffer, anonymous_file
 
 _SEND_SECONDS = 5
-# Each costs the worker two descriptors.
+# Each costs the worker a descriptor.
 _MOST_MAPPED = 256
 
 
@@ -53,9 +56,12 @@ class Worker(ABC):
         self._writer: asyncio.StreamWriter | None = None
         # The least recently used first.
         self._mapped: dict[StockedBuffer, None] = {}
-        self._most_mapped = min(_MOST_MAPPED, machine.open_files() // 8)
+        self._most_mapped = min(_MOST_MAPPED, machine.open_files() // 4)
         self._forgotten: list[int] = []
         self._busy = False
+        self._assigned: Assignment | None = None
+        # Whether it holds on to every resident that it meets, and not only to indices and files.
+        self.holds_copies = device != "cpu"
 
     @abstractmethod
     async def _launch(self, tasks: int, reports: int, signals: int) -> None:
@@ -113,12 +119,13 @@ class Worker(ABC):
         numbers = [buffer.number for buffer in new]
         self._signals[Signal.CANCEL] = self._signals[ITEM_SIGNAL] = self._signals[TAKEN_SIGNAL] = 0
         self._busy = True
-        self._send(
-            Assignment(
-                str(caller), work, threads, refs, reply.number, reply_start, numbers, dropped
-            ),
-            [buffer.fd for buffer in new],
+        self._assigned = task = Assignment(
+            str(caller), work, threads, refs, reply.number, reply_start, numbers, dropped
         )
+        if isinstance(work, Compute | ComputeItems) and not work.order.is_of_an_op:
+            # A program may have megabytes, so it follows only if the worker asks for it.
+            task = task._replace(work=work._replace(order=work.order.abridged()))
+        self._send(task, [buffer.fd for buffer in new])
 
     def _remap(self, needed: Collection[StockedBuffer]) -> tuple[list[StockedBuffer], list[int]]:
         new = [buffer for buffer in needed if buffer not in self._mapped]
@@ -151,7 +158,7 @@ class Worker(ABC):
             self._forgotten = []
 
     async def receive(self) -> Report | None:
-        """The next report, or None for an acknowledgement."""
+        """The next report, or None if the worker has only taken up its task."""
         try:
             (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
             data = await self._reader.readexactly(length)
@@ -159,9 +166,13 @@ class Worker(ABC):
             raise WorkerLost from None
         if not data:
             return None
+        report: Report = pickle.loads(data)
+        task, self._assigned = self._assigned, None
+        if task and isinstance(report, Report) and isinstance(report.outcome, UnknownProgram):
+            self._send(task._replace(new_buffers=[], dropped_buffers=[]))
+            return None
         self._busy = False
         self._tell_what_ended()
-        report: Report = pickle.loads(data)
         return report
 
     def cancel(self) -> None:

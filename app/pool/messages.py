@@ -6,7 +6,8 @@ unpickled.
 
 import pickle
 import struct
-from typing import NamedTuple
+from itertools import repeat
+from typing import Any, NamedTuple
 
 from app.errors import Problem
 from app.formats.common import Selection
@@ -68,9 +69,11 @@ class Packed(NamedTuple):
 
 
 class Keep(NamedTuple):
-    resident: int
-    # None: on the GPU.
+    """Where a call's kept results go: one after another into a lease, or else onto the GPU."""
+
     lease: int | None
+    # With no lease, the number of each result's resident.
+    residents: dict[str, int]
 
 
 class Compute(NamedTuple):
@@ -80,7 +83,17 @@ class Compute(NamedTuple):
     body_format: Format
     inputs: dict[str, Ref]
     packed: Packed | None
-    keeps: dict[str, Keep]
+    keep: Keep
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples take a fifth of the time that named ones do."""
+        refs = [*map(tuple, self.inputs.values())]
+        return _compute, (self.order, self.body_format.value, [*self.inputs], refs, *self[3:])
+
+
+def _compute(order: Order, body: str, names: list[str], refs: list[Any], *rest: Any) -> Compute:
+    inputs = dict(zip(names, map(tuple.__new__, repeat(Ref), refs), strict=True))
+    return Compute(order, Format(body), inputs, *rest)
 
 
 class ComputeItems(NamedTuple):
@@ -105,9 +118,9 @@ class Render(NamedTuple):
 
 
 class Export(NamedTuple):
-    """Copies a tensor from the GPU to the start of the reply. Gives None."""
+    """Copies tensors from the GPU or from a node into the reply. Gives the offset of each."""
 
-    tensor: Ref
+    tensors: dict[str, Ref]
 
 
 class ReadInference(NamedTuple):
@@ -143,6 +156,12 @@ class Results(NamedTuple):
     format: Format | None = None
     # For a format that the worker writes itself: the whole reply.
     text: slice | None = None
+    # Where each that is kept lies in the lease of `Keep`.
+    kept: dict[str, int] | None = None
+
+
+class UnknownProgram(NamedTuple):
+    """The outcome if a worker does not have the program that an order names by its digest."""
 
 
 # A buffer's number, the bytes that are used of it, and those committed.

@@ -1,17 +1,25 @@
-"""Huge pages for shared memory, on Linux 6.1 or newer. Anywhere else, pages stay small.
+"""Mappings of files, and the pages behind them.
 
-They spare a new buffer most of its page faults, and kernels that read at random many TLB misses.
-Shared memory gets them only when asked, and only in a mapping that begins on such a page's border.
+Huge pages, on Linux 6.1 or newer, spare a new buffer most of its page faults, and kernels that read
+at random many TLB misses. Shared memory gets them only when asked, and only in a mapping that
+begins on such a page's border.
 """
 
 import ctypes
 import mmap
 import os
+import sys
 from pathlib import Path
 
 HUGE_PAGE = 1 << 21
 
+# A start and a length.
+Span = tuple[int, int]
+
 _MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
+_RESERVING = mmap.MAP_PRIVATE | (_MAP_NORESERVE if sys.platform == "linux" else 0)
+# FALLOC_FL_PUNCH_HOLE, which must go with FALLOC_FL_KEEP_SIZE.
+_PUNCH_HOLE = 0x02 | 0x01
 _SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_void_p
@@ -35,16 +43,26 @@ def _address(view: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
-def mapped(fd: int, length: int) -> memoryview:
-    if not _WELCOME or length < HUGE_PAGE:
-        return memoryview(mmap.mmap(fd, length))
-    # Python cannot place a mapping. So it reserves the addresses, and unmaps them in the end.
-    reserved = memoryview(mmap.mmap(-1, length + HUGE_PAGE, mmap.MAP_PRIVATE | _MAP_NORESERVE))
-    view = reserved[-_address(reserved) % HUGE_PAGE :][:length]
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+def mapped(fd: int, length: int, writable: bool = True) -> memoryview:
+    """Python's own mapping would hold a descriptor, and cannot be placed.
+
+    So Python only reserves the addresses, and unmaps them in the end.
+    """
+    if writable and _WELCOME and length >= HUGE_PAGE:
+        view = memoryview(mmap.mmap(-1, length + HUGE_PAGE, _RESERVING))
+        view = view[-_address(view) % HUGE_PAGE :][:length]
+    else:
+        view = memoryview(mmap.mmap(-1, length, _RESERVING))
+    access, flags = mmap.PROT_READ | writable * mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
     if _LIBC.mmap(_address(view), length, access, flags, fd, 0) != _address(view):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return view
+    return view if writable else view.toreadonly()
+
+
+def punch(fd: int, holes: list[Span]) -> None:
+    """Frees these pages of a memfd. Elsewhere than on Linux, a buffer is a file on disk anyway."""
+    for start, length in holes if sys.platform == "linux" else ():
+        _LIBC.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(length))
 
 
 def make_huge(fd: int, view: memoryview, start: int, end: int) -> None:

@@ -25,6 +25,7 @@ from app.pool.messages import (
     Ref,
     Render,
     Results,
+    UnknownProgram,
     Unpack,
     Unpacked,
     Work,
@@ -52,6 +53,10 @@ class Space:
         self.size = start + nbytes
         return start, part
 
+    def place(self, spec: TensorSpec) -> tuple[int, Array]:
+        start, part = self.take(spec.nbytes)
+        return start, np.ndarray(spec.shape, spec.dtype, part)
+
 
 class Performance:
     def __init__(
@@ -71,6 +76,10 @@ class Performance:
         self._result_bytes = 0
 
     def of(self, work: Work) -> object:
+        if isinstance(work, Compute | ComputeItems) and not work.order.is_of_an_op:
+            if (order := work.order.completed(self._holdings.programs)) is None:
+                return UnknownProgram()
+            work = work._replace(order=order)
         match work:
             case Compute():
                 return self._call(work)
@@ -82,8 +91,7 @@ class Performance:
                 tensors = self._holdings.on_host(work.tensors, self._inputs)
                 return self._append(replies.render(work.format, tensors, {}, self._memory))
             case Export():
-                self._export(work.tensor)
-                return None
+                return self._export(work.tensors)
             case ReadInference(lease, length, selection):
                 envelope, tensors = reading.unpack(
                     self._inputs[lease], length, selection, self._limits, self._memory
@@ -102,8 +110,8 @@ class Performance:
         """Not counted as a result: the limit on unpacking bounds it."""
         placed = {}
         for name, array in body.tensors.items():
-            offset, part = self._reply.take(array.nbytes)
-            np.ndarray(array.shape, array.dtype, part)[...] = array
+            offset, copy = self._reply.place(TensorSpec.of(array))
+            copy[...] = array
             placed[name] = (TensorSpec.of(array), offset)
         return Unpacked(body.format, placed)
 
@@ -113,12 +121,17 @@ class Performance:
             part[: len(piece)], part = piece, part[len(piece) :]
         return slice(start, self._reply.size)
 
-    def _export(self, ref: Ref) -> None:
-        backend = open_backend(self._device, self._resources)
-        _, part = self._reply.take(ref.spec.nbytes)
+    def _export(self, refs: Mapping[str, Ref]) -> dict[str, int]:
+        backend, offsets = open_backend(self._device, self._resources), {}
+        arrays = self._resolved(refs, backend)
         with backend.session():
-            (array,) = self._holdings.for_gpu({"a tensor": ref}, self._inputs, backend).values()
-            backend.download(array, np.ndarray(ref.spec.shape, ref.spec.dtype, part))
+            for name, ref in refs.items():
+                offsets[name], copy = self._reply.place(ref.spec)
+                if gpu_number(self._device) is None:
+                    copy[...] = arrays[name]
+                else:
+                    backend.download(arrays[name], copy)
+        return offsets
 
     def _call(self, work: Compute) -> Results | Unpacked:
         order, body = work.order, request.Unpacked(work.body_format, {})
@@ -134,7 +147,7 @@ class Performance:
         chosen = reply_format(order, body.format, plan)
         if order.dry_run:
             return Results(plan.results, {}, plan.shares_rows)
-        results, returned = self._compute(order, plan, work.inputs, body.tensors, work.keeps)
+        results, returned = self._compute(order, plan, work.inputs, body.tensors, work.keep)
         if chosen is None or not replies.is_rendered(chosen):
             return results._replace(format=chosen)
         on_host = {n: ref for n, ref in work.inputs.items() if ref.on_host}
@@ -157,7 +170,7 @@ class Performance:
                 if work.order.dry_run:
                     outcomes.append(Results(plan.results, {}, plan.shares_rows))
                 else:
-                    outcomes.append(self._compute(work.order, plan, refs, {}, {})[0])
+                    outcomes.append(self._compute(work.order, plan, refs, {}, Keep(None, {}))[0])
             except Problem as problem:
                 # A copy, whose traceback holds no tensors.
                 outcomes.append(Problem(*problem.args))
@@ -172,14 +185,14 @@ class Performance:
         plan: Plan,
         refs: Mapping[str, Ref],
         unpacked: Mapping[str, Array],
-        keeps: Mapping[str, Keep],
+        keep: Keep,
     ) -> tuple[Results, dict[str, Array]]:
         """With the results that are returned."""
         self._resources.stop_if_cancelled()
         spaces = (self._reply, *self._keeps.values())
         sizes = [space.size for space in spaces]
         try:
-            return self._attempt(order, plan, refs, unpacked, keeps)
+            return self._attempt(order, plan, refs, unpacked, keep)
         except Problem as problem:
             short = problem.code is Code.DEVICE_MEMORY_FULL
             if not (short and self._holdings.make_room_on_gpu(spared=refs.values())):
@@ -187,7 +200,7 @@ class Performance:
         rest(self._device)
         for space, size in zip(spaces, sizes, strict=True):
             space.size = size
-        return self._attempt(order, plan, refs, unpacked, keeps)
+        return self._attempt(order, plan, refs, unpacked, keep)
 
     def _attempt(
         self,
@@ -195,7 +208,7 @@ class Performance:
         plan: Plan,
         refs: Mapping[str, Ref],
         unpacked: Mapping[str, Array],
-        keeps: Mapping[str, Keep],
+        keep: Keep,
     ) -> tuple[Results, dict[str, Array]]:
         # Each item, and each attempt, has the whole limit.
         self._memory.refund(self._result_bytes)
@@ -203,28 +216,32 @@ class Performance:
         backend = open_backend(order.device, self._resources)
         tensors = {**unpacked, **self._resolved(refs, backend)}
         offsets: dict[str, int] = {}
+        kept: dict[str, int] = {}
+        # Equal specs share one object, which is then pickled once.
+        specs: dict[TensorSpec, TensorSpec] = {}
+        spec_of: dict[str, TensorSpec] = {}
 
         def place(name: str, spec: TensorSpec) -> Array:
-            keep = keeps.get(name)
-            if keep is not None and keep.lease is None:
-                return backend.empty(spec.shape, spec.dtype)
-            nbytes = self._memory.charge(spec.shape, spec.dtype, name)
-            self._result_bytes += nbytes
-            if keep is None:
-                offsets[name], part = self._reply.take(nbytes)
+            spec_of[name] = specs.setdefault(spec, spec)
+            if name in plan.returned:
+                space, places = self._reply, offsets
+            elif keep.lease is not None:
+                space, places = self._keeps[keep.lease], kept
             else:
-                _, part = self._keeps[keep.lease or 0].take(nbytes)
-            return np.ndarray(spec.shape, spec.dtype, part)
+                return backend.empty(spec.shape, spec.dtype)
+            self._result_bytes += self._memory.charge(spec.shape, spec.dtype, name)
+            places[name], array = space.place(spec)
+            return array
 
         run = profiled if order.call.debug == "profile" else execute
         results = run(plan, tensors, backend, place)
-        for name, keep in keeps.items():
-            if keep.lease is None:
-                self._holdings.keep_on_gpu(keep.resident, results[name])
-        specs = {name: TensorSpec.of(array) for name, array in results.items()}
+        if keep.lease is None:
+            for name, resident in keep.residents.items():
+                self._holdings.keep_on_gpu(resident, results[name])
         returned = {name: results[name] for name in plan.returned}
         offsets = {name: offsets[name] for name in returned}
-        return Results(specs, offsets, plan.shares_rows), returned
+        spec_of = {name: spec_of[name] for name in results}
+        return Results(spec_of, offsets, plan.shares_rows, kept=kept), returned
 
     def _resolved(self, refs: Mapping[str, Ref], backend: Backend) -> dict[str, Array]:
         if gpu_number(self._device) is None:

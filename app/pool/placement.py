@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from app.pool.allowance import Allowance
 from app.pool.buffers import Lease
 from app.pool.files import arrays_in_files
 from app.pool.link import Home, Worker
@@ -49,12 +50,16 @@ class Resident:
 
     def __init__(self, spec: TensorSpec, part: Part | None = None) -> None:
         self.number = next(self._numbers)
-        self.spec = spec
+        self.spec, self.nbytes = spec, spec.nbytes
         self.part = part
         self.home: Home | None = None
         # Those that may have cached something of it.
-        self.seen_by: set[Worker] = set()
-        self.at_end: list[Callable[[], object]] = []
+        self.seen_by: tuple[Worker, ...] = ()
+        # Gives up its place on the host.
+        self.leave: Callable[[Resident], object] | None = None
+        # How many of its holders are names.
+        self.names = 0
+        self._payer: Allowance | None = None
         self._holders = 1
 
     @property
@@ -76,7 +81,31 @@ class Resident:
 
     @property
     def ref(self) -> Ref:
-        return (self.part.ref if self.part else Ref(self.spec))._replace(resident=self.number)
+        if (part := self.part) is None:
+            return Ref(self.spec, resident=self.number)
+        if part.lease is None:
+            return Ref(self.spec, part.offset, None, str(part.file), self.number)
+        return Ref(self.spec, part.offset, part.lease.number, None, self.number)
+
+    @property
+    def idle(self) -> bool:
+        """No call or task refers to its place."""
+        return self._holders == self.names
+
+    def charge(self, payer: Allowance) -> None:
+        """In place of its payer so far. It counts for as long as anything holds it."""
+        if self._payer is not None:
+            self._payer.count(-self.nbytes)
+        self._payer = payer
+        payer.count(self.nbytes)
+
+    def vacate(self) -> None:
+        """Before it moves to another buffer, as workers know an index by its address."""
+        for worker in self.seen_by:
+            if not worker.holds_copies:
+                worker.forget(self.number)
+        if self.leave is not None:
+            self.leave(self)
 
     def hold(self) -> None:
         self._holders += 1
@@ -86,10 +115,10 @@ class Resident:
         if self._holders == 0:
             for worker in self.seen_by:
                 worker.forget(self.number)
-            if self.part is not None:
-                self.part.release()
-            for action in self.at_end:
-                action()
+            if self._payer is not None:
+                self._payer.count(-self.nbytes)
+            if self.leave is not None:
+                self.leave(self)
 
 
 Placed = Part | Resident

@@ -99,7 +99,7 @@ class SharedBuffer:
             self._view = pages.mapped(self.fd, length if room is None else min(length, wanted))
 
     def unmap(self) -> None:
-        """Gives back the address space and the descriptor of its mapping. The bytes stay."""
+        """Gives back the address space of its mapping. The bytes stay."""
         self._view = memoryview(bytearray())
 
     def integers(self, count: int) -> Array:

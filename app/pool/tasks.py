@@ -18,7 +18,8 @@ class Task(NamedTuple):
     reply: Lease
     # All that `work` refers to.
     reads: Collection[Placed] = ()
-    keeps: Collection[Resident] = ()
+    # The buffer for the results that are kept, or else their residents.
+    keeps: Lease | Collection[Resident] = ()
     # The bytes of `reply` that earlier tasks have filled.
     reply_start: int = 0
     # The job that it belongs to, which has a share of its owner's time. All plain calls have one.
@@ -50,18 +51,22 @@ class Ticket:
         self.worker: Worker | None = None
         self.taken_up = self.closed = False
         self.queued_at = self.handed_at = time.perf_counter()
-        self._written = [task.reply, *(each.lease for each in task.keeps if each.lease)]
-        self._held: list[Lease | Placed] = [task.reply, *task.reads, *task.keeps]
+        keeps = task.keeps
+        self._written = [task.reply, keeps] if isinstance(keeps, Lease) else [task.reply]
+        self._tensors = [*task.reads, *(() if isinstance(keeps, Lease) else keeps)]
+        self._held: list[Lease | Placed] = [*self._written, *self._tensors]
         for each in self._held:
             each.hold()
 
     def hand_to(self, worker: Worker, threads: int) -> None:
-        task = self.task
-        leases = (*self._written, *(each.lease for each in task.reads if each.lease))
+        task, leases = self.task, set(self._written)
+        for each in self._tensors:
+            if (lease := each.lease) is not None:
+                leases.add(lease)
+            cached = lease is None or worker.holds_copies or each.spec.dtype.kind in "iu"
+            if cached and isinstance(each, Resident) and worker not in each.seen_by:
+                each.seen_by += (worker,)
         buffers = {lease: lease.buffer for lease in leases}
-        for each in self._held:
-            if isinstance(each, Resident):
-                each.seen_by.add(worker)
         self.worker, self.handed_at = worker, time.perf_counter()
         worker.assign(task.caller, task.work, threads, buffers, task.reply, task.reply_start)
 

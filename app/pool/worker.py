@@ -123,9 +123,9 @@ class _Worker:
 
     def carry_out(self, assignment: Assignment, buffers: dict[int, SharedBuffer]) -> Report:
         started = time.perf_counter()
-        keeps = assignment.work.keeps.values() if isinstance(assignment.work, Compute) else ()
-        starts = {keep.lease: 0 for keep in keeps if keep.lease is not None}
-        starts[assignment.reply] = assignment.reply_start
+        starts = {assignment.reply: assignment.reply_start}
+        if isinstance(work := assignment.work, Compute) and work.keep.lease is not None:
+            starts[work.keep.lease] = 0
         spaces: dict[int, Space] = {}
 
         def attempt() -> object:
@@ -156,9 +156,10 @@ class _Worker:
         resources = Resources(memory, assignment.threads, self._signals, self.holdings.memos)
         inputs = {}
         for lease, (_, size, _) in assignment.buffers.items():
-            if lease in spaces:
+            if lease == assignment.reply:
                 buffers[lease].map(size)
             else:
+                # That for kept results too: growing it for each of thousands would be slow.
                 inputs[lease] = buffers[lease].view(size)
         reply = spaces[assignment.reply]
         return Performance(

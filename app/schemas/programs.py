@@ -81,7 +81,7 @@ class Program:
         self._check_names()
         self.text = json.dumps(source.model_dump(exclude_unset=True))
         self._program = engine.Program(self.text)
-        self.variables = self._program.variables
+        self.variables, self.digest = self._program.variables, self._program.digest
         for variable, step in self.variables.items():
             with self._program.naming(step):
                 _check_variable(variable)

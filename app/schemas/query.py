@@ -78,12 +78,12 @@ class CallQuery(Strict):
         "`profile:bytes`, with a row for each kernel that ran.",
     )
     use: Annotated[dict[str, str], _pairs("x:features,index:ada/edges"), _TEXT] | None = Field(
-        None, description="Take inputs from resident tensors, as in `x:features,index:ada/edges`."
+        None, description="Take inputs from resident tensors, as in `x:features,w.*:model.*`."
     )
     keep: Annotated[dict[str, str], _pairs("out:hidden,grad_x:g"), _TEXT] | None = Field(
         None,
         description="Keep results or inputs on the server under these names, and do not return "
-        "them, as in `out:hidden`.",
+        "them, as in `out:hidden,w.*:model.*`.",
     )
     ttl: Seconds | None = Field(
         None, description="Remove what `keep` makes once it has been unused for this many seconds."

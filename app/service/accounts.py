@@ -3,9 +3,12 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
+from app import machine
 from app.errors import Code, Problem, in_units
 from app.pool.allowance import Allowance
+from app.service.kept import KeptBuffers
 from app.service.waiting import ThreadShare
 from app.settings import GIB, Limits
 from app.store.keys import LOCAL_USER
@@ -59,8 +62,25 @@ _TOO_LARGE_ALONE = _refusal(
 )
 
 
+def _server_is_full(what: str, spell: Callable[[int], str]) -> Callable[[Allowance, int], Problem]:
+    def refuse(allowance: Allowance, more: int) -> Problem:
+        detail = f"the server's kept tensors would come to {spell(allowance.used + more)}, "
+        detail += f"but it has {what} for {spell(allowance.limit)}; delete or persist some"
+        return Problem(Code.QUOTA_EXCEEDED, detail)
+
+    return refuse
+
+
+class Totals(NamedTuple):
+    """The server's allowances, within which each user's lie."""
+
+    buffers: Allowance
+    kept_bytes: Allowance
+    kept_buffers: Allowance
+
+
 class Account:
-    def __init__(self, owner: str, limits: UserLimits, buffers: Allowance) -> None:
+    def __init__(self, owner: str, limits: UserLimits, totals: Totals) -> None:
         self.owner = owner
         # Around each change of what the user has stored.
         self.lock = asyncio.Lock()
@@ -70,9 +90,16 @@ class Account:
         self.calls = Allowance(0, _refusal(Code.QUEUE_FULL, "calls in flight", retry, str))
         self.jobs = Allowance(0, _refusal(Code.QUEUE_FULL, "unfinished jobs", retry, str))
         self.buffers = Allowance(
-            0, _refusal(Code.MEMORY_FULL, "bodies and replies in flight", retry), buffers
+            0, _refusal(Code.MEMORY_FULL, "bodies and replies in flight", retry), totals.buffers
         )
-        self.kept = Allowance(0, _refusal(Code.QUOTA_EXCEEDED, "kept tensors", delete))
+        self.kept = Allowance(
+            0, _refusal(Code.QUOTA_EXCEEDED, "kept tensors", delete), totals.kept_bytes
+        )
+        too_many = _refusal(
+            Code.QUOTA_EXCEEDED, "kept tensors", "delete or persist some", "{} buffers".format
+        )
+        count = Allowance(totals.kept_buffers.limit // 2, too_many, totals.kept_buffers)
+        self.kept_buffers = KeptBuffers(count, totals.kept_buffers)
         self.storage = Allowance(
             0, _refusal(Code.QUOTA_EXCEEDED, "stored tensors, programs and jobs", delete)
         )
@@ -91,7 +118,14 @@ class Account:
 
 class Accounts:
     def __init__(self, limits: Limits, buffers: Allowance, store: LimitStore) -> None:
-        self._limits, self._buffers, self._store = limits, buffers, store
+        self._limits, self._store = limits, store
+        self.totals = Totals(
+            buffers,
+            Allowance(limits.max_kept_bytes, _server_is_full("memory", in_units)),
+            Allowance(
+                machine.open_files() // 2, _server_is_full("descriptors", "{} buffers".format)
+            ),
+        )
         self._own_limits: dict[str, dict[str, int]] = {}
         self._accounts: dict[str, Account] = {}
 
@@ -100,7 +134,7 @@ class Accounts:
 
     def __getitem__(self, owner: str) -> Account:
         if owner not in self._accounts:
-            self._accounts[owner] = Account(owner, self._limits_of(owner), self._buffers)
+            self._accounts[owner] = Account(owner, self._limits_of(owner), self.totals)
         return self._accounts[owner]
 
     def _limits_of(self, owner: str) -> UserLimits:

@@ -1,5 +1,6 @@
 """A request that has been let in: its body, the memory that it holds, and its deadline."""
 
+from collections.abc import Iterable
 from typing import TypeVar
 
 from app.errors import Code, Problem, in_units
@@ -56,6 +57,9 @@ class Admission:
         """Takes over a hold, until the request ends."""
         self._held.append(held)
         return held
+
+    def own_all(self, held: Iterable[Resident]) -> None:
+        self._held += held
 
     def lease(self, expected: int | None, snug: bool = False) -> Lease:
         """For about this many bytes, which are counted at once."""

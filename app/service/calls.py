@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from itertools import islice
 
@@ -32,9 +33,18 @@ from app.service.waiting import BYTES_FOR_A_STEP, off_the_loop, until_cancelled
 from app.settings import Limits
 
 _STEPS_CHECKED_EARLY = 64
+_FEW_TENSORS = 1024
 
 # Makes a reply's body of the results.
 Frame = Callable[[Format, Mapping[str, Part]], Awaitable[list[Piece]]]
+
+
+class _NotPlannedYet(Exception):
+    pass
+
+
+def _refuse_to_build() -> None:
+    raise _NotPlannedYet
 
 
 class CallInFlight:
@@ -45,10 +55,8 @@ class CallInFlight:
         self.order, self.mover, self._frame = order, mover, frame or mover.framed
         self._admission, self._devices, self._names = mover.admission, mover.devices, residents
         self._owner = mover.admission.user.name
-        self.residents = {
-            name: self._admission.own(residents.pin(self._owner, path, name))
-            for name, path in order.use.items()
-        }
+        self.residents = residents.pin_all(self._owner, order.use)
+        self._admission.own_all(self.residents.values())
         self._kept: dict[str, Resident] = {}
         self._decode = self._encode = 0.0
 
@@ -59,7 +67,8 @@ class CallInFlight:
         return await self.answer_outlined(body)
 
     async def answer_outlined(self, body: Body) -> Reply:
-        if not any(item_of(name)[0] for name in (*(body.outline.specs or ()), *self.residents)):
+        names = (*(body.outline.specs or ()), *self.residents)
+        if not any(item_of(name)[0] for name in names if "/" in name):
             return await self._plain(body)
         return await self._batch(*await self.mover.unpacked(body))
 
@@ -77,9 +86,19 @@ class CallInFlight:
                 raise of_item(item, problem) from None
 
         started = time.perf_counter()
-        plan = await until_cancelled(check, self._steps * BYTES_FOR_A_STEP)
+        try:
+            # A plan that is known takes less time to look up than a thread takes to wake.
+            plan = check(_refuse_to_build) if self._few_tensors else None
+        except _NotPlannedYet:
+            plan = None
+        plan = plan or await until_cancelled(check, self._steps * BYTES_FOR_A_STEP)
         self._decode += time.perf_counter() - started
         return plan
+
+    @property
+    def _few_tensors(self) -> bool:
+        target = self.order.call.target
+        return isinstance(target, str) or len(target.inputs) + len(target.outputs) < _FEW_TENSORS
 
     @property
     def _steps(self) -> int:
@@ -121,46 +140,58 @@ class CallInFlight:
             body.outline.format,
             {name: tensor.ref for name, tensor in inputs.items()},
             body.packed if parts is None else None,
-            {name: Keep(k.number, k.ref.lease) for name, k in keeps.items()},
+            Keep(keeps.number, {})
+            if isinstance(keeps, Lease)
+            else Keep(None, {name: each.number for name, each in keeps.items()}),
         )
         space = self._admission.lease(None if plan is None else _room_for(plan.returned))
         reads = [*inputs.values(), *([body.whole] if parts is None else [])]
-        completed = await self.mover.run(device, work, space, reads, keeps.values())
+        written = keeps if isinstance(keeps, Lease) else keeps.values()
+        completed = await self.mover.run(device, work, space, reads, written)
         results: Results | Unpacked = completed.outcome
         if isinstance(results, Unpacked):
             return await self._batch(results.format, parts_of(results, space))
         if order.dry_run:
             return self._reply(Format.JSON, [_described(results.specs)], device)
 
-        for name, kept in keeps.items():
-            kept.spec = results.specs[name]
-            if kept.part is None:
-                kept.home = completed.worker.home
-            elif kept.lease is not None:
-                kept.part = kept.part._replace(spec=kept.spec)
-                kept.lease.detach()
-        self._kept = keeps
+        if isinstance(keeps, Lease):
+            self._kept = self._kept_in(keeps, results)
+        else:
+            self._kept = keeps
+            for name, kept in keeps.items():
+                kept.spec, kept.home = results.specs[name], completed.worker.home
+                kept.nbytes = kept.spec.nbytes
         if results.format is None:
             return self._reply(None, [], device)
         if results.text is not None:
             return self._reply(results.format, [space.view()[results.text]], device)
         return await self._framed(results.format, _placed("", results, space), device)
 
-    def _room_to_keep(self, plan: Plan | None, device: str) -> dict[str, Resident]:
-        """On this machine's CPU each is computed straight into a buffer of its own."""
-        if self.order.dry_run or not self.order.keep:
+    def _room_to_keep(self, plan: Plan | None, device: str) -> Lease | dict[str, Resident]:
+        """On this machine's CPU they are computed straight into one buffer."""
+        keep = self.order.keep
+        if self.order.dry_run or not keep:
             return {}
-        specs = {name: plan.results[name] for name in self.order.keep} if plan else {}
-        sizes = {name: spec.nbytes for name, spec in specs.items() if not spec.open_axes}
-        names = {kept: sizes.get(result, 0) for result, kept in self.order.keep.items()}
-        self._names.check_room_to_keep(self._owner, names)
-        keeps = {}
-        for name in self.order.keep:
-            spec, part = specs.get(name, UNKNOWN), None
-            if self._devices.keeps_in_shared_memory(device):
-                part = Part(spec, 0, self._admission.lease(sizes.get(name), snug=True).hold())
-            keeps[name] = self._admission.own(Resident(spec, part))
-        return keeps
+        specs = Counter(map(plan.results.__getitem__, keep) if plan else [UNKNOWN])
+        size = sum([spec.nbytes * count for spec, count in specs.items()])
+        self._names.check_room_to_keep(self._owner, keep.values(), size)
+        if not self._devices.keeps_in_shared_memory(device):
+            return {name: self._admission.own(Resident(UNKNOWN)) for name in keep}
+        self._admission.account.kept_buffers.merge(self.mover.lease_to_keep)
+        self._names.check_buffer_to_keep(self._owner, keep.values())
+        if any(spec.open_axes for spec in specs):
+            return self.mover.lease_to_keep(None)
+        return self.mover.lease_to_keep(sum([aligned(s.nbytes) * n for s, n in specs.items()]))
+
+    def _kept_in(self, lease: Lease, results: Results) -> dict[str, Resident]:
+        # Again, as other calls may have ended meanwhile.
+        self._names.check_buffer_to_keep(self._owner, self.order.keep.values())
+        offsets = results.kept or {}
+        kept = {name: Resident(results.specs[name]) for name in offsets}
+        self._admission.own_all(kept.values())
+        places = dict(zip(kept.values(), offsets.values(), strict=True))
+        self._admission.account.kept_buffers.add(lease, places)
+        return kept
 
     async def _batch(self, body_format: Format, parts: Mapping[str, Part]) -> Reply:
         order = self.order

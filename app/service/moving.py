@@ -1,6 +1,6 @@
 """Getting tensors out of a body, off a GPU, and into a reply."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from app.errors import Code, Problem
@@ -8,6 +8,7 @@ from app.formats import reply as replies
 from app.formats import request
 from app.formats.common import Piece, Selection
 from app.formats.reply import Format
+from app.memory import aligned
 from app.pool.buffers import Lease
 from app.pool.messages import Export, Packed, Render, Unpack, Unpacked, Work
 from app.pool.placement import Part, Placed, Resident, arrays_of
@@ -21,6 +22,8 @@ from app.tensors import INT64, TensorSpec
 
 # What framing one more tensor costs, in bytes that take as long.
 _BYTES_FOR_A_HEADER = 4096
+# What one task copies to the host, unless a single tensor is larger.
+_EXPORTED_AT_ONCE = 1 << 26
 # Stands in for a spec that only a worker will find out.
 UNKNOWN = TensorSpec(INT64, (0,), open_axes=(0,))
 
@@ -70,6 +73,17 @@ def parts_of(unpacked: Unpacked, lease: Lease) -> dict[str, Part]:
     return {name: Part(spec, offset, lease) for name, (spec, offset) in unpacked.tensors.items()}
 
 
+def _in_portions(tensors: Mapping[str, Resident]) -> Iterator[dict[str, Resident]]:
+    portion, size = dict[str, Resident](), 0
+    for name, each in tensors.items():
+        if portion and size + each.nbytes > _EXPORTED_AT_ONCE:
+            yield portion
+            portion, size = {}, 0
+        portion[name] = each
+        size += each.nbytes
+    yield portion
+
+
 class Mover:
     """For one request. It adds up the time that its tasks take."""
 
@@ -83,10 +97,10 @@ class Mover:
         work: Work,
         reply: Lease,
         reads: Iterable[Placed],
-        keeps: Iterable[Resident] = (),
+        keeps: Lease | Collection[Resident] = (),
         reply_start: int = 0,
     ) -> Completed:
-        task = Task(self.admission.caller, work, reply, list(reads), list(keeps), reply_start)
+        task = Task(self.admission.caller, work, reply, list(reads), keeps, reply_start)
         completed = await self.devices.pool_of(device).run(task)
         self.queue_seconds = max(self.queue_seconds, completed.queue_seconds)
         self.compute_seconds += completed.compute_seconds
@@ -113,18 +127,32 @@ class Mover:
 
         Every use of a resident's elements comes through here, so files are verified here too.
         """
+        away: dict[str, dict[str, Resident]] = {}
         for name, resident in residents.items():
             if isinstance(resident, Durable):
                 await resident.verify(name)
-            if resident.lost:
-                raise Problem(Code.TENSOR_LOST, f"{name} was lost with its worker", name)
-            if resident.part is None and resident.device not in (None, but):
-                space = self.admission.lease(resident.spec.nbytes, snug=True)
-                await self.run(str(resident.device), Export(resident.ref), space, [resident])
-                # Another call may have done the same meanwhile.
-                if resident.part is None:
-                    resident.part = Part(resident.spec, 0, space.hold())
-                    space.detach()
+            elif resident.part is None:
+                if (device := resident.device) is None:
+                    raise Problem(Code.TENSOR_LOST, f"{name} was lost with its worker", name)
+                if device != but:
+                    away.setdefault(device, {})[name] = resident
+        for device, tensors in away.items():
+            for some in _in_portions(tensors):
+                await self._export(device, some)
+
+    async def _export(self, device: str, tensors: Mapping[str, Resident]) -> None:
+        buffers = self.admission.account.kept_buffers
+        buffers.merge(self.lease_to_keep)
+        buffers.check_room_for_copies()
+        space = self.lease_to_keep(sum(aligned(each.nbytes) for each in tensors.values()))
+        work = Export({name: each.ref for name, each in tensors.items()})
+        offsets = (await self.run(device, work, space, tensors.values())).outcome
+        # Another call may have copied some of them meanwhile.
+        placed = {each: offsets[name] for name, each in tensors.items() if each.part is None}
+        buffers.add(space, placed, with_gaps=len(placed) < len(tensors))
+
+    def lease_to_keep(self, size: int | None) -> Lease:
+        return self.admission.lease(size, snug=True)
 
     async def framed(self, chosen: Format, tensors: Mapping[str, Placed]) -> list[Piece]:
         """For tensors that are on the host."""

@@ -4,6 +4,7 @@ The change that loses is answered as if it had taken effect just before the othe
 """
 
 import itertools
+from collections.abc import Iterable
 
 from app.store.tensors import Key
 
@@ -27,14 +28,14 @@ class Ordering:
         self._for_keeps: dict[Key, int] = {}
         self._for_stores: dict[Key, int] = {}
 
-    def may_keep(self, key: Key, arrived: int) -> bool:
-        return arrived > self._for_keeps.get(key, 0)
+    def keepable(self, owner: str, names: Iterable[str], arrived: int) -> list[str]:
+        return [name for name in names if arrived > self._for_keeps.get((owner, name), 0)]
 
     def may_store(self, key: Key, arrived: int) -> bool:
         return arrived > self._for_stores.get(key, 0)
 
-    def kept(self, key: Key, arrived: int) -> None:
-        self._for_keeps[key] = arrived
+    def kept(self, keys: Iterable[Key], arrived: int) -> None:
+        self._for_keeps.update(dict.fromkeys(keys, arrived))
 
     def stored(self, key: Key, arrived: int) -> None:
         self._for_keeps[key], self._for_stores[key] = now(), arrived

@@ -1,13 +1,11 @@
 """The names of resident tensors. A name's value is replaced whole, and a call keeps the old one."""
 
-import resource
+import asyncio
 import time
-from collections.abc import Awaitable, Callable, Container, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from app.errors import Code, Problem, excerpt, in_units
-from app.pool.allowance import Allowance
+from app.errors import Code, Problem, excerpt
 from app.pool.placement import Placed, Resident, arrays_of
 from app.service.accounts import Accounts
 from app.service.durable import Durable
@@ -19,9 +17,10 @@ from app.store.tensors import Key, TensorRow, TensorStore
 # Of each user.
 MAX_TENSORS = 10_000
 _SLOW_TO_REMOVE = 1 << 26
+_REMOVED_AT_ONCE = 16
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
     # None once it is lost.
     resident: Resident | None
@@ -32,12 +31,16 @@ class Entry:
     expires: float | None = None
 
     @property
+    def durable(self) -> bool:
+        return isinstance(self.resident, Durable)
+
+    @property
     def file(self) -> Stored | None:
         return self.resident.stored if isinstance(self.resident, Durable) else None
 
     @property
     def nbytes(self) -> int:
-        return self.resident.spec.nbytes if self.resident else 0
+        return self.resident.nbytes if self.resident else 0
 
     @property
     def damaged(self) -> bool:
@@ -63,55 +66,47 @@ def _expiry(ttl: float | None) -> float | None:
     return None if ttl is None else time.time() + ttl + min(ttl / 10, 1)
 
 
-def _server_is_full(what: str, used: str, limit: str) -> Problem:
-    detail = f"the server's kept tensors would come to {used}, but it has {what} for {limit}"
-    return Problem(Code.QUOTA_EXCEEDED, f"{detail}; delete or persist some")
-
-
 class Residents:
-    def __init__(self, accounts: Accounts, store: TensorStore, max_kept_bytes: int) -> None:
+    def __init__(self, accounts: Accounts, store: TensorStore) -> None:
         self._accounts, self._store = accounts, store
         self._entries: dict[str, dict[str, Entry]] = {}
         self._ordering = Ordering()
-        # A value counts for as long as anything holds it, named or not.
-        self._payers: dict[Resident, Allowance] = {}
-        self.kept_bytes = Allowance(
-            max_kept_bytes,
-            lambda a, more: _server_is_full("memory", in_units(a.used + more), in_units(a.limit)),
-        )
-        self._kept_count = Allowance(
-            resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4,
-            lambda a, more: _server_is_full("descriptors", str(a.used + more), str(a.limit)),
-        )
+        # Those of this turn of the event loop, with None for one that is done.
+        self._removals: list[Stored | None] = []
 
     async def load(self) -> None:
         for (owner, name), (file, shared, ttl, expires) in (await self._store.load()).items():
             resident = self._durable(owner, file, just_written=False) if file else None
             entry = Entry(resident, shared, ttl, expires=expires)
+            if resident is not None:
+                resident.names = 1
             if ttl is not None and expires is not None:
                 entry.used_at -= max(time.time() + ttl - expires, 0)
             self._entries.setdefault(owner, {})[name] = entry
 
-    def _charge(self, resident: Resident, payer: Allowance | None) -> None:
-        """In place of its payer so far."""
-        if resident in self._payers:
-            self._payers.pop(resident).count(-resident.spec.nbytes)
-        if payer is not None:
-            self._payers[resident] = payer
-            payer.count(resident.spec.nbytes)
-
-    def _replaced_bytes(self, owner: str, names: Iterable[str], durable: bool) -> int:
-        entries = [self._entries.get(owner, {}).get(name) for name in names]
-        held = [e.resident for e in entries if e and e.resident and bool(e.file) == durable]
-        return sum(resident.spec.nbytes for resident in held)
+    def _replaced(self, owner: str, names: Iterable[str], durable: bool) -> list[Resident]:
+        entries = filter(None, map(self._entries.get(owner, {}).get, names))
+        return [e.resident for e in entries if e.resident and e.durable == durable]
 
     def _durable(self, owner: str, stored: Stored, just_written: bool) -> Resident:
         resident = Durable(stored, self._store, just_written)
-        remove, slow = partial(self._store.remove, stored), resident.spec.nbytes > _SLOW_TO_REMOVE
-        resident.at_end.append(partial(DISK_THREADS.submit, remove) if slow else remove)
-        self._charge(resident, self._accounts[owner].storage)
-        resident.at_end.append(partial(self._charge, resident, None))
+        resident.leave = lambda _: self._remove(stored)
+        resident.charge(self._accounts[owner].storage)
         return resident
+
+    def _remove(self, stored: Stored) -> None:
+        """At once, unless the file is large or many go together: those take a thread."""
+        if not self._removals:
+            asyncio.get_running_loop().call_soon(self._remove_the_rest)
+        slow = stored.part.spec.nbytes > _SLOW_TO_REMOVE or len(self._removals) >= _REMOVED_AT_ONCE
+        self._removals.append(stored if slow else None)
+        if not slow:
+            self._store.remove(stored)
+
+    def _remove_the_rest(self) -> None:
+        rest, self._removals = [*filter(None, self._removals)], []
+        if rest:
+            DISK_THREADS.submit(self._store.remove, *rest)
 
     @property
     def owners(self) -> list[str]:
@@ -171,6 +166,21 @@ class Residents:
         resident.hold()
         return resident
 
+    def pin_all(self, reader: str, paths: Mapping[str, str]) -> dict[str, Resident]:
+        """All or none, by the names of the inputs that they are for."""
+        own, pinned = self._entries.get(reader, {}), {}
+        for name, path in paths.items():
+            entry = own.get(path)
+            resident = entry and entry.resident
+            # The reader's own kept tensor, with no ttl, needs none of the checks.
+            if not (entry and resident and resident.lease and entry.ttl is None):
+                resident = self.find(reader, path, name).resident
+                assert resident is not None
+            pinned[name] = resident
+        for resident in pinned.values():
+            resident.hold()
+        return pinned
+
     async def store(
         self,
         owner: str,
@@ -216,7 +226,8 @@ class Residents:
     ) -> dict[str, Entry]:
         account, size = self._accounts[owner], sum(t.spec.nbytes for t in tensors.values())
         self._check_count(owner, tensors)
-        with account.storage.reserving(size, self._replaced_bytes(owner, tensors, durable=True)):
+        freed = sum(each.nbytes for each in self._replaced(owner, tensors, durable=True))
+        with account.storage.reserving(size, freed):
             files = await on_disk(lambda: self._store.write(arrays_of(tensors), go_on))
         residents = {n: self._durable(owner, file, just_written=True) for n, file in files.items()}
         entries = {
@@ -230,17 +241,19 @@ class Residents:
                 resident.release()
         return entries
 
-    def check_room_to_keep(self, owner: str, sizes: Mapping[str, int]) -> None:
-        size, freed = sum(sizes.values()), self._replaced_bytes(owner, sizes, durable=False)
-        for allowance in (self._accounts[owner].kept, self.kept_bytes):
+    def check_room_to_keep(self, owner: str, names: Collection[str], size: int) -> None:
+        freed = sum([each.nbytes for each in self._replaced(owner, names, durable=False)])
+        for allowance in (self._accounts[owner].kept, self._accounts.totals.kept_bytes):
             allowance.check_replacing(size, freed)
-        replaced = [self._entries.get(owner, {}).get(name) for name in sizes]
-        self._kept_count.check(sum(entry is None or bool(entry.file) for entry in replaced))
-        self._check_count(owner, sizes)
+        self._check_count(owner, names)
 
-    def _check_count(self, owner: str, names: Mapping[str, object]) -> None:
+    def check_buffer_to_keep(self, owner: str, names: Collection[str]) -> None:
+        buffers = self._accounts[owner].kept_buffers
+        buffers.check_room(lambda: self._replaced(owner, names, durable=False))
+
+    def _check_count(self, owner: str, names: Collection[str]) -> None:
         entries = self._entries.get(owner, {})
-        if len(entries) + len(names) > MAX_TENSORS and (new := len(names.keys() - entries.keys())):
+        if len(entries) + len(names) > MAX_TENSORS and (new := len(names - entries.keys())):
             count = sum(not entry.lost for entry in entries.values()) + new
             if count > MAX_TENSORS:
                 detail = f"you would have {count} tensors, but the limit is {MAX_TENSORS}"
@@ -250,29 +263,31 @@ class Residents:
         self, owner: str, results: Mapping[str, Resident], ttl: float | None, arrived: int
     ) -> None:
         """All or none. An update of a shared tensor is shared too."""
+        account = self._accounts[owner]
 
-        async def name_them() -> None:
-            async with self._accounts[owner].lock:
-                may_keep = self._ordering.may_keep
-                kept = {n: each for n, each in results.items() if may_keep((owner, n), arrived)}
-                self.check_room_to_keep(owner, {n: each.spec.nbytes for n, each in kept.items()})
-                old = self._entries.get(owner, {})
-                shared = {n for n in kept if n in old and old[n].shared and not old[n].expired}
-                await self._change(
-                    {(owner, name): Entry(each, name in shared, ttl) for name, each in kept.items()}
-                )
-            for name, each in kept.items():
-                self._ordering.kept((owner, name), arrived)
-                self._charge(each, self._accounts[owner].kept)
-                each.at_end.append(partial(self._charge, each, None))
-                self._count_kept(each, 1)
-                each.at_end.append(partial(self._count_kept, each, -1))
+        def changes() -> dict[Key, Entry]:
+            old, used_at = self._entries.get(owner, {}), time.monotonic()
+            kept = {n: results[n] for n in self._ordering.keepable(owner, results, arrived)}
+            self.check_room_to_keep(owner, kept, sum([each.nbytes for each in kept.values()]))
+            shared = {n for n in kept if n in old and old[n].shared and not old[n].expired}
+            return {(owner, n): Entry(each, n in shared, ttl, used_at) for n, each in kept.items()}
 
-        await uninterrupted(name_them())
+        def settle(entries: Mapping[Key, Entry]) -> None:
+            self._ordering.kept(entries, arrived)
+            for _, name in entries:
+                results[name].charge(account.kept)
 
-    def _count_kept(self, resident: Resident, sign: int) -> None:
-        self.kept_bytes.count(sign * resident.spec.nbytes)
-        self._kept_count.count(sign)
+        async def with_the_database() -> None:
+            async with account.lock:
+                await self._change(entries := changes())
+                settle(entries)
+
+        # A training loop keeps under the same names again and again, which changes no row.
+        if not account.lock.locked() and not self._rows_for(entries := changes()):
+            self._apply(entries)
+            settle(entries)
+        else:
+            await uninterrupted(with_the_database())
 
     async def delete(self, owner: str, name: str) -> None:
         def only() -> list[str]:
@@ -315,26 +330,44 @@ class Residents:
         account = self._accounts[heir]
         for entry in filter(None, changes.values()):
             if entry.resident is not None:
-                self._charge(entry.resident, account.storage if entry.file else account.kept)
+                entry.resident.charge(account.storage if entry.durable else account.kept)
 
     async def _change(self, changes: Mapping[Key, Entry | None]) -> None:
         """On disk and then in memory. The caller holds the owners' locks."""
-        old = {key: self._entries.setdefault(key[0], {}).get(key[1]) for key in changes}
-        # So a training loop, which keeps under the same names again and again, writes nothing.
-        rows = {key: _row(new) for key, new in changes.items() if _row(new) != _row(old[key])}
-        if rows:
-            replaced = (entry.file for key in rows if (entry := old[key]))
-            await self._store.change(rows, list(filter(None, replaced)))
+        if rows := self._rows_for(changes):
+            old = (self._entries.get(owner, {}).get(name) for owner, name in rows)
+            await self._store.change(rows, [entry.file for entry in old if entry and entry.file])
+        self._apply(changes)
 
+    def _rows_for(self, changes: Mapping[Key, Entry | None]) -> dict[Key, TensorRow | None]:
+        """Those that differ from what the database has."""
+        rows, nobody = {}, dict[str, Entry]()
+        for key, new in changes.items():
+            old = self._entries.get(key[0], nobody).get(key[1])
+            if not (old and new and _kept_alike(old, new)) and _row(new) != _row(old):
+                rows[key] = _row(new)
+        return rows
+
+    def _apply(self, changes: Mapping[Key, Entry | None]) -> None:
+        unnamed = []
         for (owner, name), entry in changes.items():
-            self._entries[owner].pop(name, None)
+            entries = self._entries.setdefault(owner, {})
+            if (old := entries.pop(name, None)) and old.resident:
+                unnamed.append(old.resident)
             if entry is not None:
-                self._entries[owner][name] = entry
-                if entry.resident is not None:
-                    entry.resident.hold()
-        for entry in old.values():
-            if entry is not None and entry.resident is not None:
-                entry.resident.release()
+                entries[name] = entry
+                if (resident := entry.resident) is not None:
+                    resident.names += 1
+                    resident.hold()
+        for resident in unnamed:
+            resident.names -= 1
+            resident.release()
+
+
+def _kept_alike(a: Entry, b: Entry) -> bool:
+    """A quick way to see that two rows are equal."""
+    alike = a.shared == b.shared and a.ttl == b.ttl and a.expires == b.expires
+    return alike and not (isinstance(a.resident, Durable) or isinstance(b.resident, Durable))
 
 
 def _row(entry: Entry | None) -> TensorRow | None:

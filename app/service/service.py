@@ -41,7 +41,7 @@ class Service:
         self.devices = devices
         self.buffers = BufferStock(limits.max_buffer_bytes)
         self.accounts = Accounts(limits, self.buffers.allowance, LimitStore(state))
-        self.residents = Residents(self.accounts, TensorStore(state), limits.max_kept_bytes)
+        self.residents = Residents(self.accounts, TensorStore(state))
         self.programs = Programs(self.accounts, ProgramStore(state))
         self.models = Models(self.programs)
         self.jobs = Jobs(

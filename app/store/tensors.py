@@ -1,5 +1,6 @@
 """Stored tensors: a row for each name, and an npy file for each durable value."""
 
+import asyncio
 import json
 import secrets
 import time
@@ -20,6 +21,7 @@ from app.tensors import Array, TensorSpec
 # Rows that only say "this was lost" are not kept without bound.
 _MOST_LOST = 100_000
 _NAME_BYTES = 16
+_MARKED_IN_A_TURN = 16
 # Small enough that a block is still in the processor's cache when its checksum is taken.
 _BLOCK_BYTES = 1 << 20
 
@@ -95,14 +97,14 @@ class TensorStore:
         files.write_new(path, blocks())
         return Stored(Part(TensorSpec.of(array), len(header), file=path), checksum)
 
-    def remove(self, stored: Stored) -> None:
-        self._cleanup.remove(stored.path)
+    def remove(self, *unneeded: Stored) -> None:
+        for stored in unneeded:
+            self._cleanup.remove(stored.path)
 
     async def change(self, rows: Mapping[Key, TensorRow | None], replaced: list[Stored]) -> None:
         """None deletes. `replaced` has the files that these rows name so far."""
         named = [row.stored for row in rows.values() if row and row.stored]
-        for stored in replaced:
-            self._cleanup.mark(stored.path)
+        await _for_each(self._cleanup.mark, replaced)
         try:
             statements = [_statement(*key, row) for key, row in rows.items()]
             await self._state.change(statements, not any(rows.values()), bool(named or replaced))
@@ -110,8 +112,7 @@ class TensorStore:
             named = replaced
             raise
         finally:
-            for stored in named:
-                self._cleanup.unmark(stored.path)
+            await _for_each(self._cleanup.unmark, named)
 
     def note_checksum(self, stored: Stored) -> None:
         update = "UPDATE tensors SET checksum = ? WHERE file = ?"
@@ -120,6 +121,14 @@ class TensorStore:
     def note_expiry(self, key: Key, stored: Stored, expires: float | None) -> None:
         update = "UPDATE tensors SET expires = ? WHERE owner = ? AND name = ? AND file = ?"
         self._state.note((update, (expires, *key, stored.path.name)))
+
+
+async def _for_each(action: Callable[[Path], None], group: list[Stored]) -> None:
+    """Others get their turns meanwhile, as a group may have thousands."""
+    for count, stored in enumerate(group, 1):
+        action(stored.path)
+        if count % _MARKED_IN_A_TURN == 0:
+            await asyncio.sleep(0)
 
 
 def _statement(owner: str, name: str, row: TensorRow | None) -> Statement:

@@ -31,6 +31,9 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _GRACE_SECONDS = 10
 _LONGEST_PROBLEM = 1 << 16
 _LONGEST_DEADLINE = 1e9
+# Proxies refuse a request line of 8 KiB, so a call's longer query goes at the start of the body.
+_LONGEST_QUERY = 7000
+_CALLS = ("/v1/ops/", "/v1/programs/")
 # Its own generator, so that a retry leaves a seeded program as it was.
 _JITTER = random.SystemRandom()
 
@@ -153,15 +156,18 @@ class Transport:
         headers = {"Host": self._host, "User-Agent": "gradwire-python", **request.headers}
         if self.key:
             headers["Authorization"] = f"Bearer {self.key}"
+        query, ahead = urlencode(request.query, safe=",:/"), ""
+        if len(query) > _LONGEST_QUERY and request.path.startswith(_CALLS):
+            query, ahead = "", query
+            headers["Gradwire-Query-Length"] = str(len(ahead))
         if request.method != "GET":
-            headers["Content-Length"] = str(request.body.size if request.body else 0)
+            headers["Content-Length"] = str(len(ahead) + (request.body.size if request.body else 0))
         for name, value in headers.items():
             if not (value.isascii() and value.isprintable()):
                 raise ValueError(f"the header {name} may hold only printable ASCII")
-        query = f"?{urlencode(request.query, safe=',:/')}" if request.query else ""
-        lines = [f"{request.method} {self._prefix}{request.path}{query} HTTP/1.1"]
+        lines = [f"{request.method} {self._prefix}{request.path}{query and '?'}{query} HTTP/1.1"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
-        return "\r\n".join([*lines, "", ""]).encode()
+        return "\r\n".join([*lines, "", ahead]).encode()
 
     def _attempt(
         self, request: Request, head: bytes, read: Callable[[HTTPResponse], Read], seen_alive: bool

@@ -157,15 +157,35 @@ def test_a_file_that_was_damaged_on_disk_is_a_410(server):
     assert server.client.delete("/v1/tensors/hurt").status_code == 204
 
 
-def test_a_program_with_more_residents_than_descriptors_pass_at_once(server):
-    names = [f"t{number}" for number in range(300)]
-    program = {"inputs": names, "steps": [], "outputs": {name: name for name in names}}
-    assert server.client.put("/v1/programs/many", json=program).is_success
-    pairs = ",".join(f"{name}:many.{name}" for name in names)
-    body = {name: [number] for number, name in enumerate(names)}
-    assert server.run("many", body, keep=pairs, ttl=60).status_code == 204
-    found = np.load(io.BytesIO(server.run("many", b"", use=pairs).content))
-    assert {name: found[name].tolist() for name in names} == body
+def test_patterns_name_groups(server):
+    steps = [{"name": n, "op": "multiply", "inputs": {"a": f"w.{n}", "b": "x"}} for n in "ab"]
+    program = {"inputs": ["x", "w.a", "w.b"], "steps": steps, "outputs": {"y.a": "a", "y.b": "b"}}
+    assert server.client.put("/v1/programs/scale", json=program).is_success
+    server.send("POST", "/v1/tensors", {"p.a": [1.0], "p.b": [2.0], "q": [5.0]})
+    assert server.run("scale", npy([3.0]), use="w.*:p.*", keep="y.*:p.*").status_code == 204
+    assert (server.fetch("p.a"), server.fetch("p.b")) == (3, 6)
+    body = {"x": [2.0], "grad_y.a": 1.0, "grad_y.b": 10.0}
+    reply = server.run("scale", body, use="w.b:q,w.*:p.*", outputs="y.*", keep="grad_w.*:g.*")
+    assert tensors_of(reply) == {"y.a": 6, "y.b": 10}
+    assert (server.fetch("g.a"), server.fetch("g.b")) == (2, 20)
+
+
+def test_the_body_may_continue_the_query(server):
+    server.put("table", np.float32([10, 20, 30]))
+    query, index = b"use=x:table\r\nformat=npy\n", np.arange(400_000) % 3
+    whole, headers = query + npy(index), {"gradwire-query-length": str(len(query))}
+    for body in (whole, iter([whole[:5], whole[5:]])):
+        assert np.load(io.BytesIO(server.call("gather", body, headers).content)).sum() == 7_999_990
+    job = server.submit("gather", query + npy([2]), headers)
+    assert server.ended(job)["state"] == "done"
+    assert np.load(io.BytesIO(server.client.get(f"{job}/result").content)) == 30
+    assert_problem(
+        server.call("gather", whole, headers, use="x:t"), 422, "invalid_parameter", "twice"
+    )
+    assert_problem(server.call("gather", query[:4], headers), 400, "damaged_body", "only 4 bytes")
+    for length in ("-1", "many", "9" * 30):
+        refused = server.call("gather", whole, {"gradwire-query-length": length})
+        assert_problem(refused, 422, "invalid_parameter", "Gradwire-Query-Length")
 
 
 @pytest.mark.parametrize(
@@ -178,6 +198,9 @@ def test_a_program_with_more_residents_than_descriptors_pass_at_once(server):
         ({"keep": "grad_x:g"}, 422, "invalid_parameter", "needs grad_out"),
         ({"keep": "out:a/b"}, 422, "invalid_name", "a/b"),
         ({"keep": "out:a,x:a"}, 422, "invalid_parameter", "two"),
+        ({"use": "w.*"}, 422, "invalid_parameter", "matches none of x"),
+        ({"keep": "o*:a"}, 422, "invalid_parameter", "both sides"),
+        ({"keep": "o*:a/*"}, 422, "invalid_name", "a/ut"),
         ({"ttl": 5}, 422, "invalid_parameter", "keep"),
         ({"keep": "out:a", "ttl": "nan"}, 422, "invalid_parameter", "ttl"),
     ],

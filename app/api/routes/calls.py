@@ -7,14 +7,13 @@ from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
 from app.api.metrics import Metrics
-from app.api.requests import accepted, headers_of, raw_query
+from app.api.requests import accepted, continued_query, headers_of, raw_query
 from app.api.routes.jobs import in_full
 from app.api.transfers import Transfer, serve_admitted
 from app.errors import Code, Problem
 from app.ops import find_op
 from app.schemas.calls import Callee, Order
 from app.service.calls import CallInFlight, refuse_keep
-from app.service.programs import SLOWNESS
 from app.service.service import Service
 from app.service.waiting import off_the_loop
 
@@ -22,6 +21,8 @@ _PATH = re.compile(r"/v1/(ops|programs)/([^/]+)")
 _RESPOND_ASYNC = re.compile(r"(?i)(^|,)\s*respond-async\s*($|[,;])")
 _TRUE = ("true", "1", "yes", "on", "t", "y")
 _LONGEST_IDEMPOTENCY_KEY = 256
+# What ordering a call costs for each input and output, in bytes that take as long to go through.
+_BYTES_FOR_A_NAME = 128
 
 
 def is_a_call(scope: Scope) -> bool:
@@ -49,8 +50,7 @@ class Calls:
         scope["template"], scope["path_params"] = f"/v1/{kind}/{{name}}", {"name": name}
         service, metrics = self._parts
         call = _Call(service, metrics, scope, name, is_op=kind == "ops")
-        serve = call.as_a_job if call.is_a_job else call.now
-        await serve_admitted(service, serve, scope, receive, send)
+        await serve_admitted(service, call.serve, scope, receive, send)
 
 
 class _Call:
@@ -64,6 +64,11 @@ class _Call:
         self._label = scope["op"] = self._op.name if self._op else "program"
         self._query = raw_query(scope)
 
+    async def serve(self, transfer: Transfer) -> None:
+        if rest := await transfer.rest_of_the_query():
+            self._query = await off_the_loop(lambda: continued_query(self._scope, rest), len(rest))
+        await (self.as_a_job if self.is_a_job else self.now)(transfer)
+
     @property
     def is_a_job(self) -> bool:
         asked = "prefer" in self._headers and bool(_RESPOND_ASYNC.search(self._headers["prefer"]))
@@ -74,7 +79,8 @@ class _Call:
         if self._op is not None:
             return self._op, Order.of(self._op, self._query, wished)
         program = await self._service.programs.find(self._owner, self._name)
-        cost = SLOWNESS * len(program.text) // 2
+        names = len(program.source.inputs) + len(program.source.outputs)
+        cost = _BYTES_FOR_A_NAME * names + sum(map(len, self._query.values()))
         return program, await off_the_loop(lambda: Order.of(program, self._query, wished), cost)
 
     async def now(self, transfer: Transfer) -> None:

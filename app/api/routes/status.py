@@ -103,7 +103,7 @@ def _fill(used: int, limit: int) -> Fill:
 
 
 def _memory_of_all(service: Service, users: list[UserUsage]) -> MemoryStatus:
-    buffers, kept = service.buffers.allowance, service.residents.kept_bytes
+    buffers, kept = service.buffers.allowance, service.accounts.totals.kept_bytes
     return MemoryStatus(
         buffers=_fill(buffers.used, buffers.limit),
         kept=_fill(kept.used, kept.limit),

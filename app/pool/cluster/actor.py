@@ -17,11 +17,14 @@ from app.pool import worker
 from app.pool.cluster.messages import Answer, Errand
 from app.pool.cluster.packing import Stored, lost
 from app.pool.holdings import Holdings
-from app.pool.messages import SIGNALS, Compute, ComputeItems, Export, Failure, Work
+from app.pool.messages import SIGNALS, Compute, ComputeItems, Failure, Results, Work
 from app.pool.performing import Performance, Space
 from app.pool.shared import SharedBuffer, anonymous_file
 from app.settings import Limits
 from app.tensors import Array
+
+# The place, among an actor's buffers, of that for the kept tensors.
+_KEPT = 1
 
 
 class Actor:
@@ -32,7 +35,7 @@ class Actor:
         self._device, self._limits = device, limits
         self._holdings = Holdings(limits.max_call_bytes // worker.MEMO_SHARE)
         self._signals = np.zeros(SIGNALS, np.int64)
-        # For the reply, and then for each kept tensor. Ray copies out of them.
+        # For the reply, and for the kept tensors. Ray copies out of them.
         self._buffers: list[SharedBuffer] = []
         self._faults = _Faults(logging.ERROR)
         logging.getLogger("app").addHandler(self._faults)
@@ -46,36 +49,34 @@ class Actor:
             self._current = errand.number
             self._signals[Signal.CANCEL] = self._cancelled == errand.number
         work = self._in_own_terms(errand.work)
-        count = len(work.keeps) if isinstance(work, Compute) and self._device == "cpu" else 0
-        while len(self._buffers) <= count:
+        while len(self._buffers) <= _KEPT:
             self._buffers.append(SharedBuffer(anonymous_file()))
-        reply = _Tail(self._buffers[0], errand.reply_start)
-        keeps = {place: _Tail(self._buffers[place], 0) for place in range(1, count + 1)}
+        reply, space = _Tail(self._buffers[0], errand.reply_start), _Tail(self._buffers[_KEPT], 0)
         inputs = _Pieces(errand, pieces)
         outcome = worker.outcome_of(
-            lambda: self._compute(work, errand.threads, inputs, reply, keeps), errand.caller
+            lambda: self._compute(work, errand.threads, inputs, reply, {_KEPT: space}),
+            errand.caller,
         )
-        failed = isinstance(outcome, Failure)
-        data, *kept = (
-            space.written()[: 0 if failed else None] for space in (reply, *keeps.values())
-        )
+        data = reply.written()[: 0 if isinstance(outcome, Failure) else None]
         answer = (pickle.dumps(Answer(outcome, self._faults.take())), data)
-        return (answer, *kept) if kept else answer
+        names = work.keep.residents if isinstance(work, Compute) and self._device == "cpu" else {}
+        if not names:
+            return answer
+        if not (isinstance(outcome, Results) and outcome.kept):
+            return answer, *[None] * len(names)
+        kept = space.written()
+        return answer, *(kept[outcome.kept[name] :][: outcome.specs[name].nbytes] for name in names)
 
     def _in_own_terms(self, work: Work) -> Work:
         if self._device != "cpu" and isinstance(work, Compute | ComputeItems):
             return work._replace(order=work.order.on(self._device))
         if isinstance(work, Compute):
-            placed = enumerate(work.keeps.items(), 1)
-            return work._replace(keeps={n: keep._replace(lease=at) for at, (n, keep) in placed})
+            return work._replace(keep=work.keep._replace(lease=_KEPT))
         return work
 
     def _compute(
         self, work: Work, threads: int, inputs: "_Pieces", reply: Space, keeps: Mapping[int, Space]
     ) -> object:
-        if isinstance(work, Export) and work.tensor.lease is not None:
-            reply.take(work.tensor.spec.nbytes)[1][:] = inputs[work.tensor.lease]
-            return None
         memory = Memory(self._limits.max_call_bytes)
         resources = Resources(memory, threads, self._signals, self._holdings.memos)
         return Performance(

@@ -136,7 +136,7 @@ class Courier:
         errand = Errand(
             number, task.caller, work, task.threads, task.reply_start, parcel.bodies, parcel.names
         )
-        keeps = work.keeps if isinstance(work, Compute) and not self._request.gpu else {}
+        keeps = work.keep.residents if isinstance(work, Compute) and not self._request.gpu else {}
         # Each kept tensor is an object of its own, which stays on the node.
         perform = self._actor.perform
         perform = perform.options(num_returns=1 + len(keeps)) if keeps else perform
@@ -146,8 +146,7 @@ class Courier:
         outcome, faults = pickle.loads(pickled)
         for fault in faults:
             _log.error("on node %s: %s", self._request.node[:8], fault)
-        for keep, stored in zip(keeps.values(), kept, strict=True):
-            self._store.computed[keep.resident] = stored
+        self._store.computed.update(zip(keeps.values(), kept, strict=True))
         end = task.reply_start + len(data)
         np.frombuffer(buffers[task.reply].view(end), np.uint8)[task.reply_start :] = data
         return outcome, end

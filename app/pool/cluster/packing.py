@@ -70,10 +70,8 @@ class Parcel:
                 return work._replace(shared=shared, items=items)
             case Unpack(packed):
                 return Unpack(packed._replace(lease=self._body(packed.lease)))
-            case Render() | WriteInference():
+            case Render() | WriteInference() | Export():
                 return work._replace(tensors=self._tensors([work.tensors])[0])
-            case Export(tensor):
-                return Export(*self._tensors([{"the tensor": tensor}])[0].values())
             case ReadInference():
                 return work._replace(lease=self._body(work.lease))
 

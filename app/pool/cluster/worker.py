@@ -25,6 +25,7 @@ class ClusterWorker(Worker):
     def __init__(self, device: str, node: Node) -> None:
         super().__init__(device)
         self.node = node
+        self.holds_copies = True
         self._cause_of_death: str | None = None
         node.workers.add(self)
 
