@@ -19,7 +19,7 @@ NUMBERS = (*FLOATS, *INTEGERS)
 BOOL = "bool"
 STRING, TIMESTAMP = "string", "timestamp"
 # These serve only as ids.
-LABELS = (STRING,)
+LABELS = (STRING, TIMESTAMP)
 
 BOOLEAN = np.dtype(np.bool_)
 UINT64 = np.dtype(np.uint64)
@@ -43,7 +43,7 @@ def dtype_named(name: str) -> DType:
 
 @lru_cache(maxsize=256)
 def name_of(dtype: DType) -> str:
-    return STRING if dtype.kind in "SU" else dtype.name
+    return STRING if dtype.kind in "SU" else TIMESTAMP if dtype.kind == "M" else dtype.name
 
 
 @lru_cache(maxsize=256)

@@ -14,7 +14,7 @@ from app.graph.core import INPUT, Graph, Value
 from app.ops import find_op
 from app.ops.checks import stretched_like
 from app.ops.record import GRAD_OUT, Op, Params, Role, Specs, gradient_of, tangent_of
-from app.tensors import STRING, DType, is_float, name_of
+from app.tensors import LABELS, DType, is_float, name_of
 
 
 class Call(NamedTuple):
@@ -270,5 +270,6 @@ def _check_given(
             detail += f", and got {', '.join(given) or 'nothing'}"
             raise Problem(Code.MISSING_TENSOR, detail, name)
     for name, value in given.items():
-        if name_of(value.dtype) == STRING and name not in program.inputs:
-            raise Problem(Code.INVALID_DTYPE, f"{name} holds strings, but must be numbers", name)
+        if name_of(value.dtype) in LABELS and name not in program.inputs:
+            detail = f"{name} holds {name_of(value.dtype)}s, but must be numbers"
+            raise Problem(Code.INVALID_DTYPE, detail, name)

@@ -117,7 +117,7 @@ class Run:
 
     def _watch(self, array: Array) -> Array:
         """So that checks, steps and gradients go over an index once."""
-        if array.dtype.kind in "iu" and array.ndim:
+        if array.dtype.kind in "iuSUM" and array.ndim:
             self._watched.append(object())
             self._backend.memos.watch(self._watched[-1], array)
         return array

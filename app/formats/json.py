@@ -201,6 +201,8 @@ def write(tensors: Mapping[str, Array], memory: Memory) -> bytes:
 def text_of(array: Array) -> bytes:
     if array.dtype.kind == "S":
         array = np.strings.decode(array, errors="replace")
+    if array.dtype.kind == "M":
+        array = np.asarray(np.datetime_as_string(array))
     if array.size == 0 or array.dtype.kind == "U":
         return orjson.dumps(array.tolist())
     if array.dtype.kind == "b":

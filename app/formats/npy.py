@@ -28,8 +28,15 @@ _FIELDS = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _STRUCTURED = re.compile(r"""descr['"]\s*:\s*[\[(]""")
-_KNOWN_DTYPE = re.compile(r"[<>|=]?(\?|b1|[iu][1248]|f[248]|[SU][1-9][0-9]{0,6})")
-_OTHER_KINDS = {"c": "complex", "M": "a date", "m": "a duration", "f": "an extended float"}
+_KNOWN_DTYPE = re.compile(
+    r"[<>|=]?(\?|b1|[iu][1248]|f[248]|[SU][1-9][0-9]{0,6}|M8\[([YMWDhms]|[mun]s)\])"
+)
+_OTHER_KINDS = {
+    "c": "complex",
+    "M": "a time in an unusual unit",
+    "m": "a duration",
+    "f": "an extended float",
+}
 
 
 class Header(NamedTuple):
@@ -134,6 +141,9 @@ def as_tensor(name: str, header: Header, data: memoryview, memory: Memory) -> Ar
         points = tensor.reshape(-1).view(np.uint32)
         if points.max() > 0x10FFFF or (points >> 11 == 0xD800 >> 11).any():
             raise damaged(f"{name} holds text that is not valid Unicode", name)
+    if dtype.kind == "M" and (missing := np.isnat(tensor)).any():
+        detail = f"{name} has a NaT at position {missing.argmax()}; fill or drop it"
+        raise Problem(Code.INVALID_VALUE, detail, name)
     return tensor
 
 

@@ -188,7 +188,7 @@ def offsets_in_place(known: Outline) -> dict[str, int] | None:
         return None
     for header, offset, _, crc in known.members.values():
         dtype = header.spec.dtype
-        needs_work = crc is not None or header.swapped or header.fortran or dtype.kind == "U"
+        needs_work = crc is not None or header.swapped or header.fortran or dtype.kind in "UM"
         if needs_work or offset % dtype.alignment:
             return None
     return {name: member.offset for name, member in known.members.items()}

@@ -120,7 +120,7 @@ def _check_back_to_back(entries: list[_Entry], size: int) -> None:
 def check_fit(results: Mapping[str, TensorSpec]) -> None:
     for name, spec in results.items():
         if name == _METADATA or name_of(spec.dtype) not in _CODES:
-            reason = "reserves that name" if name == _METADATA else "has no strings"
+            reason = "reserves that name" if name == _METADATA else "has no strings or times"
             detail = f"safetensors cannot hold {name}, as it {reason}: use format=npz"
             raise Problem(Code.INVALID_PARAMETER, detail, "format")
 

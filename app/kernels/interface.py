@@ -212,7 +212,7 @@ class Backend(Protocol):
         """The equal columns of `keys` (k, n), by first occurrence; None if all differ."""
 
     def rank(self, ids: Array) -> tuple[Classes, Array]:
-        """The equal integers or strings of `ids` (n,), in sorted order, and each class's size."""
+        """The equal integers, strings or times of `ids` (n,), in sorted order, and their counts."""
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
         """For float32 or float64 matrices, each in C or Fortran order, or equal stacks of them."""

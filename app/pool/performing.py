@@ -250,6 +250,6 @@ class Performance:
             with backend.session():
                 arrays = self._holdings.for_gpu(refs, self._inputs, backend)
         for name, ref in refs.items():
-            if ref.resident is not None and ref.spec.dtype.kind in "iu":
+            if ref.resident is not None and ref.spec.dtype.kind in "iuSUM":
                 self._holdings.memos.watch(ref.resident, arrays[name])
         return arrays

@@ -12,6 +12,7 @@ from gradwire._errors import InvalidRequest
 Array = NDArray[Any]
 
 BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+_SPELLINGS: dict[str, Any] = {"bfloat16": BFLOAT16, "string": str, "timestamp": np.datetime64}
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -19,7 +20,8 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
-    return BFLOAT16 if name == "bfloat16" else np.dtype(str if name == "string" else name)
+    dtype: np.dtype[Any] = np.dtype(_SPELLINGS.get(name, name))
+    return dtype
 
 
 def integer_dtype(name: str, least: int, most: int) -> np.dtype[Any]:
@@ -47,8 +49,10 @@ def as_array(name: str, value: Any) -> Array:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         detail = f"{name} has masked values, and the mask cannot be sent: use {name}.filled(value)"
         raise InvalidRequest(detail, "invalid_value", None, name)
+    # pandas gives times with a zone as objects, unless it is asked for them in UTC.
+    zoned = getattr(getattr(value, "dtype", None), "tz", None) is not None
     try:
-        array = np.asarray(value)
+        array = np.asarray(value, value.dtype.base if zoned else None)
     except ValueError as error:
         raise InvalidRequest(f"{name} is no array: {error}", "invalid_shape", None, name) from None
     listed = isinstance(value, list | tuple | range) and array.size
@@ -60,10 +64,10 @@ def as_array(name: str, value: Any) -> Array:
     if array.dtype == np.dtype("V2"):
         # As NumPy loads a bfloat16 that it saved.
         return array.view(BFLOAT16)
-    if array.dtype.kind in "SU" or (
+    if array.dtype.kind in "SUM" or (
         (array.dtype.kind in "biu" or is_float(array.dtype)) and array.itemsize <= 8
     ):
         return array
     what = type(value).__name__ if array.dtype.kind == "O" and not array.ndim else array.dtype
-    detail = f"{name} is {what}, but must hold floats, integers, booleans or strings"
+    detail = f"{name} is {what}, but must hold floats, integers, booleans, strings or datetime64"
     raise InvalidRequest(detail, "invalid_dtype", None, name)

@@ -56,7 +56,7 @@ class Recording:
         # A PyTorch scalar that is being trained must not be frozen into the program.
         if not isinstance(value, Tensor) and not getattr(value, "requires_grad", False):
             array = as_array(field, value)
-            if not array.ndim and array.dtype.kind not in "SU":
+            if not array.ndim and array.dtype.kind not in "SUM":
                 number: float = array.item()
                 return number if math.isfinite(number) else json.dumps(number)
         if known := self.captured_as(value):

@@ -1,4 +1,4 @@
-"""Tensors as bytes: safetensors, or npz where there are strings."""
+"""Tensors as bytes: safetensors, or npz where there are strings or times."""
 
 import io
 import json
@@ -30,7 +30,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def encoded(arrays: Mapping[str, Array]) -> Body:
-    if any(array.dtype.kind in "SU" for array in arrays.values()):
+    if any(array.dtype.kind in "SUM" for array in arrays.values()):
         return _npz(arrays)
     return _safetensors(arrays)
 
@@ -52,7 +52,7 @@ def fetch_tensors(transport: Transport, request: Request) -> dict[str, Array]:
     try:
         return in_format("safetensors")
     except InvalidRequest as refusal:
-        # A result holds strings. The server says so before it computes or keeps anything.
+        # A result holds strings or times. The server says so before it computes or keeps anything.
         if refusal.field != "format":
             raise
     return in_format("npz")

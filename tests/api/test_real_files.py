@@ -6,6 +6,7 @@ import io
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.feather
 import pytest
 import safetensors.torch
 import scipy.sparse
@@ -49,6 +50,29 @@ def test_a_group_by_on_parquet_from_pandas(server):
     )
     found = pa.ipc.open_stream(response.content).read_all().to_pydict()
     assert found == {"out": [2, 5], "out_ids": ["a", "b"], "out_counts": [1, 2]}
+
+
+@pytest.mark.parametrize("kind", [pa.date32(), pa.date64(), pa.timestamp("us", "Asia/Tokyo")])
+def test_a_group_by_on_times(server, kind):
+    days = np.array(["2024-03-01", "1969-12-31", "2024-03-01"], "M8[D]")
+    table = pa.table(
+        {"x": [1.0, 2, 4], "segment_ids": pa.array(days).cast(pa.timestamp("s")).cast(kind)}
+    )
+    body = written(lambda file: pyarrow.feather.write_feather(table, file))
+    reply = pa.ipc.open_stream(server.call("segment_reduce", body, compact=True).content).read_all()
+    assert reply["out"].to_pylist() == [2, 5]
+    np.testing.assert_array_equal(reply["out_ids"].to_numpy(), days[1:])
+    text = server.call("segment_reduce", body, compact=True, format="json").json()["out_ids"]
+    assert [each[:10] for each in text] == ["1969-12-31", "2024-03-01"]
+
+
+def test_times_in_units_that_arrow_lacks_and_a_missing_time(server):
+    body = {"x": np.ones(2), "segment_ids": np.array(["2024-03", "2024-02"], "M8[M]")}
+    reply = server.call("segment_reduce", body, compact=True, format="arrow")
+    found = pa.ipc.open_stream(reply.content).read_all()["out_ids"].to_numpy()
+    np.testing.assert_array_equal(found, body["segment_ids"][::-1])
+    body["segment_ids"][1] = "NaT"
+    assert_problem(server.call("segment_softmax", body), 422, "invalid_value", "NaT at position 1")
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, zstd])

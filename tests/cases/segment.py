@@ -142,6 +142,9 @@ CASES = {
     "string ids": call("segment_softmax")(x=f32([0, 7, 0]), segment_ids=["b", "a", "b"])(
         out=[0.5, 1, 0.5]
     ),
+    "a group-by of days": call("segment_argmax", compact=True)(
+        x=f32([1, 2, 4]), segment_ids=np.array(["2020-01-02", "1900-01-01", "2020-01-02"], "M8[D]")
+    )(out=[1, 2], out_ids=np.array(["1900-01-01", "2020-01-02"], "M8[D]")),
     "a type with no rows": call("segment_matmul")(
         x=f32([[1], [2]]), segment_ids=[2, 0], weight=f32([[[3]], [[4]], [[5]]]), grad_out=1
     )(out=[[5], [6]], grad_x=[[5], [3]], grad_weight=[[[2]], [[0]], [[1]]]),

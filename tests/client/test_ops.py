@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -192,3 +193,22 @@ def test_lists_of_integers_stay_exact_together(client):
     for a, b in (([2**63, -1], [0, 0]), ([2**63], [-1]), ([2**64], [0])):
         with pytest.raises(gradwire.InvalidRequest, match="no integer dtype holds"):
             client.add(a, b)
+
+
+def test_times_are_ids(client):
+    times = pd.Series(pd.to_datetime(["2024-03-01", "2024-01-01", "2024-03-01"]))
+    ids = client.put("times", times.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"))
+    np.testing.assert_array_equal(ids.numpy(), times.to_numpy(), strict=True)
+    assert ids.dtype.kind == "M"
+    assert client.segment_softmax([0, 7, 0], ids).tolist() == [0.5, 1, 0.5]
+    found = client.call("segment_reduce", {"x": [1, 2, 4], "segment_ids": times}, compact=True)
+    np.testing.assert_array_equal(found["out_ids"], times[1:])
+
+
+def test_offsets_stand_in_for_ids(client):
+    x, weight = np.ones((3, 1)), np.array([[[2.0]], [[3.0]]])
+    assert client.segment_matmul(x, weight=weight, offsets=[0, 1, 3]).tolist() == [[2], [3], [3]]
+    with pytest.raises(gradwire.InvalidRequest, match="needs x, segment_ids or offsets, and got x"):
+        client.segment_reduce(x)
+    with pytest.raises(gradwire.InvalidRequest, match=r"k.* 0"):
+        client.segment_topk([1.0], [0], k=-1)

@@ -87,7 +87,7 @@ def test_a_bundle_as_the_variable_shape_tensor_extension():
         ({"x": [[1.0], None]}, "invalid_value", "null in row 1"),
         ({"x": [[1.0, 2], [3, 4], [None, 6]]}, "invalid_value", "null in row 2"),
         ({"x": [[1.0], [2.0], [3, 4]]}, "invalid_shape", "list of 2 values in row 2"),
-        ({"x": pa.array([1], pa.timestamp("s"))}, "invalid_dtype", "timestamp"),
+        ({"x": pa.array([1], pa.duration("s"))}, "invalid_dtype", "duration"),
         ({"x": pa.nulls(3)}, "invalid_dtype", "null"),
         ({"x": [{"data": [1.0], "shape": [2]}]}, "invalid_shape", "holds 1 values"),
         ({"x": [{"data": [1.0], "shape": [1]}] * 2}, "invalid_shape", "one row"),

@@ -78,7 +78,7 @@ def test_columns_that_are_not_taken_are_not_unpacked():
     [
         ([1.0, 2, 3, None], "invalid_value", "column x has a null in row 3"),
         ([[1.0], [2.0], [3, 4]], "invalid_shape", "list of 2 values in row 2"),
-        (np.zeros(1, "M8[ms]"), "invalid_dtype", "timestamp"),
+        (np.zeros(1, "m8[ms]"), "invalid_dtype", "duration"),
         ([{"a": 1}], "invalid_dtype", "struct"),
     ],
 )

@@ -14,6 +14,8 @@ from app.memory import Memory
 from app.tensors import BOOL, INT64, NUMBERS, Array, DType, Shape, TensorSpec, dtype_named, is_float
 
 BFLOAT16 = pa.binary(2)
+# Arrow keeps these in 32 bits.
+DAYS = np.dtype("M8[D]")
 
 _TEXT = np.dtype("U1")
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
@@ -45,6 +47,11 @@ def _dtype_of(name: str, kind: Any) -> DType:
         return dtype_named("bfloat16")
     if kind in _TEXT_TYPES:
         return _TEXT
+    if pa.types.is_timestamp(kind):
+        # One with a time zone holds UTC.
+        return np.dtype(f"M8[{kind.unit}]")
+    if pa.types.is_date(kind):
+        return DAYS if kind == pa.date32() else np.dtype("M8[ms]")
     detail = f"{name} holds Arrow values of type {str(kind)[:80]}, which no op takes"
     raise Problem(Code.INVALID_DTYPE, detail, name)
 
@@ -235,6 +242,9 @@ class Column(NamedTuple):
         elif dtype.kind == "b":
             self.memory.require(len(chunk), self.name)
             values = _bits(chunk, 1)
+        elif dtype == DAYS:
+            self.memory.require(len(chunk) * dtype.itemsize, self.name)
+            values = _view(chunk, np.dtype(np.int32)).astype(dtype)
         else:
             values = _view(chunk, dtype)
         return (

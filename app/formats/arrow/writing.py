@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from app.errors import Code, Problem
-from app.formats.arrow.columns import BFLOAT16
+from app.formats.arrow.columns import BFLOAT16, DAYS
 from app.formats.common import Piece, bytes_of
 from app.tensors import Array, DType, Shape, name_of, span_of
 
@@ -44,7 +44,22 @@ def _texts(array: Array) -> Any:
 def _kind(dtype: DType) -> Any:
     if dtype.kind in "SU":
         return pa.large_string() if dtype.kind == "U" else pa.large_binary()
+    if dtype.kind == "M":
+        return pa.date32() if dtype == DAYS else pa.timestamp(np.datetime_data(_stored(dtype))[0])
     return BFLOAT16 if name_of(dtype) == "bfloat16" else pa.from_numpy_dtype(dtype)
+
+
+def _stored(times: DType) -> DType:
+    """Arrow has days, but no other unit longer than a second."""
+    return times if times == DAYS else np.promote_types(times, "M8[s]")
+
+
+def _times(array: Array) -> Array:
+    stored = array.astype(np.int32 if array.dtype == DAYS else _stored(array.dtype))
+    if (stored.astype(array.dtype) != array).any():
+        detail = "a time in the reply is too far off for Arrow; use format=npz"
+        raise Problem(Code.INVALID_PARAMETER, detail, "format")
+    return stored
 
 
 def _flat(array: Array) -> Any:
@@ -52,6 +67,7 @@ def _flat(array: Array) -> Any:
     if array.dtype.kind in "SU":
         return _texts(array.ravel())
     data = np.packbits(array, bitorder="little") if array.dtype.kind == "b" else array
+    data = _times(array) if array.dtype.kind == "M" else data
     return pa.Array.from_buffers(
         _kind(array.dtype), array.size, [None, pa.py_buffer(bytes_of(data))]
     )

@@ -11,11 +11,12 @@ from app.formats import compression, json
 from app.formats.common import Piece, bytes_of
 from app.formats.inference.datatypes import BYTES, DATATYPES, joined_strings
 from app.memory import Memory
-from app.tensors import STRING, Array, TensorSpec, name_of
+from app.tensors import LABELS, Array, TensorSpec, name_of
 
 VERSION = "1"
 # Up to this many bytes of tensors are turned into text sooner than a worker could be asked to.
 _LITTLE_TO_CONVERT = 1 << 10
+_BYTES_A_TIME = 200
 
 
 class Form(NamedTuple):
@@ -30,13 +31,15 @@ class Form(NamedTuple):
         converted = sum(
             spec.nbytes
             for name, spec in specs.items()
-            if name not in self.binary or name_of(spec.dtype) == STRING
+            if name not in self.binary or name_of(spec.dtype) in LABELS
         )
         return self.encoding is not None or converted > _LITTLE_TO_CONVERT
 
 
 def write(form: Form, tensors: Mapping[str, Array], memory: Memory) -> tuple[int, list[Piece]]:
     """The length of the JSON before any compression, and the body."""
+    memory.require(sum(a.size for a in tensors.values() if a.dtype.kind == "M") * _BYTES_A_TIME)
+    tensors = {name: _times_as_text(array) for name, array in tensors.items()}
     json.require_room(
         [array for name, array in tensors.items() if name not in form.binary and array.size], memory
     )
@@ -58,6 +61,11 @@ def write(form: Form, tensors: Mapping[str, Array], memory: Memory) -> tuple[int
     if form.encoding is not None:
         pieces = compression.compressed(pieces, form.encoding, memory)
     return len(header), pieces
+
+
+def _times_as_text(array: Array) -> Array:
+    """The protocol has no datatype for them."""
+    return np.asarray(np.datetime_as_string(array)) if array.dtype.kind == "M" else array
 
 
 def _flat(name: str, array: Array) -> Array:

@@ -95,6 +95,7 @@ class CpuBackend(OnHost):
         return self.memos.recall(ids, "rank", partial(self._rank, ids), is_index=True)
 
     def _rank(self, ids: Array) -> tuple[Classes, Array]:
+        ids = ids.view(INT64) if ids.dtype.kind == "M" else ids
         if ids.size == 0 or not np.can_cast(ids.dtype, INT64):
             return plain_grouping.rank(self._team.memory, ids)
         keys = self.empty(ids.shape, INT64)

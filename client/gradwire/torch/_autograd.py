@@ -21,7 +21,7 @@ Runner = Callable[["Plan", torch.Tensor | None, Sequence[torch.Tensor]], Sequenc
 
 
 def from_numpy(array: Array, device: torch.device) -> Any:
-    if array.dtype.kind in "SU":
+    if array.dtype.kind in "SUM":
         return array
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
