@@ -17,11 +17,10 @@ from app.kernels.interface import Backend
 from app.ops.checks import check_broadcast, stretched_like, wrong_shape
 from app.ops.grad import GRAD
 from app.ops.record import GRAD_OUT, Op, Parameter, Results, Role, Setting
-from app.ops.sizes import SIZE, SIZE_ARITHMETIC, size_in
+from app.ops.sizes import SIZE, SIZE_ARITHMETIC, as_number, size_in
 from app.tensors import (
     BOOLEAN,
     FLOAT64,
-    INT64,
     MAX_RANK,
     NUMBERS,
     Array,
@@ -85,7 +84,7 @@ class Decomposer:
         if op is SIZE or (op.elementwise and slots and not tensors):
             self._numbers.add(Slot(step.name, "out"))
             if (size := self._size_from(step, params)) is not None:
-                return Results({"out": self._graph.number(size, INT64)})
+                return Results({"out": as_number(self._graph, size)})
         elif not (op.elementwise or any(op.tensors[n].role is Role.VALUE for n in tensors)):
             tensors = {name: self.value_of(slot) for name, slot in slots.items()}
         self.dtype = dtype = _shared_dtype(op, tensors)
@@ -169,9 +168,7 @@ class Decomposer:
             raise Problem(Code.INVALID_SHAPE, detail, name)
         if own == dtype:
             return value
-        if own == BOOLEAN:
-            return value.astype(at_least_float32(dtype))
-        if is_float(dtype):
+        if is_float(dtype) or own == BOOLEAN:
             return value.astype(at_least_float32(dtype))
         return self._graph.add(_EXACTLY, (value,), dtype, (), name=name, dtype=dtype)
 
@@ -216,8 +213,8 @@ def derivative_like(value: Value, derivative: Value | None) -> Value:
 def _shared_dtype(op: Op, tensors: Mapping[str, Value]) -> DType:
     """That of the values with axes. A single number takes it."""
     values = [n for n, each in op.tensors.items() if n in tensors and each.role is Role.VALUE]
-    if op.elementwise and not op.compares:
-        # As in NumPy, a mask in arithmetic is 0 or 1 in the dtype of the numbers beside it.
+    if op.elementwise:
+        # As in NumPy, a mask is 0 or 1 in the dtype of the numbers beside it.
         values = [name for name in values if tensors[name].dtype != BOOLEAN] or values
     with_axes = [name for name in values if tensors[name].rank]
     if not with_axes:

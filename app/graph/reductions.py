@@ -1,8 +1,9 @@
 """Reductions along axes other than the sum. As with `total`, the axes stay, with size 1.
 
-But for `extreme`, they take no half type.
+But for the extremes and the running sum, they take no half type.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -10,23 +11,30 @@ from typing import Literal
 import numpy as np
 
 from app.graph.core import Gradients, Kind, Node, Primitive, Value, stop_gradient, with_gradient
-from app.graph.indexing import Along, Reducer, scatter
 from app.graph.layout import transpose
 from app.graph.sizes import Dim, Dims, count_of
 from app.graph.softmax import Variant, softmax
 from app.graph.totals import total
-from app.kernels.interface import Backend
-from app.tensors import FLOAT32, FLOAT64, INT64, Array, is_float
+from app.kernels.host import OnHost
+from app.kernels.interface import Backend, Scatter
+from app.tensors import FLOAT32, FLOAT64, HALVES, INT64, Array, is_float, name_of
 
 Axes = Sequence[int]
 Extreme = Literal["max", "min"]
 
 # The squares of float64 values from 1 / _FAR to _FAR can be summed as they are.
 _FAR, _RESCALE = 2.0**400, 2.0**600
+# From these sizes on, a call of NumPy's for each row is worth its cost.
+_LONG_ROW, _WIDE_SLICE = 16, 512
 
 
 def length_of(x: Value, axes: Axes) -> Dim:
     return count_of(x.shape[axis] for axis in axes)
+
+
+def as_rows(x: Value, axis: int) -> Value:
+    """A matrix whose rows hold the axes from this one on. Work on such rows fuses into one pass."""
+    return x.reshape((count_of(x.shape[:axis]), count_of(x.shape[axis:])))
 
 
 def _kept(x: Value, axes: Axes) -> Dims:
@@ -54,18 +62,48 @@ def _as_before(joined: Value, x: Value, axes: Axes) -> Value:
     return transpose(apart, [order.index(axis) for axis in range(x.rank)])
 
 
+def _extreme(backend: Backend, x: Array, out: Array, which: Extreme) -> None:
+    _, length, inner = x.shape
+    if x.size == 0:
+        backend.zero(out)
+    elif isinstance(backend, OnHost) and inner == 1 and length >= _LONG_ROW and not _is_half(x):
+        # Along a row NumPy is vectorised, and a scatter is not.
+        getattr(np, which)(x, axis=1, keepdims=True, out=out)
+    else:
+        zeros = backend.empty((1, length, 1), INT64)
+        backend.zero(zeros)
+        backend.scatter(Scatter(which, 1, zeros, x, out))
+
+
+def _is_half(x: Array) -> bool:
+    return name_of(x.dtype) in HALVES
+
+
+def _wins(x: Value, best: Value) -> Value:
+    x = x.rounded()
+    return x.equals(best.rounded()) | ~x.equals(x)
+
+
+def _extreme_vjp(node: Node, g: Value) -> Gradients:
+    wins, g = _wins(node.operand(0), node.results[0]), g.widened()
+    return [wins.select(g / total(wins.astype(g.dtype), [1]), 0)]
+
+
+_EXTREME = Primitive("extreme", _extreme, _extreme_vjp)
+
+
 def extreme(x: Value, axes: Axes, which: Extreme) -> Value:
     """NaN wins, and ties share the gradient. Of nothing it is 0."""
     joined = _as_one_axis(x, axes)
-    zeros = x.graph.full(joined.shape[1:2], 0, INT64)
-    return scatter(joined, zeros, 1, Along(1), Reducer(which)).reshape(_kept(x, axes))
+    out = x.graph.add(_EXTREME, (joined,), x.dtype, _kept(joined, [1]), which=which)
+    return out.reshape(_kept(x, axes))
 
 
 def place_of_extreme(x: Value, axes: Axes, which: Extreme) -> Value:
     """The first one's, counted through these axes in row-major order."""
     joined = _as_one_axis(x, axes)
     length = joined.shape[1]
-    wins = joined.equals(extreme(joined, [1], which)) | ~joined.equals(joined)
+    wins = _wins(joined, extreme(joined, [1], which))
     places = wins.select(x.graph.positions((length, 1), INT64), length)
     return extreme(places, [1], "min").reshape(_kept(x, axes))
 
@@ -122,11 +160,17 @@ def logsumexp(x: Value, axes: Axes) -> Value:
 
 def _running_sum(backend: Backend, x: Array, out: Array, axis: int, backwards: bool) -> None:
     """On the host. Floats add up in float64."""
+    if x.size == 0:
+        return
     wide = backend.empty(x.shape, FLOAT64 if is_float(x.dtype) else x.dtype)
     backend.copy(x, wide)
     sums = backend.fetch(wide)
     view = np.flip(sums, axis) if backwards else sums
-    np.cumsum(view, axis, sums.dtype, out=view)
+    if math.prod(x.shape[axis + 1 :]) < _WIDE_SLICE:
+        np.cumsum(view, axis, sums.dtype, out=view)
+    else:
+        for before, current in itertools.pairwise(np.moveaxis(view, axis, 0)):
+            current += before
     backend.copy(backend.upload(sums), out)
 
 

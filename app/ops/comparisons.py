@@ -24,6 +24,8 @@ def _comparable(x: Value) -> Value:
 
 
 def _order(a: Value, b: Value) -> _Order:
+    if (a.dtype == BOOLEAN) != (b.dtype == BOOLEAN) and a.rank and b.rank:
+        a, b = (a.astype(b.dtype), b) if a.dtype == BOOLEAN else (a, b.astype(a.dtype))
     a, b = _comparable(a), _comparable(b)
     if a.dtype == b.dtype:
         return _Order(a < b, a.equals(b), a > b)

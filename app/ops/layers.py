@@ -8,7 +8,8 @@ from app.errors import Code, Problem
 from app.graph.core import Kind, Primitive, Value, with_gradient
 from app.graph.indexing import Along, gather
 from app.graph.indices import as_int64, first_where
-from app.graph.reductions import centered, length_of, root_of_squares, squares
+from app.graph.layout import flattened
+from app.graph.reductions import as_rows, centered, root_of_squares, squares
 from app.graph.sizes import differ
 from app.graph.softmax import Variant, softmax
 from app.graph.totals import total
@@ -30,14 +31,15 @@ def _layer_norm(
     for name, each in given.items():
         if each.rank and differ(each.shape, last := x.shape[axes[0] :]):
             raise wrong_shape(name, each.shape, f"the axes of x that are normalised have {last}")
-    out = _normalised(x.widened(), axes, eps.value(FLOAT64))
-    out = out if weight is None else out * weight.widened()
-    out = out if bias is None else out + bias.widened()
-    return with_rows(out.narrowed(x.dtype), "x")
+    out = _normalised(as_rows(x, axes[0]).widened(), eps.value(FLOAT64))
+    out = out if weight is None else out * flattened(weight).widened()
+    out = out if bias is None else out + flattened(bias).widened()
+    return with_rows(out.narrowed(x.dtype).reshape(x.shape), "x")
 
 
-def _normalised(x: Value, axes: range, eps: Value) -> Value:
-    distances, count = centered(x, axes), x.graph.number(length_of(x, axes), FLOAT64)
+def _normalised(x: Value, eps: Value) -> Value:
+    axes = [1]
+    distances, count = centered(x, axes), x.graph.number(x.shape[1], FLOAT64)
     if x.dtype == FLOAT32:
         spread = (squares(distances, axes) / count + eps).apply("sqrt")
     else:

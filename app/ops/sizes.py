@@ -17,6 +17,7 @@ from app.tensors import (
     FLOAT64,
     INT64,
     NUMBERS,
+    STRING,
     DType,
     at_least_float32,
     dtype_named,
@@ -33,6 +34,12 @@ def size_in(value: Value) -> Dim | None:
         return None
     number = value.node.params["number"] if value.node.primitive is SCALAR else value.known
     return number if isinstance(number, int | Size) else None
+
+
+def as_number(graph: Graph, size: Dim) -> Value:
+    if size >= 1 << 63 or size < -(1 << 63):
+        raise Problem(Code.INVALID_VALUE, f"the size is {size}, which int64 cannot hold")
+    return graph.number(size, INT64)
 
 
 def _divisor(b: Dim) -> Dim:
@@ -60,7 +67,7 @@ SIZE_ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
 
 def _size(x: Value, axis: int | None) -> Value:
     if axis is None:
-        return x.graph.number(count_of(x.shape), INT64)
+        return as_number(x.graph, count_of(x.shape))
     if not x.rank:
         raise wrong_shape("x", (), "it needs an axis to have a size along one")
     return x.graph.number(x.shape[axis_of(axis, x.rank, "x")], INT64)
@@ -109,7 +116,7 @@ def _arange(
     result: DType = kind if dtype is None else dtype_named(dtype)
     if not is_float(result):
         for name, number in (("start", start), ("step", step)):
-            if isinstance(number, float) and number % 1:
+            if isinstance(number, float) and (number % 1 or abs(number) >= 1 << 63):
                 raise _unheld(name, number, result)
         start, step = int(start) if isinstance(start, float) else start, int(step)
         limits, kind = np.iinfo(result), INT64
@@ -138,7 +145,7 @@ def _nonzero(x: Value) -> Value:
 SIZE = Op(
     "size",
     "The size of an axis. In a program it serves as a number, and as `@name` in a parameter.",
-    inputs=(Input("x", "The tensor.", _ANY),),
+    inputs=(Input("x", "The tensor.", (*_ANY, STRING)),),
     parameters=(Parameter("axis", "The axis. By default, all elements are counted.", "integer"),),
     define=_size,
     example=Example({"axis": 1}, {"x": [[1, 2, 3]]}, {"out": 3}),

@@ -8,6 +8,7 @@ from app.errors import Code, Problem
 from app.graph.core import Value, with_gradient
 from app.graph.reductions import (
     Axes,
+    as_rows,
     centered,
     extreme,
     length_of,
@@ -58,7 +59,11 @@ def _of_floats(
     name: str, summary: str, example: Example, reduce: Callable[..., Value], *parameters: Parameter
 ) -> Op:
     def widely(x: Value, axes: Axes, **params: Any) -> Value:
-        return reduce(x.widened(), axes, **params).narrowed(x.dtype)
+        first = x.rank - len(axes)
+        if not axes or min(axes) != first or first == 0:
+            return reduce(x.widened(), axes, **params).narrowed(x.dtype)
+        out = reduce(as_rows(x, first).widened(), [1], **params)
+        return out.narrowed(x.dtype).reshape((*x.shape[:first], *[1] * len(axes)))
 
     return reduction(name, summary, example, widely, FLOATS, parameters)
 

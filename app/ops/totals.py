@@ -81,7 +81,7 @@ def _extreme(which: Extreme, x: Value, axes: Axes) -> Value:
 
 
 def _place(which: Extreme, x: Value, axes: Axes) -> Value:
-    return place_of_extreme(_ordered(x, axes, which).rounded(), axes, which)
+    return place_of_extreme(_ordered(x, axes, which), axes, which)
 
 
 def _any(x: Value, axes: Axes) -> Value:

@@ -1,5 +1,6 @@
 """Element-wise ops of one tensor."""
 
+import numpy as np
 from numpy import inf, nan
 
 from tests.support.cases import call, f32
@@ -39,5 +40,23 @@ CASES = {
     ),
     "dropout of all": call("dropout", p=1)(x=f32([nan, 3]), grad_out=inf)(
         out=[0, 0], grad_x=[0, 0]
+    ),
+    "softplus in the tails": call("softplus")(x=f32([100, -50, inf, -inf]), grad_out=1)(
+        out=[100, 1.9287499e-22, inf, 0], grad_x=[1, 1.9287499e-22, 1, 0]
+    ),
+    "gelu in the tail": call("gelu")(x=f32([-10]), grad_out=1)(
+        out=[-7.6198530e-23], grad_x=[-7.6184001e-22]
+    ),
+    **{
+        f"{op} {params} far out": call(op, **params)(
+            x=f32([-inf, -3e38, 3e38, inf, nan]), grad_out=1, tangent_x=1.0
+        )(out=[0, 0, 3e38, inf, nan], grad_x=[0, 0, 1, 1, nan], tangent_grad_x=[0, 0, 0, 0, nan])
+        for op, params in (("silu", {}), ("gelu", {}), ("gelu", {"approximate": "tanh"}))
+    },
+    "erf far out": call("erf")(x=f32([-inf, 3e38, nan]), grad_out=1, tangent_x=1.0)(
+        out=[-1, 1, nan], grad_x=[0, 0, nan], tangent_grad_x=[0, 0, nan]
+    ),
+    "the sine of huge angles": call("sin")(x=f32([2.0**100, 1, inf]))(
+        out=[np.sin(2.0**100), np.sin(1), nan]
     ),
 }

@@ -4,7 +4,7 @@ import numpy as np
 from numpy import inf, nan
 
 from app.errors import Code
-from tests.support.cases import bf16, call, f32, f64, i64, u8, u64
+from tests.support.cases import bf16, call, f16, f32, f64, i64, u8, u64
 
 CASES = {
     "a reshape to a number": call("reshape", shape=())(x=[[True]])(out=np.True_),
@@ -38,4 +38,34 @@ CASES = {
     "a cast to bool": call("cast", dtype="bool")(x=f32([nan, -0.0, 0.25]))(
         out=np.array([True, False, True])
     ),
+    "a gap in the parts": call("stack")(**{"x.0": f32([1]), "x.2": f32([1])})(Code.MISSING_TENSOR),
+    "both kinds of parts": call("concat")(a=f32([1]), **{"x.0": f32([1])})(Code.UNKNOWN_TENSOR),
+    "one of two parts": call("concat")(a=f32([1]))(Code.MISSING_TENSOR),
+    "unequal parts": call("stack")(**{"x.0": f32([1]), "x.1": f32([1, 2])})(Code.INVALID_SHAPE),
+    "twelve parts in order": call("concat")(**{f"x.{n}": u8([n]) for n in range(12)})(
+        out=np.arange(12, dtype=u8)
+    ),
+    "numbers beside a half": call("stack")(**{"x.0": f16(1), "x.1": 2.5})(out=f16([1, 2.5])),
+    "backwards past both ends": call("slice", start=99, stop=-99, step=-2)(
+        x=f32([1, 2, 3, 4]), grad_out=[1, 2]
+    )(out=[4, 2], grad_x=[0, 2, 0, 1]),
+    "a huge step": call("slice", step=2**63 - 1)(x=f32([1, 2]), grad_out=1)(out=[1], grad_x=[1, 0]),
+    "a step of 0": call("slice", step=0)(x=f32([1]))(Code.INVALID_PARAMETER),
+    "a shape that shrinks": call("broadcast_to", shape=(1,))(x=f32([1, 2]))(Code.INVALID_PARAMETER),
+    "a range of one bound": call("arange", start=3, dtype="uint8")()(out=u8([0, 1, 2])),
+    "a range of floats": call("arange", stop=3.0)()(out=f64([0, 1, 2])),
+    "a range of huge integers": call("arange", start=2**63 - 2, stop=2**63)()(
+        out=i64([2**63 - 2, 2**63 - 1])
+    ),
+    "a range past its dtype": call("arange", stop=257, dtype="uint8")()(Code.INVALID_PARAMETER),
+    "a range that stands still": call("arange", stop=3, step=0)()(Code.INVALID_PARAMETER),
+    "a range with no end": call("arange", stop=inf)()(Code.INVALID_PARAMETER),
+    "a range too long to hold": call("arange", stop=1e300)()(Code.RESULT_TOO_LARGE),
+    "full of masks": call("full", shape=(2,), value=-inf, dtype="float16")()(out=f16([-inf] * 2)),
+    "full of an exact integer": call("full", shape=(), value=2**63 - 1)()(out=i64(2**63 - 1)),
+    "full of what would wrap": call("full", shape=(1,), value=256, dtype="uint8")()(
+        Code.INVALID_PARAMETER
+    ),
+    "NaN is not 0": call("nonzero")(x=f32([0, nan, -0.0, 2]))(out=i64([[1, 3]])),
+    "no places": call("nonzero")(x=np.zeros((2, 3), bool))(out=np.zeros((2, 0), i64)),
 }

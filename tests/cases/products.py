@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import numpy as np
+from numpy import inf, nan
 
 from app.errors import Code
 from tests.support.cases import call, f16, f32
@@ -28,4 +29,23 @@ CASES = {
     "lists of unequal length": call("tensordot", axes_a=(0,), axes_b=())(a=f32([1]), b=f32([1]))(
         Code.INVALID_PARAMETER
     ),
+    **{
+        f"the equation {equation}": call("einsum", equation=equation)(a=f32([[1, 2]]))(code)
+        for equation, code in {
+            "i": Code.INVALID_PARAMETER,
+            "ij,jk": Code.INVALID_PARAMETER,
+            "ij->k": Code.INVALID_PARAMETER,
+            "ij->ii": Code.INVALID_PARAMETER,
+            "i1": Code.INVALID_PARAMETER,
+            "ij->->": Code.INVALID_PARAMETER,
+            "...j->j": Code.INVALID_PARAMETER,
+            "ii": Code.INVALID_SHAPE,
+        }.items()
+    },
+    "a letter of two sizes": call("einsum", equation="i,i")(a=f32([1, 2]), b=f32([1, 2, 3]))(
+        Code.INVALID_SHAPE
+    ),
+    "a diagonal sees nothing else": call("einsum", equation="ii")(
+        a=f32([[1, nan], [inf, 2]]), grad_out=1
+    )(out=3, grad_a=[[1, 0], [0, 1]]),
 }

@@ -9,6 +9,7 @@ import pytest
 from app.tensors import FLOATS, INTEGERS, dtype_named
 from tests.cases import CASES
 from tests.samples import SAMPLERS, samplers
+from tests.support import exact
 from tests.support.compute import check_case
 from tests.support.derivatives import check_tangents_against_reference, has_derivatives
 from tests.support.gpu import GPU
@@ -111,3 +112,9 @@ def test_gather_moves_items_of_every_size(row_bytes):
 def test_tensordot_through_the_tiled_transpose():
     tensors = {"a": normal((3, 70, 45)), "b": normal((70, 50, 3)), "grad_out": normal((45, 50))}
     compare_twice(Sample("tensordot", tensors, {"axes_a": (0, 1), "axes_b": (2, 0)}))
+
+
+@pytest.mark.parametrize("name", exact.FUNCTIONS)
+def test_relative_accuracy_over_the_whole_range(name, thorough):
+    for dtype in ("float32", "float64")[: 1 + thorough]:
+        exact.check_accuracy(name, dtype, GPU)

@@ -104,3 +104,24 @@ def test_a_row_of_an_index_is_not_copied(row):
     with patch.object(CpuBackend, "empty", side_effect=AssertionError("a copy")):
         found = run(program, {"x": f32([5, 6, 7]), "edges": [[0, 0, 1], [2, 1, 2]]})
     assert found["out"].ravel().tolist() == [7, 6, 7]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_mask_is_0_and_1_beside_numbers(device):
+    program = graph(
+        "x k", {"out": "kept", "counted": "counted"},
+        big=("greater", "k", 1.5), kept=("multiply", "big", "x"), counted=("add", "k", "big"),
+    )  # fmt: skip
+    found = run(program, {"x": np.float16([3, 4]), "k": np.int8([1, 2]), "grad_out": 1}, device)
+    expected = {"out": np.float16([0, 4]), "counted": np.int8([1, 3]), "grad_x": np.float16([0, 1])}
+    assert_results(found, expected)
+
+
+def test_a_comparison_sees_a_half_as_it_would_be_returned():
+    program = graph(
+        "x", {"top": "is_top", "finite": "finite"},
+        y=("multiply", "x", 1.1), top=("max", "y"), is_top=("equal", "y", "top"),
+        z=("multiply", "x", 1e4), finite=("isfinite", "z"),
+    )  # fmt: skip
+    found = run(program, {"x": np.float16([1, 7])})
+    assert_results(found, {"top": [False, True], "finite": [True, False]})

@@ -82,14 +82,83 @@ def _total(op, params, x):
 
 def _layout(op, params, **tensors):
     if op == "concat":
-        return torch.cat([tensors["a"], tensors["b"]], params["axis"])
+        return torch.cat([*tensors.values()], params["axis"])
     x = tensors["x"]
     if op == "reshape":
         return x.reshape(params["shape"])
     return x.permute(params["axes"] or tuple(reversed(range(x.ndim))))
 
 
+def _same_name(op, params, **tensors):
+    function = getattr(torch, op, None) or getattr(torch.nn.functional, op)
+    return function(*tensors.values(), **params)
+
+
+def _reduction(op, params, x):
+    if params["axes"] == () or x.ndim == 0:
+        return x.abs() if op == "vector_norm" else x.clone()
+    axes = tuple(range(x.ndim)) if params["axes"] is None else params["axes"]
+    own = {name: params[name] for name in ("correction", "ord") if name in params}
+    function = getattr(torch.linalg if op == "vector_norm" else torch, _REDUCTIONS.get(op, op))
+    return function(x, dim=axes, keepdim=params["keepdims"], **own)
+
+
+def _cumsum(op, params, x):
+    return (
+        x.flatten().cumsum(0) if params["axis"] is None or not x.ndim else x.cumsum(params["axis"])
+    )
+
+
+def _slice(op, params, x):
+    axis = params["axis"]
+    places = range(x.shape[axis])[params["start"] : params["stop"] : params["step"]]
+    return x.index_select(axis, torch.tensor(places, dtype=torch.int64))
+
+
+def _layer_norm(op, params, x, weight=None, bias=None):
+    shape = x.shape[-1:] if weight is None else weight.shape
+    return torch.nn.functional.layer_norm(x, shape, weight, bias, params["eps"])
+
+
+def _loss(op, params, x, labels):
+    if op == "binary_cross_entropy":
+        return torch.nn.functional.binary_cross_entropy_with_logits(x, labels, reduction="none")
+    rows = x.reshape(-1, x.shape[-1])
+    losses = torch.nn.functional.cross_entropy(rows, labels.flatten(), reduction="none", **params)
+    return losses.reshape(labels.shape)
+
+
 PEERS = {
+    **dict.fromkeys(
+        (
+            "subtract",
+            "remainder",
+            "maximum",
+            "minimum",
+            "clip",
+            "negative",
+            "abs",
+            "sign",
+            "floor",
+            "log1p",
+            "expm1",
+            "sin",
+            "cos",
+            "erf",
+            "gelu",
+            "silu",
+            "softplus",
+        ),
+        _same_name,
+    ),
+    **dict.fromkeys(("max", "min", "var", "std", "logsumexp", "vector_norm"), _reduction),
+    **dict.fromkeys(("cross_entropy", "binary_cross_entropy"), _loss),
+    "layer_norm": _layer_norm,
+    "cumsum": _cumsum,
+    "slice": _slice,
+    "stack": lambda op, params, **parts: torch.stack([*parts.values()], params["axis"]),
+    "broadcast_to": lambda op, params, x: x.broadcast_to(params["shape"]),
+    "einsum": lambda op, params, **tensors: torch.einsum(params["equation"], *tensors.values()),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     **dict.fromkeys(("sparse_softmax", "sparse_log_softmax"), _sparse_softmax),
     **dict.fromkeys(("add", "multiply", "divide", "pow", "where", "matmul"), _arithmetic),
