@@ -79,10 +79,23 @@ def test_a_prefix_is_always_a_path(server, header, prefix):
     assert job.startswith(f"{prefix}/v1/jobs/")
 
 
-def test_execute_in_the_docs_runs_the_example_of_every_op(server, proxy):
+def one_op_for_each_kind_of_field():
+    """The page treats all fields of a kind alike, and each op takes it a second."""
+    chosen = {}
+    for op in OPS.values():
+        chosen.setdefault(bool(op.example.body), op)
+        for each in op.parameters:
+            example = op.example.params.get(each.name)
+            if example is not None or each.required:
+                chosen.setdefault((each.kind, each.is_element, type(example)), op)
+    return dict.fromkeys(chosen.values())
+
+
+def test_execute_in_the_docs_runs_the_examples(server, proxy, pytestconfig):
+    ops = OPS.values() if pytestconfig.getoption("--all-ops") else one_op_for_each_kind_of_field()
     with browser_tab() as page:
         page.goto(f"{proxy}/docs")
-        for op in OPS.values():
+        for op in ops:
             block = page.locator(f"#operations-ops-{op.name}")
             block.locator(".opblock-summary-control").dispatch_event("click")
             block.locator(".try-out__btn").dispatch_event("click")
