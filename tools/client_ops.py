@@ -32,7 +32,8 @@ from typing import Any, Generic, Literal, TypeVar, Unpack
 
 from numpy.typing import DTypeLike
 
-from gradwire._op_types import Axes, Input, Options, Size
+from gradwire._op_types import Axes, Input, Options, Size, Sparse
+from gradwire._sparse import spread
 
 Out = TypeVar("Out")
 
@@ -98,6 +99,8 @@ def _method(op: Op) -> str:
         # Python wants a default after a default. The server says if the value is then missing.
         optional |= not each.required or any(each.name == x.replaces for x in extras)
         arguments.append(_argument(op, each, optional))
+        # A sparse matrix in the first place stands for its values and its shape too.
+        optional |= each.name == "indices" and "shape" in op.tensors
     keywords: list[Input | Parameter] = [*extras, *(p for p in op.parameters if p not in placed)]
     if keywords:
         arguments += ["*", *(_argument(op, each, not each.required) for each in keywords)]
@@ -106,13 +109,16 @@ def _method(op: Op) -> str:
         stem = op.numbered.name
         arguments.insert(1, f"{stem}: Sequence[Input]")
         inputs = f'f"{stem}.{{number}}": part for number, part in enumerate({stem})'
+    inputs = f"{{{inputs}}}"
+    if op.inputs and op.inputs[0].name == "indices":
+        inputs = f"spread({op.name!r}, {inputs})"
     params = "".join(f"{name}={name}, " for name in by_name)
     summary = "\n        ".join(textwrap.wrap(op.summary, 86))
     aliases = "".join(f"    {alias} = {op.name}\n" for alias in op.aliases)
     return f'''
     def {op.name}({", ".join(arguments)}, **options: Unpack[Options]) -> Out:
         """{summary}"""
-        return self._apply({op.name!r}, {{{inputs}}}, {params}**options)
+        return self._apply({op.name!r}, {inputs}, {params}**options)
 
 {aliases}'''
 
@@ -120,6 +126,8 @@ def _method(op: Op) -> str:
 def _argument(op: Op, each: Input | Parameter, optional: bool) -> str:
     kind = _OWN_TYPES.get((op.name, each.name)) or _type(each)
     default = each.default if isinstance(each, Parameter) else None
+    if isinstance(each, Input) and each.name == "indices":
+        kind = "Input | Sparse"
     if not optional:
         return f"{each.name}: {kind}"
     return f"{each.name}: {kind}{' | None' * (default is None)} = {default!r}"

@@ -122,6 +122,9 @@ class Selection(NamedTuple):
             return [(in_item(item, by_place.get(own, own)), whole) for item, own, whole in split]
         pairs = []
         for name, column in self.columns.items():
+            if column not in members and f"{name}:{column}" in members:
+                # The colon is a part of the column's name.
+                name = column = f"{name}:{column}"
             found = [(in_item(item, name), whole) for item, own, whole in split if own == column]
             if not found and column not in members:
                 held = listed([*map(excerpt, members)])

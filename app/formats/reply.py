@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from app.errors import Code, Problem
-from app.formats import arrow, json, npy, npz, safetensors, scipy
+from app.formats import arrow, json, npy, npz, parquet, safetensors, scipy
 from app.formats.common import Piece, listed
 from app.memory import Memory
 from app.tensors import Array, TensorSpec
@@ -19,6 +19,8 @@ class Format(StrEnum):
     SAFETENSORS = "safetensors"
     JSON = "json"
     SCIPY = "scipy"
+    FEATHER = "feather"
+    PARQUET = "parquet"
 
 
 MEDIA_TYPES = {
@@ -29,10 +31,13 @@ MEDIA_TYPES = {
     Format.SAFETENSORS: "application/x-safetensors",
     Format.JSON: "application/json",
     Format.SCIPY: "application/x-scipy-npz",
+    Format.FEATHER: "application/vnd.apache.arrow.file",
+    Format.PARQUET: "application/vnd.apache.parquet",
 }
 
 # These hold too little to be a reply unless it is asked for.
 _ANSWERED_IN_NPZ = (Format.NPY, Format.SCIPY)
+_TABLE_FILES = (Format.FEATHER, Format.PARQUET)
 
 
 class Wish(NamedTuple):
@@ -64,11 +69,13 @@ def _check_fit(chosen: Format, results: Mapping[str, TensorSpec]) -> None:
     if chosen is Format.NPY and len(results) != 1:
         detail = f"npy holds one tensor, not {listed(results)}: pick one with outputs="
         raise Problem(Code.INVALID_PARAMETER, detail, "format")
-    if chosen is Format.ARROW:
+    one_row = chosen in _TABLE_FILES and not any(spec.rank for spec in results.values())
+    if chosen in (Format.ARROW, *_TABLE_FILES) and not one_row:
         rows = {spec.sizes[:1] for spec in results.values()} - {(None,)}
         if len(rows) > 1 or () in rows:
             shapes = listed([f"{name} {spec.sizes}" for name, spec in results.items()])
-            detail = f"a table needs one first axis, but has {shapes}: use format=arrow-bundle"
+            detail = f"a table needs one first axis, but has {shapes}: "
+            detail += "pick some with outputs=, or use format=arrow-bundle"
             raise Problem(Code.INVALID_PARAMETER, detail, "format")
     if chosen is Format.SAFETENSORS:
         safetensors.check_fit(results)
@@ -78,7 +85,7 @@ def _check_fit(chosen: Format, results: Mapping[str, TensorSpec]) -> None:
 
 def is_rendered(chosen: Format) -> bool:
     """Whether a worker must make the whole reply, as it is more than headers around the tensors."""
-    return chosen in (Format.JSON, Format.SCIPY)
+    return chosen in (Format.JSON, Format.SCIPY, Format.PARQUET)
 
 
 def render(
@@ -86,6 +93,9 @@ def render(
 ) -> bytes:
     if chosen is Format.SCIPY:
         return scipy.write(results, inputs.get("shape"), memory)
+    if chosen is Format.PARQUET:
+        _check_fit(chosen, {name: TensorSpec.of(array) for name, array in results.items()})
+        return parquet.write(results, memory)
     return json.write(results, memory)
 
 
@@ -98,4 +108,6 @@ def write(chosen: Format, tensors: Mapping[str, Array]) -> list[Piece]:
         return npy.write(*tensors.values())
     if chosen is Format.SAFETENSORS:
         return safetensors.write(tensors)
+    if chosen is Format.FEATHER:
+        return arrow.write_file(tensors)
     return arrow.write(tensors, bundled=chosen is Format.ARROW_BUNDLE)

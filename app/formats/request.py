@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from app.errors import Code, Problem, excerpt
-from app.formats import arrow, compression, json, npy, npz, parquet, safetensors, scipy
+from app.formats import arrow, compression, json, npy, npz, parquet, safetensors, scipy, text
 from app.formats.common import Selection, damaged
 from app.formats.reply import Format
 from app.memory import Memory
@@ -78,6 +78,8 @@ def _sniff(body: memoryview) -> Format | None:
             raise Problem(Code.UNSUPPORTED_FORMAT, f"the body is {what}")
     if _JSON_START.match(start) or start.isspace():
         return Format.JSON
+    if advice := text.advice_for(start):
+        raise Problem(Code.UNSUPPORTED_FORMAT, f"the body is {advice}")
     detail = f"the body begins with {excerpt(start[:12])}, as no known format does; {_ADVICE}"
     raise Problem(Code.UNSUPPORTED_FORMAT, detail)
 

@@ -21,6 +21,7 @@ from gradwire._errors import (
 )
 from gradwire._jobs import Job, JobStatus
 from gradwire._programs import Program
+from gradwire._sparse import coo
 from gradwire._tensors import Tensor, TensorInfo
 from gradwire._traced import Traced
 
@@ -45,6 +46,7 @@ __all__ = [
     "TensorInfo",
     "TraceError",
     "Traced",
+    "coo",
     "ops",
 ]
 

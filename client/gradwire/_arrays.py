@@ -7,7 +7,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from gradwire._columns import converted
 from gradwire._errors import InvalidRequest
+from gradwire._sparse import is_sparse
 
 Array = NDArray[Any]
 
@@ -41,6 +43,12 @@ def _holds_only_integers(value: Any) -> bool:
 
 def as_array(name: str, value: Any) -> Array:
     """A view, wherever the value allows one."""
+    if type(value) is not np.ndarray:
+        if is_sparse(value):
+            detail = f"{name} is a sparse matrix, but must be dense here; "
+            detail += "gradwire.coo(matrix) gives its indices, values and shape"
+            raise InvalidRequest(detail, "invalid_dtype", None, name)
+        value = converted(name, value)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.dtype == torch.bfloat16:

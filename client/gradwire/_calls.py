@@ -8,10 +8,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gradwire._arrays import as_array, dtype_named
+from gradwire._columns import columns_of, is_table
 from gradwire._errors import NotFound
 from gradwire._lists import with_dtypes
 from gradwire._profile import reported
 from gradwire._query import query_of, with_paired_axes
+from gradwire._sparse import coo, is_sparse
 from gradwire._tensors import Tensor, name_for
 from gradwire._transport import Request, Transport, read_json, segment
 from gradwire._wire import encoded, fetch_tensors, outlined
@@ -113,6 +115,29 @@ class Callee(NamedTuple):
         query = query_of(**{**params, "use": use or None, "keep": keep or None})
         body = None if not arrays else outlined(arrays) if dry else encoded(arrays)
         return Request("POST", self.path, query, body, repeatable=bool(dry) or not keep)
+
+
+def named_tensors(tensors: Any, params: dict[str, Any]) -> Any:
+    """A table or a sparse matrix as a dict. For a table it takes `columns` out of `params`."""
+    if is_sparse(tensors):
+        return coo(tensors)
+    if not is_table(tensors):
+        return tensors
+    picked = params.pop("columns", None)
+    if isinstance(picked, str):
+        pairs = (entry.strip().partition(":") for entry in picked.split(","))
+        picked = {name: column or name for name, _, column in pairs}
+    elif picked is not None and not isinstance(picked, Mapping):
+        picked = {name: name for name in picked}
+    return columns_of(tensors, picked)
+
+
+def named_items(items: Iterable[Any], params: dict[str, Any]) -> list[Any]:
+    listed = list(items)
+    named = [named_tensors(item, dict(params)) for item in listed]
+    if listed and all(map(is_table, listed)):
+        params.pop("columns", None)
+    return named
 
 
 def _listable(name: str) -> str:

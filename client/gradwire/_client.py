@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from gradwire._admin import Admin
 from gradwire._arrays import Array, as_array
-from gradwire._calls import Callee, Params, Tensors, neither
+from gradwire._calls import Callee, Params, Tensors, named_items, named_tensors, neither
 from gradwire._errors import Busy, NotFound, TraceError
 from gradwire._jobs import Job, JobStatus, status_from
 from gradwire._leftovers import LEFTOVERS
@@ -52,7 +52,7 @@ class Client(Ops[Array | Any]):
         return self._transport.url
 
     def call(
-        self, name: str | Program, /, tensors: Tensors | None = None, **params: Any
+        self, name: str | Program, /, tensors: Tensors | Any = None, **params: Any
     ) -> dict[str, Any]:
         """Call an op or a program, and give all results by name.
 
@@ -60,7 +60,7 @@ class Client(Ops[Array | Any]):
         its own parameters, a call takes `outputs`, `keep` (result -> name), `ttl`, `device`,
         `timeout`, `dry_run` and `debug`.
         """
-        given = {} if tensors is None else tensors
+        given = {} if tensors is None else named_tensors(tensors, params)
         if ACTIVE.get() is not None:
             return record(name if isinstance(name, str) else name.name, given, params)
         return self._route(name, given, params, Callee.call)
@@ -97,7 +97,7 @@ class Client(Ops[Array | Any]):
         **params: Any,
     ) -> list[dict[str, Any]]:
         """Many calls in one request. Each item also gets the `shared` tensors, sent once."""
-        listed = list(items)
+        listed = named_items(items, params)
         return self._route(name, shared or {}, params, lambda to, s, p: to.batch(listed, s, p))
 
     def submit(
@@ -111,7 +111,8 @@ class Client(Ops[Array | Any]):
         **params: Any,
     ) -> Job:
         """Make a job of a call, or with a list of a batch. A repeated key gives the same job."""
-        work = tensors if isinstance(tensors, Mapping) else list(tensors)
+        tensors = named_tensors(tensors, params)
+        work = tensors if isinstance(tensors, Mapping) else named_items(tensors, params)
         job_id = self._route(
             name, shared or {}, params, lambda to, s, p: to.submit(work, s, p, idempotency_key)
         )
@@ -135,13 +136,20 @@ class Client(Ops[Array | Any]):
 
     def put_all(
         self,
-        arrays: Mapping[str, ArrayLike],
+        arrays: Mapping[str, ArrayLike] | Any,
         prefix: str = "",
         *,
         share: bool = False,
         ttl: float | None = None,
     ) -> dict[str, Tensor]:
-        """Store each as `prefix + key`, all or none. Gives the handles by key."""
+        """Store each as `prefix + key`, all or none. Gives the handles by key.
+
+        A table gives its columns, and a sparse matrix `indices`, `values` and `shape`.
+        """
+        arrays = named_tensors(arrays, {})
+        if not isinstance(arrays, Mapping):
+            kind = type(arrays).__name__
+            raise TypeError(f"put_all takes a dict or a table, not a {kind}; put stores one tensor")
         if arrays:
             body = encoded({key: as_array(key, array) for key, array in arrays.items()})
             query = query_of(prefix=prefix, share=share, ttl=ttl)

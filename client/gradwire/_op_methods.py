@@ -10,7 +10,8 @@ from typing import Any, Generic, Literal, TypeVar, Unpack
 
 from numpy.typing import DTypeLike
 
-from gradwire._op_types import Axes, Input, Options, Size
+from gradwire._op_types import Axes, Input, Options, Size, Sparse
+from gradwire._sparse import spread
 
 Out = TypeVar("Out")
 
@@ -88,9 +89,9 @@ class Ops(ABC, Generic[Out]):
 
     def sparse_softmax(
         self,
-        indices: Input,
-        values: Input,
-        shape: Input,
+        indices: Input | Sparse,
+        values: Input | None = None,
+        shape: Input | None = None,
         *,
         axis: int = -1,
         dtype: DTypeLike | None = None,
@@ -100,7 +101,7 @@ class Ops(ABC, Generic[Out]):
         """Softmax over the stored entries of a COO tensor."""
         return self._apply(
             "sparse_softmax",
-            {"indices": indices, "values": values, "shape": shape},
+            spread("sparse_softmax", {"indices": indices, "values": values, "shape": shape}),
             axis=axis,
             dtype=dtype,
             masked=masked,
@@ -109,9 +110,9 @@ class Ops(ABC, Generic[Out]):
 
     def sparse_log_softmax(
         self,
-        indices: Input,
-        values: Input,
-        shape: Input,
+        indices: Input | Sparse,
+        values: Input | None = None,
+        shape: Input | None = None,
         *,
         axis: int = -1,
         dtype: DTypeLike | None = None,
@@ -121,7 +122,7 @@ class Ops(ABC, Generic[Out]):
         """Log-softmax over the stored entries of a COO tensor."""
         return self._apply(
             "sparse_log_softmax",
-            {"indices": indices, "values": values, "shape": shape},
+            spread("sparse_log_softmax", {"indices": indices, "values": values, "shape": shape}),
             axis=axis,
             dtype=dtype,
             masked=masked,
@@ -130,10 +131,10 @@ class Ops(ABC, Generic[Out]):
 
     def sparse_softmax_backward(
         self,
-        indices: Input,
-        out: Input,
-        shape: Input,
-        grad_out: Input,
+        indices: Input | Sparse,
+        out: Input | None = None,
+        shape: Input | None = None,
+        grad_out: Input | None = None,
         *,
         grad_out_indices: Input | None = None,
         axis: int = -1,
@@ -144,13 +145,16 @@ class Ops(ABC, Generic[Out]):
         """The gradient of sparse softmax, from its saved result."""
         return self._apply(
             "sparse_softmax_backward",
-            {
-                "indices": indices,
-                "out": out,
-                "shape": shape,
-                "grad_out": grad_out,
-                "grad_out_indices": grad_out_indices,
-            },
+            spread(
+                "sparse_softmax_backward",
+                {
+                    "indices": indices,
+                    "out": out,
+                    "shape": shape,
+                    "grad_out": grad_out,
+                    "grad_out_indices": grad_out_indices,
+                },
+            ),
             axis=axis,
             dtype=dtype,
             masked=masked,
@@ -159,10 +163,10 @@ class Ops(ABC, Generic[Out]):
 
     def sparse_log_softmax_backward(
         self,
-        indices: Input,
-        out: Input,
-        shape: Input,
-        grad_out: Input,
+        indices: Input | Sparse,
+        out: Input | None = None,
+        shape: Input | None = None,
+        grad_out: Input | None = None,
         *,
         grad_out_indices: Input | None = None,
         axis: int = -1,
@@ -173,13 +177,16 @@ class Ops(ABC, Generic[Out]):
         """The gradient of sparse log-softmax, from its saved result."""
         return self._apply(
             "sparse_log_softmax_backward",
-            {
-                "indices": indices,
-                "out": out,
-                "shape": shape,
-                "grad_out": grad_out,
-                "grad_out_indices": grad_out_indices,
-            },
+            spread(
+                "sparse_log_softmax_backward",
+                {
+                    "indices": indices,
+                    "out": out,
+                    "shape": shape,
+                    "grad_out": grad_out,
+                    "grad_out_indices": grad_out_indices,
+                },
+            ),
             axis=axis,
             dtype=dtype,
             masked=masked,
@@ -188,10 +195,10 @@ class Ops(ABC, Generic[Out]):
 
     def sparse_matmul(
         self,
-        indices: Input,
-        values: Input,
-        shape: Input,
-        x: Input,
+        indices: Input | Sparse,
+        values: Input | None = None,
+        shape: Input | None = None,
+        x: Input | None = None,
         *,
         reduce: Literal["sum", "mean", "max", "min", "add", "amax", "amin"] = "sum",
         **options: Unpack[Options],
@@ -199,14 +206,20 @@ class Ops(ABC, Generic[Out]):
         """A sparse COO matrix times a dense one."""
         return self._apply(
             "sparse_matmul",
-            {"indices": indices, "values": values, "shape": shape, "x": x},
+            spread("sparse_matmul", {"indices": indices, "values": values, "shape": shape, "x": x}),
             reduce=reduce,
             **options,
         )
 
-    def sampled_matmul(self, indices: Input, a: Input, b: Input, **options: Unpack[Options]) -> Out:
+    def sampled_matmul(
+        self, indices: Input | Sparse, a: Input, b: Input, **options: Unpack[Options]
+    ) -> Out:
         """The entries of `a @ b` at `indices`, without making the others."""
-        return self._apply("sampled_matmul", {"indices": indices, "a": a, "b": b}, **options)
+        return self._apply(
+            "sampled_matmul",
+            spread("sampled_matmul", {"indices": indices, "a": a, "b": b}),
+            **options,
+        )
 
     def segment_softmax(
         self,

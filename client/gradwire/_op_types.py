@@ -1,7 +1,7 @@
 """The types that the generated op methods and their table are written in."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, TypedDict, Union
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict, Union
 
 from numpy.typing import ArrayLike
 
@@ -13,6 +13,14 @@ if TYPE_CHECKING:
 Input: TypeAlias = "ArrayLike | Tensor | Traced"
 Size: TypeAlias = "int | Traced"
 Axes: TypeAlias = Union[int, "Traced", Sequence[Size]]
+
+
+class _SciPyMatrix(Protocol):
+    def tocoo(self) -> Any: ...
+
+
+# A sparse tensor of PyTorch's is an `Input` already. The dict is what `gradwire.coo` gives.
+Sparse: TypeAlias = _SciPyMatrix | Mapping[str, Any]
 
 
 class Options(TypedDict, total=False):

@@ -56,6 +56,16 @@ class Tensor:
         (array,) = fetch_tensors(self._transport, request).values()
         return array
 
+    def __getitem__(self, key: Any) -> Any:
+        """Fetches only that part. Inside a traced function it is a step, as for any tensor."""
+        # Imported late, since these know of handles.
+        from gradwire._slices import part_of
+
+        return part_of(self, key)
+
+    # Or Python would iterate through `__getitem__`, with a request for each row.
+    __iter__ = None
+
     def info(self) -> TensorInfo:
         return list_tensors(self._transport, name=self.name)[0]
 

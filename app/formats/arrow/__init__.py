@@ -2,8 +2,8 @@
 
 from app.formats.arrow.framing import FILE_MAGIC, STREAM_MAGIC
 from app.formats.arrow.reading import glance, read
-from app.formats.arrow.writing import write
+from app.formats.arrow.writing import write, write_file
 
 MAGICS = (FILE_MAGIC, STREAM_MAGIC)
 
-__all__ = ["MAGICS", "glance", "read", "write"]
+__all__ = ["MAGICS", "glance", "read", "write", "write_file"]

@@ -11,7 +11,7 @@ import pyarrow as pa
 from app.errors import Code, Problem
 from app.formats.arrow.columns import BFLOAT16, DAYS
 from app.formats.common import Piece, bytes_of
-from app.tensors import Array, DType, Shape, name_of, span_of
+from app.tensors import FLOAT32, Array, DType, Shape, name_of, span_of
 
 _INT32_END = 1 << 31
 _OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
@@ -112,8 +112,25 @@ def write(tensors: Mapping[str, Array], bundled: bool) -> list[Piece]:
     columns = [
         _bundle_column(a) if bundled else _table_column(name, a) for name, a in tensors.items()
     ]
-    batch = pa.RecordBatch.from_arrays(columns, names=list(tensors))
+    return _pieces(pa.ipc.new_stream, pa.RecordBatch.from_arrays(columns, names=list(tensors)))
+
+
+def table_for_a_file(tensors: Mapping[str, Array]) -> Any:
+    """Numbers alone make one row. bfloat16 is widened, as pandas would show it as bytes."""
+    columns = [
+        _table_column(name, np.atleast_1d(a.astype(FLOAT32) if _kind(a.dtype) == BFLOAT16 else a))
+        for name, a in tensors.items()
+    ]
+    return pa.RecordBatch.from_arrays(columns, names=list(tensors))
+
+
+def write_file(tensors: Mapping[str, Array]) -> list[Piece]:
+    """Feather 2, which is a stream with a footer."""
+    return _pieces(pa.ipc.new_file, table_for_a_file(tensors))
+
+
+def _pieces(new_writer: Any, batch: Any) -> list[Piece]:
     sink = _Sink()
-    with pa.ipc.new_stream(pa.PythonFile(sink, mode="w"), batch.schema, options=_OPTIONS) as writer:
+    with new_writer(pa.PythonFile(sink, mode="w"), batch.schema, options=_OPTIONS) as writer:
         writer.write_batch(batch)
     return sink.pieces

@@ -16,7 +16,8 @@ examples:
   gradwire run softmax data/*.npz -o results
 
 A file is sent as it is: npy, npz, safetensors, Arrow, Parquet, SciPy or JSON, perhaps compressed.
-The reply's format follows the extension of OUT (.npy .npz .safetensors .arrow .json), or format=.
+The reply's format follows format=, or else the extension of OUT:
+.npy .npz .safetensors .arrow .feather .parquet .json
 Many files run as jobs; after an interruption, the same command goes on where it stopped.
 `gradwire ops OP` shows an op's inputs and parameters.
 """

@@ -18,6 +18,8 @@ MEDIA_TYPES = {
     ".safetensors": "application/x-safetensors",
     ".arrow": _ARROW,
     ".arrows": _ARROW,
+    ".feather": "application/vnd.apache.arrow.file",
+    ".parquet": "application/vnd.apache.parquet",
     ".json": "application/json",
 }
 
