@@ -24,6 +24,8 @@ LENGTH = struct.Struct("<I")
 ACKNOWLEDGED = LENGTH.pack(0)
 # A worker's exit status once its GPU's context is spoiled.
 DEVICE_LOST = 70
+# A worker remembers how a resident of these dtypes sorts, so it must be told when one ends.
+INDEX_KINDS = "iuSUM"
 # Linux passes at most 253 at once.
 DESCRIPTORS_AT_ONCE = 250
 # After the kernels' signals, a worker's page holds the place of the item that it is computing.

@@ -15,6 +15,7 @@ from app.kernels import Backend, Resources, gpu_number, open_backend, rest
 from app.memory import aligned
 from app.pool.holdings import Holdings
 from app.pool.messages import (
+    INDEX_KINDS,
     ITEM_SIGNAL,
     Compute,
     ComputeItems,
@@ -250,6 +251,6 @@ class Performance:
             with backend.session():
                 arrays = self._holdings.for_gpu(refs, self._inputs, backend)
         for name, ref in refs.items():
-            if ref.resident is not None and ref.spec.dtype.kind in "iuSUM":
+            if ref.resident is not None and ref.spec.dtype.kind in INDEX_KINDS:
                 self._holdings.memos.watch(ref.resident, arrays[name])
         return arrays

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from app.errors import Code, Problem
 from app.pool.buffers import Lease
 from app.pool.link import Worker
-from app.pool.messages import Caller, Failure, Report, Work
+from app.pool.messages import INDEX_KINDS, Caller, Failure, Report, Work
 from app.pool.placement import Placed, Resident
 
 
@@ -63,7 +63,7 @@ class Ticket:
         for each in self._tensors:
             if (lease := each.lease) is not None:
                 leases.add(lease)
-            cached = lease is None or worker.holds_copies or each.spec.dtype.kind in "iu"
+            cached = lease is None or worker.holds_copies or each.spec.dtype.kind in INDEX_KINDS
             if cached and isinstance(each, Resident) and worker not in each.seen_by:
                 each.seen_by += (worker,)
         buffers = {lease: lease.buffer for lease in leases}

@@ -57,10 +57,8 @@ def as_array(name: str, value: Any) -> Array:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         detail = f"{name} has masked values, and the mask cannot be sent: use {name}.filled(value)"
         raise InvalidRequest(detail, "invalid_value", None, name)
-    # pandas gives times with a zone as objects, unless it is asked for them in UTC.
-    zoned = getattr(getattr(value, "dtype", None), "tz", None) is not None
     try:
-        array = np.asarray(value, value.dtype.base if zoned else None)
+        array = np.asarray(value)
     except ValueError as error:
         raise InvalidRequest(f"{name} is no array: {error}", "invalid_shape", None, name) from None
     listed = isinstance(value, list | tuple | range) and array.size

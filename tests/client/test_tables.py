@@ -19,6 +19,7 @@ TABLES = [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch]
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 ROWS, BIG = np.int64([[1, 2], [3, 4]]), np.int64([2**62 + 1, 1])
 DENSE = np.float32([[0, 2, 0, 0], [0, 0, 0, 0], [3, 0, 4, 0]])
+TIMES = np.array(["2024-01-01T12:00", "2024-06-01"], "M8[ms]")
 TURNED = pa.ExtensionArray.from_storage(
     pa.fixed_shape_tensor(pa.float32(), (3, 4), permutation=[1, 0]),
     pa.FixedSizeListArray.from_arrays(GRID.ravel(), 12),
@@ -37,6 +38,9 @@ TURNED = pa.ExtensionArray.from_storage(
         (pd.Series([True, False], dtype="boolean"), np.array([True, False])),
         (pd.Series(["a", "bc"], dtype="category"), np.array(["a", "bc"])),
         (pd.Index(["a", "bc"]), np.array(["a", "bc"])),
+        (pd.Series(TIMES).dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"), TIMES),
+        (pl.Series(TIMES).dt.replace_time_zone("UTC").dt.convert_time_zone("Asia/Tokyo"), TIMES),
+        (pa.array(TIMES, pa.timestamp("ms", "Asia/Tokyo")), TIMES),
         (pd.Series(ROWS.tolist()), ROWS),
         (pd.Series(list(GRID)), GRID),
         (pd.Series(GRID.tolist()), GRID.astype(float)),
