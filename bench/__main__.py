@@ -5,23 +5,64 @@ import os
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from app import machine
-from bench import chart, growth, layer, wire
-from bench.bandwidth import copy_bandwidth
-from bench.report import Table
-from bench.suite import VARIANTS, both_ways, prepared
+from app.kernels.cache import KernelCache
+from bench import (
+    growth,
+    layers,
+    measure,
+    models,
+    results,
+    segment_workloads,
+    small_step,
+    sparse_product,
+    wire,
+)
+from bench.suite import VARIANTS, prepared
 from bench.workloads import WORKLOADS
-from tests.support import ROOT
 from tests.support.server import Server
+from tools.figures import Row
 
 # Without a warm allocator PyTorch pays for page faults on each call, which would flatter us.
 _WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
-_PARTS = (*VARIANTS, layer.NAME, "wire", "memory")
-_USUAL_PARTS = [part for part in _PARTS if part != "float16"]
+
+Rows = Iterator[tuple[str, Row]]
+
+
+def _chosen(names: dict[str, object], arguments: argparse.Namespace) -> list[str]:
+    return [name for name in names if name in arguments.workloads] or list(names)
+
+
+def _ops(workloads: dict, variant: str, server: Server, arguments: argparse.Namespace) -> Rows:
+    for name in _chosen(workloads, arguments):
+        made = prepared(server, workloads[name], VARIANTS[variant], arguments.scale, arguments.skew)
+        yield name, measure.of_an_op(server, *made, VARIANTS[variant].dtype, arguments.rounds)
+
+
+def _layers(server: Server, arguments: argparse.Namespace) -> Rows:
+    for name in _chosen(layers.LAYERS, arguments):
+        made = layers.build(name, arguments.scale, arguments.skew)
+        yield name, measure.of_a_layer(server, *made, arguments.rounds)
+
+
+_USUAL: dict[str, Callable[[Server, argparse.Namespace], Rows]] = {
+    "layers": _layers,
+    "ops": partial(_ops, WORKLOADS, "standard"),
+    "segment-ops": partial(_ops, segment_workloads.WORKLOADS, "standard"),
+    "sparse-product": lambda server, a: sparse_product.rows(server, a.scale, a.skew, a.rounds),
+    "small-step": lambda server, a: iter([("GIN", small_step.times(server, a.rounds))]),
+    "models": lambda server, a: models.rows(a.scale, a.threads, a.rounds),
+    "wire": lambda server, a: wire.rows(a.threads, a.rounds),
+    "growth": lambda server, a: growth.rows(server, a.scale, a.threads),
+}
+_PARTS = _USUAL | {name: partial(_ops, WORKLOADS, name) for name in VARIANTS if name != "standard"}
+_WORKLOADS = (*layers.LAYERS, *WORKLOADS, *segment_workloads.WORKLOADS)
 
 
 def _arguments() -> argparse.Namespace:
@@ -30,37 +71,25 @@ def _arguments() -> argparse.Namespace:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"parts ({', '.join(_PARTS)}), and workloads for them ({', '.join(WORKLOADS)})",
+        help=f"parts ({', '.join(_PARTS)}), and workloads for them ({', '.join(_WORKLOADS)})",
     )
     parser.add_argument("--threads", type=int, default=machine.cores())
     parser.add_argument("--rounds", type=int, default=5, help="each side's best of these counts")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes")
     parser.add_argument("--skew", type=float, default=3, help="1 is uniform")
     parser.add_argument(
-        "--chart",
-        type=Path,
-        default=ROOT / "docs/images/speed.svg",
-        help="drawn when all standard workloads have run at their usual size and skew",
+        "--record", action="store_true", help=f"put the figures in {results.PATH.name} and the docs"
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - {*_PARTS, *WORKLOADS}:
+    if unknown := set(arguments.names) - {*_PARTS, *_WORKLOADS}:
         parser.error(f"no part or workload {', '.join(unknown)}")
-    workloads = [name for name in arguments.names if name in WORKLOADS]
-    parts = [name for name in arguments.names if name in _PARTS]
-    arguments.parts = parts or (["standard"] if workloads else _USUAL_PARTS)
-    arguments.workloads = workloads or list(WORKLOADS)
+    arguments.workloads = [name for name in arguments.names if name in _WORKLOADS]
+    arguments.parts = [name for name in arguments.names if name in _PARTS]
+    if arguments.workloads and not arguments.parts:
+        parser.error("name the part that those workloads belong to, such as layers or ops")
+    if arguments.record and (arguments.workloads or (arguments.scale, arguments.skew) != (1, 3)):
+        parser.error("only whole parts at the usual size and skew are recorded")
     return arguments
-
-
-def _against_pytorch(server: Server, part: str, arguments: argparse.Namespace, rate: float) -> None:
-    table, variant = Table(rate), VARIANTS[part]
-    for name in arguments.workloads:
-        workload, grad_out = prepared(server, name, variant, arguments.scale, arguments.skew)
-        table.add(name, both_ways(server, workload, grad_out, variant.dtype, arguments.rounds))
-    table.close()
-    usual = (part, arguments.scale, arguments.skew) == ("standard", 1, 3)
-    if usual and len(table.rows) == len(WORKLOADS):
-        chart.draw(table.rows, arguments.threads, arguments.chart)
 
 
 def main() -> None:
@@ -70,26 +99,25 @@ def main() -> None:
     for variable in _WARM_ALLOCATOR:
         os.environ.pop(variable, None)
     arguments = _arguments()
-    threads, scale, rounds = arguments.threads, arguments.scale, arguments.rounds
     warnings.simplefilter("ignore", UserWarning)
-    torch.set_num_threads(threads)
-    bandwidth = copy_bandwidth(threads)
-    print(
-        f"PyTorch {torch.__version__}, {threads} threads; "
-        f"a copy moves {bandwidth / 1e9:.1f} GB/s. Times in ms.\n"
-    )
-    flags = ("--workers", 1, "--threads", threads)
-    with tempfile.TemporaryDirectory() as folder, Server(folder, *flags) as server:
-        for part in arguments.parts:
-            print(f"== {part}", flush=True)
-            if part in VARIANTS:
-                _against_pytorch(server, part, arguments, bandwidth)
-            elif part == layer.NAME:
-                layer.report(scale, arguments.skew, threads, rounds)
-            elif part == "wire":
-                print(*wire.lines(threads, rounds), "", sep="\n")
-            else:
-                print(*growth.lines(server, arguments.workloads, scale, threads), "", sep="\n")
+    torch.set_num_threads(arguments.threads)
+    setting = results.setting(arguments.threads)
+    print(f"{setting}\n")
+    flags = ("--workers", 1, "--threads", arguments.threads)
+    with tempfile.TemporaryDirectory() as folder:
+        # No generated kernel is cached, so a first call pays for compiling its own.
+        (built_in := KernelCache("numba").folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, built_in.name).symlink_to(built_in)
+        with Server(folder, *flags, env={"NUMBA_CACHE_DIR": folder}) as server:
+            for part in arguments.parts or _USUAL:
+                print(f"== {part}", flush=True)
+                rows = {}
+                for name, row in _PARTS[part](server, arguments):
+                    rows[name] = row
+                    print(results.line(name, row), flush=True)
+                print(results.summary(rows), end="\n\n")
+                if arguments.record:
+                    results.record(setting, part, rows)
 
 
 if __name__ == "__main__":

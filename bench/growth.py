@@ -1,58 +1,67 @@
 """The server's peak memory in a call, and how that and the time grow with the size."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from urllib.parse import urlencode
 
-import torch
-
-from bench.measure import compute_seconds, memory_of, seconds_of
-from bench.report import Line
+from bench import layers
+from bench.measure import compute_seconds, memory_of, resident_call, seconds_of
 from bench.suite import Variant, prepared
 from bench.wire import Poster
+from bench.workloads import WORKLOADS
+from tests.support import layers as programs
 from tests.support.server import Server, as_query, npz
+from tools.figures import Row
 
 # One of each kind of kernel. At ten times the size they take a while to make.
-GROWN = ("softmax-rows", "sparse-columns", "gather-elements", "scatter-max-rows", "segment-softmax")
+_OPS = ("softmax-rows", "sparse-columns", "gather-elements", "scatter-max-rows", "segment-softmax")
+_LAYERS = ("gcn", "sage-max", "transformer", "edgeconv")
 # The first pays for page faults.
-_ROUNDS = 6
+_ROUNDS = 4
+
+# From a fresh server: the call, which times itself.
+_Prepare = Callable[[Server], Callable[[], float]]
 
 
-def _measured(name: str, scale: float, threads: int, planner: Server) -> tuple[float, int, int]:
-    """On a fresh server: the time, the peak over idle, and the bytes of request and reply."""
-    workload, grad_out = prepared(planner, name, Variant(), scale, skew=3)
-    body = npz(**workload.tensors, grad_out=grad_out)
+def _measured(prepare: _Prepare, threads: int) -> tuple[float, int]:
+    """The time, and the peak over the idle processes."""
     flags = ("--workers", 1, "--threads", threads)
     with tempfile.TemporaryDirectory() as folder, Server(folder, *flags) as server:
-        front, worker = server.process.pid, server.workers[0].pid
-        idle = memory_of(front, "VmRSS") + memory_of(worker, "VmRSS")
-        # httpx takes so long over a gigabyte that the server would free its buffers meanwhile.
-        poster, times = Poster(server.port), []
-        query = urlencode(as_query({**workload.params, "device": "cpu"}))
-        for _ in range(_ROUNDS):
-            reply = poster.post(f"/v1/ops/{workload.op}?{query}", body)
-            times.append(compute_seconds(poster.timing))
+        pids = server.process.pid, server.workers[0].pid
+        idle = sum(memory_of(pid, "VmRSS") for pid in pids)
+        call = prepare(server)
+        seconds = min(call() for _ in range(_ROUNDS))
         # Both map the buffers, which count once.
-        shared = min(memory_of(pid, "RssShmem") for pid in (front, worker))
-        peak = memory_of(front, "VmHWM") + memory_of(worker, "VmHWM") - shared - idle
-    return min(times), peak, len(body) + len(reply)
+        shared = min(memory_of(pid, "RssShmem") for pid in pids)
+        return seconds, sum(memory_of(pid, "VmHWM") for pid in pids) - shared - idle
 
 
-def _shuffle_seconds(rows: int, width: int) -> float:
-    """PyTorch copies each row once, in random order."""
-    x, out, order = torch.ones(rows, width), torch.ones(rows, width), torch.randperm(rows)
-    return min(seconds_of(lambda: torch.index_select(x, 0, order, out=out)) for _ in range(5))
+def _op(name: str, planner: Server, scale: float, server: Server) -> Callable[[], float]:
+    workload, grad_out = prepared(planner, WORKLOADS[name], Variant(), scale, skew=3)
+    body = npz(**workload.tensors, grad_out=grad_out)
+    # httpx takes so long over a gigabyte that the server would free its buffers meanwhile.
+    poster, query = Poster(server.port), urlencode(as_query({**workload.params, "device": "cpu"}))
+
+    def call() -> float:
+        poster.post(f"/v1/ops/{workload.op}?{query}", body)
+        return compute_seconds(poster.timing)
+
+    return call
 
 
-def lines(planner: Server, names: Sequence[str], scale: float, threads: int) -> Iterator[Line]:
-    for name in names:
-        seconds, peak, moved = _measured(name, scale, threads, planner)
-        yield Line(f"{name}: peak memory / request and reply", peak, moved, "MiB")
-        if name in GROWN:
-            later, higher, _ = _measured(name, 10 * scale, threads, planner)
-            yield Line(f"{name}: time at 10 times the size / at 1", later, seconds)
-            yield Line(f"{name}: memory at 10 times the size / at 1", higher, peak, "MiB")
-    # What the machine itself does to random accesses as the data outgrows its caches.
-    for what, rows, width in (("elements", 2_000_000, 1), ("rows", 500_000, 32)):
-        times = (_shuffle_seconds(round(rows * scale * n), width) for n in (10, 1))
-        yield Line(f"a plain shuffle of {what}: time at 10 times / at 1", *times)
+def _layer(name: str, scale: float, server: Server) -> Callable[[], float]:
+    """Only the edges grow."""
+    program, shapes = programs.layers(layers.HEADS, layers.DEPTH)[name]
+    tensors = programs.layer_inputs(shapes, layers.NODES, round(layers.EDGES * scale))
+    return partial(seconds_of, resident_call(server, program, tensors, nodes=layers.NODES))
+
+
+def rows(planner: Server, scale: float, threads: int) -> Iterator[tuple[str, Row]]:
+    cases = {name: partial(_layer, name) for name in _LAYERS}
+    for name, case in (cases | {name: partial(_op, name, planner) for name in _OPS}).items():
+        (seconds, peak), (later, higher) = (
+            _measured(partial(case, scale * factor), threads) for factor in (1, 10)
+        )
+        grown = {"time, times": later / seconds, "memory, times": higher / peak}
+        yield name, {"ms": seconds, "peak MiB": peak, **grown}

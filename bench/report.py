@@ -18,19 +18,6 @@ class Timing(NamedTuple):
         return self.theirs / self.ours
 
 
-class Line(NamedTuple):
-    """Two times in seconds, or two sizes in bytes, of which the label says "this / that"."""
-
-    label: str
-    this: float
-    that: float
-    unit: str = "ms"
-
-    def __str__(self) -> str:
-        this, that = (n / {"ms": 1e-3, "MiB": 2**20}[self.unit] for n in (self.this, self.that))
-        return f"{self.label:58}{this:10.2f}{that:10.2f} {self.unit:4}{this / that:6.2f}x"
-
-
 class Table:
     """A row has a timing for each way, or None where PyTorch cannot run it."""
 

@@ -49,15 +49,13 @@ def _logits(w: Any, x: Any, source: Any, target: Any, graph: Any, pool: Any, rel
         return x @ w[f"w{n}"] + w[f"b{n}"]
 
     for n in range(0, 2 * _LAYERS, 2):
-        x = relu(linear(relu(linear(x + pool(x, source, target, None), n)), n + 1))
+        x = relu(linear(relu(linear(x + pool(x, source, target, x.shape[0]), n)), n + 1))
     return linear(pool(x, None, graph, _GRAPHS), 2 * _LAYERS)
 
 
 def adam_step(w, m, v, x, source, target, graph, labels, *, t):
     def pool(x: Any, source: Any, ids: Any, count: Any) -> Any:
-        return ops.segment_reduce(
-            x if source is None else x[source], ids, num_segments=count or ops.size(x, axis=0)
-        )
+        return ops.segment_reduce(x if source is None else x[source], ids, num_segments=count)
 
     loss = ops.cross_entropy(_logits(w, x, source, target, graph, pool, ops.relu), labels).mean()
     g = ops.grad(loss, w)
@@ -81,7 +79,7 @@ def _in_pytorch() -> Callable[..., float]:
 
     def pool(x: Any, source: Any, ids: Any, count: int) -> Any:
         rows = x if source is None else x.index_select(0, source)
-        return x.new_zeros(count or len(x), _WIDTH).index_add_(0, ids, rows)
+        return x.new_zeros(count, _WIDTH).index_add_(0, ids, rows)
 
     def step(t: int, batch: dict[str, np.ndarray]) -> float:
         *inputs, labels = map(torch.from_numpy, batch.values())

@@ -1,11 +1,12 @@
 """The variants of the single ops: other dtypes, and other groups."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from app.tensors import dtype_named
-from bench.workloads import Maker, Workload, build
+from bench.workloads import Maker, Workload, in_dtypes
 from tests.support.server import Server
 
 
@@ -27,11 +28,15 @@ VARIANTS = {
 
 
 def prepared(
-    server: Server, name: str, variant: Variant, scale: float, skew: float
+    server: Server,
+    workload_of: Callable[[Maker], Workload],
+    variant: Variant,
+    scale: float,
+    skew: float,
 ) -> tuple[Workload, np.ndarray]:
     """With a `grad_out`."""
     make = Maker(scale, skew, np.random.default_rng(0), variant.groups)
-    workload = build(name, make, variant.dtype, variant.index_dtype)
+    workload = in_dtypes(workload_of(make), variant.dtype, variant.index_dtype)
     plan = server.call(workload.op, workload.tensors, dry_run=True, **workload.params).json()
     shape = [size or len(workload.tensors["values"]) for size in plan["out"]["shape"]]
     return workload, make.normal(*shape).astype(dtype_named(variant.dtype))

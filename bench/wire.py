@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from bench.measure import seconds_of
-from bench.report import Line
 from tests.support.server import Server, npy, npz
+from tools.figures import Row
 
 _SOFTMAX = "/v1/ops/softmax?device=cpu"
 _ITEMS = 1000
@@ -59,6 +59,10 @@ def _best(rounds: int, *sides: Callable[[], float]) -> list[float]:
     return [min(column) for column in zip(*times, strict=True)]
 
 
+def _row(label: str, this: float, that: float) -> tuple[str, Row]:
+    return label, {"first": this, "second": that, "times": this / that}
+
+
 def _arrow(x: np.ndarray) -> bytes:
     table, sink = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(x)}), io.BytesIO()
     with pa.ipc.new_stream(sink, table.schema) as writer:
@@ -66,7 +70,7 @@ def _arrow(x: np.ndarray) -> bytes:
     return sink.getvalue()
 
 
-def _large(ours: Poster, rounds: int) -> Iterator[Line]:
+def _large(ours: Poster, rounds: int) -> Iterator[tuple[str, Row]]:
     x = np.random.default_rng(0).standard_normal((16384, 1024), np.float32)
     with _peer("echo") as port, socket.create_connection(("127.0.0.1", port)) as connection:
         data, back = x.tobytes(), bytearray(x.nbytes)
@@ -79,12 +83,12 @@ def _large(ours: Poster, rounds: int) -> Iterator[Line]:
         for name, body in (("npy", npy(x)), ("npz", npz(x=x)), ("arrow", _arrow(x))):
             call = partial(ours.post, f"{_SOFTMAX}&format={name}", body)
             times = _best(rounds, partial(seconds_of, call), partial(seconds_of, echo))
-            yield Line(f"64 MiB softmax as {name} / raw echo", *times)
+            yield _row(f"64 MiB softmax as {name} / raw echo", *times)
         out = np.load(io.BytesIO(ours.post(f"{_SOFTMAX}&format=npy", npy(x))))
         np.testing.assert_allclose(out.sum(axis=1), 1, rtol=1e-5)
 
 
-def _small(ours: Poster, rounds: int) -> Iterator[Line]:
+def _small(ours: Poster, rounds: int) -> Iterator[tuple[str, Row]]:
     items = np.random.default_rng(0).standard_normal((_ITEMS, 1024), np.float32)
     bodies, batch = [*map(npy, items)], npz(**{f"{n}/x": x for n, x in enumerate(items)})
     path = f"{_SOFTMAX}&format=npy"
@@ -95,17 +99,17 @@ def _small(ours: Poster, rounds: int) -> Iterator[Line]:
     with _peer("empty_route") as empty_port, _peer("relaying_route") as relaying_port:
         sides = ((ours, path), (Poster(empty_port), "/"), (Poster(relaying_port), "/"))
         call, empty, relayed = _best(rounds, *(partial(typical, *side) for side in sides))
-    yield Line("4 KiB softmax / empty FastAPI route", call, empty)
-    yield Line("a route that only wakes a worker / empty FastAPI route", relayed, empty)
+    yield _row("4 KiB softmax / empty FastAPI route", call, empty)
+    yield _row("a route that only wakes a worker / empty FastAPI route", relayed, empty)
     times = _best(
         rounds,
         lambda: seconds_of(lambda: [ours.post(path, body) for body in bodies]),
         lambda: seconds_of(lambda: ours.post(_SOFTMAX, batch)),
     )
-    yield Line(f"{_ITEMS} calls of 4 KiB / one batch of them", *times)
+    yield _row(f"{_ITEMS} calls of 4 KiB / one batch of them", *times)
 
 
-def lines(threads: int, rounds: int) -> Iterator[Line]:
+def rows(threads: int, rounds: int) -> Iterator[tuple[str, Row]]:
     """On a server with its default workers."""
     with tempfile.TemporaryDirectory() as folder, Server(folder, "--threads", threads) as server:
         server.wait_for_all_workers()

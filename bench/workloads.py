@@ -271,7 +271,10 @@ WORKLOADS: dict[str, Callable[[Maker], Workload]] = {
 
 
 def build(name: str, make: Maker, dtype: str, index_dtype: str = "int64") -> Workload:
-    workload = WORKLOADS[name](make)
+    return in_dtypes(WORKLOADS[name](make), dtype, index_dtype)
+
+
+def in_dtypes(workload: Workload, dtype: str, index_dtype: str) -> Workload:
     for key, array in workload.tensors.items():
         if array.dtype.kind == "f":
             workload.tensors[key] = array.astype(dtype_named(dtype), copy=False)
