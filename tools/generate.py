@@ -1,4 +1,4 @@
-"""Writes all that follows from the op records: `make generate`."""
+"""Writes all that follows from the op records and the recorded figures: `make generate`."""
 
 import json
 import subprocess
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from app.api.routes import create_app
-from tools import client_ops, op_tables
+from tools import client_ops, figures, op_tables
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,6 +20,7 @@ def generated() -> dict[str, str]:
     }
     return {path: _formatted(path, text) for path, text in modules.items()} | {
         "docs/ops.md": op_tables.put_into((ROOT / "docs/ops.md").read_text()),
+        **{page: figures.put_into((ROOT / page).read_text()) for page in figures.PAGES},
         "openapi.json": json.dumps(create_app(None).openapi(), indent=1) + "\n",
     }
 

@@ -7,7 +7,14 @@ puts in their place are gathers, plain scatters and element-wise nodes, which al
 import math
 from collections.abc import Sequence
 
-from app.engine.rowwise import EXTREMES, can_scatter, edge_counts, reduces_rows, row_operands
+from app.engine.rowwise import (
+    EXTREMES,
+    can_scatter,
+    edge_counts,
+    reduces_rows,
+    row_operands,
+    scatters_rows,
+)
 from app.graph.core import ELEMENTWISE, Graph, Node, Value
 from app.graph.indexing import GATHER, SCATTER, SCATTER_GRADIENT, SUM, Reducer, gather, scatter
 from app.graph.products import PRODUCT, product
@@ -15,7 +22,7 @@ from app.graph.segments import CHECKED_IDS, SEGMENT_COUNT
 from app.graph.sizes import Dim, count_of
 from app.graph.softmax import SOFTMAX, SOFTMAX_GRADIENT
 from app.kernels.maps import CONVERT
-from app.tensors import FLOAT64, at_least_float32
+from app.tensors import FLOAT64, at_least_float32, is_float
 
 # A softmax over rows up to this wide is stored, and left to its tuned kernel.
 _MOST_HEADS = 16
@@ -57,6 +64,8 @@ class Expansion:
     def of(self, node: Node) -> Sequence[Value] | None:
         """What replaces its results, if anything."""
         if node.primitive in (SCATTER, SCATTER_GRADIENT):
+            if _is_short_product(node) and self._is_gathered(node.operand(0)):
+                return _product(node)
             if not (can_scatter(node) and self._is_gathered(node.operand(0))):
                 return None
             if node.primitive is SCATTER_GRADIENT:
@@ -122,7 +131,7 @@ class _Reduction:
         ones = self._src.graph.full(self._src.shape[:1], 1, FLOAT64)
         return self._scatter(ones).reshape((self._size, *[1] * (self._src.rank - 1)))
 
-    def _base_counts(self) -> Value:
+    def base_counts(self) -> Value:
         """Where the base takes part."""
         untouched = self._counts().equals(0)
         return untouched.like(True) if self._reducer.include_self else untouched
@@ -130,7 +139,7 @@ class _Reduction:
     def _divisor(self) -> Value:
         if self._base is None:
             return self._counts()
-        return self._counts() + self._base_counts().astype(FLOAT64)
+        return self._counts() + self.base_counts().astype(FLOAT64)
 
     def _extremes(self) -> tuple[Value, Value, Value | None]:
         """The value, the number of ties, and where the base is one of them."""
@@ -141,7 +150,7 @@ class _Reduction:
         best, ties = src.graph.node(EXTREMES, (src, self._index, None), results, params).results
         if self._base is None:
             return best, ties, None
-        base, counts = _as_stored(self._base), self._base_counts()
+        base, counts = _as_stored(self._base), self.base_counts()
         beats = (base > best if reduce == "max" else base < best) | (_is_nan(base) & ~_is_nan(best))
         alone = counts & (beats | self._counts().equals(0))
         best = alone.select(base, best)
@@ -155,7 +164,7 @@ class _Reduction:
         if self._base is None:
             return self._scatter(self._src, self._reducer)
         total = self._scatter(self._src.astype(FLOAT64))
-        total += self._base_counts().select(self._base.astype(FLOAT64), 0)
+        total += self.base_counts().select(self._base.astype(FLOAT64), 0)
         return (total / self._divisor() if reduce == "mean" else total).narrowed(dtype)
 
     def gradients(self, incoming: Value) -> list[Value]:
@@ -170,9 +179,51 @@ class _Reduction:
             )
         else:
             share = share / self._divisor().astype(share.dtype) if reduce == "mean" else share
-            of_src, of_base = self._to_rows(share), self._base_counts()
+            of_src, of_base = self._to_rows(share), self.base_counts()
         found = of_src, share if of_base is None else of_base.select(share, 0)
         return [each.narrowed(self._src.dtype) for each in found]
+
+
+def _is_short_product(node: Node) -> bool:
+    """Logarithms in float64 give all the digits of a product of a shorter type."""
+    src, is_product = node.operand(0), node.params["reducer"].reduce == "prod"
+    return is_product and is_float(src.dtype) and src.dtype != FLOAT64 and scatters_rows(node)
+
+
+def _product(node: Node) -> list[Value]:
+    """Its value or its gradients, from sums alone. So no partial product overflows."""
+    src, index, base = node.operand(0), node.operand(1), node.operands[2]
+    along, size = node.params["along"], node.params["size"]
+
+    def parts(factors: Value) -> list[Value]:
+        """What adds up: the logarithm, a minus sign, and whether it is 0, infinite or NaN."""
+        x = _as_stored(factors)
+        special = [x.equals(0), abs(x).equals(math.inf), _is_nan(x)]
+        regular = (special[0] | special[1] | special[2]).select(1, abs(x)).astype(FLOAT64)
+        flags = [(x < 0) | (1 / x < 0), *special]
+        return [regular.apply("log"), *(flag.astype(FLOAT64) for flag in flags)]
+
+    def joined(log: Value, signs: Value, zeros: Value, infinities: Value, nans: Value) -> Value:
+        size = (infinities > 0).select(math.inf, (zeros > 0).select(0, log.apply("exp")))
+        size = ((nans > 0) | ((zeros > 0) & (infinities > 0))).select(math.nan, size)
+        return (signs * 0.5).apply("floor").equals(signs * 0.5).select(size, -size)
+
+    own = parts(src)
+    sums = [scatter(each, index, size, along) for each in own]
+    counts = _Reduction(node).base_counts()
+    if base is not None:
+        of_base = [counts.select(each, 0) for each in parts(base)]
+        sums = [a + b for a, b in zip(sums, of_base, strict=True)]
+    if node.primitive is SCATTER:
+        value = joined(*sums)
+        return [(value if base is not None else counts.select(0, value)).narrowed(src.dtype)]
+    g = node.operand(3).astype(FLOAT64)
+    others = joined(*(gather(a, index, along) - b for a, b in zip(sums, own, strict=True)))
+    gradients = [others * gather(g, index, along), g]
+    if base is not None:
+        others = joined(*(a - b for a, b in zip(sums, of_base, strict=True)))
+        gradients[1] = counts.select(others * g, 0)
+    return [each.narrowed(src.dtype) for each in gradients]
 
 
 def _over_segment(x: Value, ids: Value, count: Dim) -> Value:

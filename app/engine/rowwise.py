@@ -66,11 +66,14 @@ def _picks_rows(along: Along, size: Dim) -> bool:
     return along.axis == 0 and along.by_slices and 0 < size < _MOST_ROWS
 
 
+def scatters_rows(node: Node) -> bool:
+    """For a scatter or its gradient, whatever its reducer and its base."""
+    return _picks_rows(node.params["along"], node.params["size"]) and has_rows(node.operand(0))
+
+
 def can_scatter(node: Node) -> bool:
-    """For a scatter or its gradient, whatever its base."""
-    src, params = node.operand(0), node.params
-    reduces = params["reducer"].reduce in BY_GROUP and is_float(src.dtype)
-    return reduces and _picks_rows(params["along"], params["size"]) and has_rows(src)
+    reduces = node.params["reducer"].reduce in BY_GROUP and is_float(node.operand(0).dtype)
+    return reduces and scatters_rows(node)
 
 
 def row_operands(node: Node) -> Sequence[int] | None:

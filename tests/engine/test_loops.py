@@ -70,7 +70,7 @@ def test_giant_groups_and_their_bits_on_any_number_of_threads(seed):
 
 @pytest.mark.parametrize("edges", [60, 20_000])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min", "softmax"])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min", "prod", "softmax"])
 def test_nan_masks_ties_and_empty_groups(reduce, dtype, edges):
     steps = {"sent": ("take", "x", "s"), "m": ("add", "sent", "e")}
     if reduce == "softmax":
