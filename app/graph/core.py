@@ -1,6 +1,7 @@
 """Graphs, their nodes, and the values that flow between those."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import reduce
@@ -136,6 +137,13 @@ class Graph:
     ) -> "Value":  # fmt: skip
         """A node with one result."""
         return self.node(primitive, operands, ((dtype, shape),), params).results[0]
+
+    @contextmanager
+    def belonging_to(self, origin: Any) -> Iterator[None]:
+        """The nodes that are added meanwhile are that step's, and so are their errors."""
+        outer, self.origin = self.origin, origin
+        yield
+        self.origin = outer
 
     def measure(self, primitive: Primitive, *operands: "Value", **params: Any) -> Size:
         node = self.node(primitive, operands, (), params)

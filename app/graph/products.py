@@ -61,9 +61,12 @@ def _before_the_gather(a: Value, b: Value, flip_b: bool) -> Value | None:
     if _repeats_rows(node):
         (table, index), along = node.inputs, node.params["along"]
         # A row that no edge picks may hold NaN, which must not reach the gradient of `b`.
-        picks = scatter(a.graph.full(a.shape[:1], 1, FLOAT64), index, table.shape[0], along)
+        with a.graph.belonging_to(node.origin):
+            picks = scatter(a.graph.full(a.shape[:1], 1, FLOAT64), index, table.shape[0], along)
         rows = (picks > 0).reshape((table.shape[0], 1)).select(table.widened(), 0)
-        return gather(product(rows, b, False, flip_b), index, along)
+        multiplied = product(rows, b, False, flip_b)
+        with a.graph.belonging_to(node.origin):
+            return gather(multiplied, index, along)
     if node.primitive is not CONCAT or node.params["axis"] != 1:
         return None
     if not any(_repeats_rows(_source(part)) for part in node.inputs):

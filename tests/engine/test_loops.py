@@ -105,6 +105,13 @@ def test_a_row_that_no_edge_picks_spoils_no_gradient():
     assert found["grad_W"].tolist() == [[3]] and found["grad_x"].tolist() == [[6], [0]]
 
 
+def test_a_bad_index_names_its_step_when_the_product_moves_before_it():
+    program = graph("x s W", "y", m=("take", "x", "s"), y=("matmul", "m", "W"))
+    with pytest.raises(Problem, match=r"step m \(take\): index\[1\] is 2") as refusal:
+        run(program, {"x": [[1.0], [3.0]], "s": [0, 2, 0], "W": [[2.0]]})
+    assert refusal.value.field == "s"
+
+
 def run_within(resources, program, tensors, **variables):
     call = Call(program, program.bind("layer", {name: str(n) for name, n in variables.items()}))
     planned = plan(call, {name: TensorSpec.of(array) for name, array in tensors.items()})
