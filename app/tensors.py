@@ -1,6 +1,7 @@
 """The dtypes that gradwire knows, and a tensor's description without its data."""
 
 import math
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -29,6 +30,12 @@ FLOAT64 = np.dtype(np.float64)
 
 # Half of NumPy's limit, so that an op can join the axes of two tensors.
 MAX_RANK = 32
+
+
+def stem_of(name: str) -> str | None:
+    """`x`, of a numbered name such as `x.12`."""
+    found = re.fullmatch(r"(.+)\.(0|[1-9][0-9]*)", name)
+    return found[1] if found else None
 
 
 def dtype_named(name: str) -> DType:

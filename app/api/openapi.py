@@ -206,6 +206,15 @@ def _program_call() -> Json:
     }
 
 
+def _shared_program_call() -> Json:
+    call = _program_call()
+    return call | {
+        "operationId": "call_shared_program",
+        "summary": "Call a program that another user shares.",
+        "parameters": [call["parameters"][0] | {"name": "owner"}, *call["parameters"]],
+    }
+
+
 def add_calls(api: FastAPI) -> None:
     generated = api.openapi
 
@@ -213,6 +222,7 @@ def add_calls(api: FastAPI) -> None:
     def document() -> Json:
         base = generated()
         base["paths"]["/v1/programs/{name}"]["post"] = _program_call()
+        base["paths"]["/v1/programs/{owner}/{name}"]["post"] = _shared_program_call()
         problem = ProblemDescription.model_json_schema(ref_template="#/components/schemas/{model}")
         schemas = base["components"]["schemas"] | problem.pop("$defs")
         return base | {

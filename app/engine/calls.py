@@ -95,6 +95,8 @@ def build(graph: Graph, signature: Signature, stop: Stop, differentiates: bool) 
         name: graph.add(INPUT, (), dtype, concrete(shape), name=name)
         for name, dtype, shape in signature.tensors
     }
+    if isinstance(signature.call.target, Program):
+        given = signature.call.target.defaults.completed(graph, given)
     arguments = {name: concrete(value) for name, value in signature.arguments.items()}
     decomposer = Decomposer(graph, given, arguments, stop, differentiates)
     call = signature.call
@@ -265,6 +267,9 @@ def _check_given(
     read = {*ends, *(source for step in steps for source in step.reads)}
     needed = [name for name in program.inputs if everything or Slot("", name) in read]
     for name in needed:
+        if name not in given and (path := program.defaults.residents.get(name)):
+            detail = f"{name} is by default the author's tensor {excerpt(path)}, which is missing"
+            raise Problem(Code.TENSOR_NOT_FOUND, f"{detail}, lost or not shared with you", name)
         if name not in given:
             detail = f"{name} is missing: this call needs {', '.join(needed)}"
             detail += f", and got {', '.join(given) or 'nothing'}"

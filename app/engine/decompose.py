@@ -23,6 +23,7 @@ from app.tensors import (
     FLOAT64,
     MAX_RANK,
     NUMBERS,
+    STRING,
     Array,
     DType,
     at_least_float32,
@@ -153,6 +154,8 @@ class Decomposer:
         source, record = step.inputs[name], step.op.tensors[name]
         own, compares = self._dtype_of(source), step.op.compares
         dtype = shared if record.role is Role.VALUE and (is_float(shared) or not compares) else own
+        # A single number takes the dtype of the others, but a string does not.
+        dtype = own if name_of(own) == STRING else dtype
         if name_of(dtype) not in record.dtypes:
             detail = f"{name} is {name_of(dtype)}, but must be one of {', '.join(record.dtypes)}"
             raise Problem(Code.INVALID_DTYPE, detail, name)

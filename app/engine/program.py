@@ -9,6 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from app.cache import WeighedCache
+from app.engine.defaults import Defaults
 from app.errors import Code, Problem, excerpt
 from app.ops import find_op
 from app.ops.grad import GRAD
@@ -96,12 +97,22 @@ class Program:
             name: self._slot(target, f"the output {name}", name)
             for name, target in document["outputs"].items()
         }
+        # Those that some step takes as an index or a shape.
+        self.integral_inputs = frozenset(
+            source.name
+            for step in self.steps
+            for name, source in step.inputs.items()
+            if isinstance(source, Slot) and not source.step and step.op.tensors[name].is_integral
+        )
+        given = document.get("defaults", {})
+        self.defaults = Defaults(given, self._inputs, self.variables, self.integral_inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _program_of, (self.digest, self.text)
 
     def bind(self, name: str, variables: Mapping[str, str]) -> dict[str, Any]:
         """The arguments of a call. `name` is the program's, for errors."""
+        variables = {**self.defaults.variables, **variables}
         for variable in self.variables:
             if variable not in variables:
                 detail = f"{name} needs the query parameter {variable}, for its ${variable}"

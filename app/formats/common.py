@@ -9,8 +9,7 @@ import numpy as np
 
 from app.errors import Code, Problem, excerpt, in_units
 from app.memory import Memory
-from app.ops.record import stem_of
-from app.tensors import MAX_RANK, Array, DType, Shape, span_of
+from app.tensors import MAX_RANK, Array, DType, Shape, span_of, stem_of
 
 # A reply is a list of these. Tensors stay where they are, as views.
 Piece = bytes | memoryview

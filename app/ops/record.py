@@ -1,6 +1,5 @@
 """The record that defines an op. Routes, checks, OpenAPI and the op list all follow from it."""
 
-import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -9,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from app.errors import Code, Problem
 from app.graph.core import Graph, Late, Value
-from app.tensors import BOOL, NUMBERS, DType, TensorSpec
+from app.tensors import BOOL, NUMBERS, DType, TensorSpec, stem_of
 
 GRAD_OUT = "grad_out"
 
@@ -23,12 +22,6 @@ def gradient_of(name: str) -> str:
 
 def tangent_of(name: str) -> str:
     return f"tangent_{name}"
-
-
-def stem_of(name: str) -> str | None:
-    """`x`, of a numbered name such as `x.12`."""
-    found = re.fullmatch(r"(.+)\.(0|[1-9][0-9]*)", name)
-    return found[1] if found else None
 
 
 class Role(Enum):

@@ -77,8 +77,12 @@ def _of_program(program: Program) -> _Signature:
     def gradients(tensors: dict[str, str]) -> dict[str, str]:
         return {gradient_of(name): _VALUES for name in tensors if tensors[name] == _VALUES}
 
-    variables = dict.fromkeys(program.variables, "")
-    return _Signature(inputs, gradients(outputs), outputs | gradients(inputs), variables)
+    variables = dict.fromkeys(program.variables, "") | program.defaults.variables
+    required = {name: each for name, each in inputs.items() if name not in program.defaults.inputs}
+    optional = {name: each for name, each in inputs.items() if name not in required}
+    return _Signature(
+        required, optional | gradients(outputs), outputs | gradients(inputs), variables
+    )
 
 
 def _signature(callee: Callee) -> _Signature:

@@ -3,13 +3,13 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from pydantic import Field, ValidationError
 
 from app import engine
-from app.engine.program import Slot
+from app.engine.defaults import DEFAULT
 from app.errors import Code, Problem, excerpt
 from app.schemas.names import check_name
 from app.schemas.query import CallQuery, Strict, reason_of
@@ -37,6 +37,14 @@ class ProgramSource(Strict):
     steps: list[StepSource] = Field(description="In any order.")
     outputs: dict[str, str] = Field(min_length=1, description="Each result, and what it is.")
     description: str | None = None
+    defaults: dict[str, Any] = Field(
+        {},
+        description="For an input that a call leaves out: a tensor as in a JSON body, or "
+        '`{"tensor": name}` for a resident one. For `$name`: the value of that variable.',
+    )
+    python: dict[str, Any] | None = Field(
+        None, description="How the Python client nests inputs and results. It is only stored."
+    )
 
 
 def parse_program(name: str, text: bytes) -> "Program":
@@ -85,17 +93,19 @@ class Program:
         for variable, step in self.variables.items():
             with self._program.naming(step):
                 _check_variable(variable)
-        # Those that some step takes as an index or a shape.
-        self.integral_inputs = frozenset(
-            source.name
-            for step in self._program.steps
-            for name, source in step.inputs.items()
-            if isinstance(source, Slot) and not source.step
-            and step.op.tensors[name].is_integral
-        )  # fmt: skip
+        self.integral_inputs, self.defaults = self._program.integral_inputs, self._program.defaults
 
     def bound(self, values: Mapping[str, str]) -> engine.Call:
         return engine.Call(self._program, self._program.bind(self.name, values))
+
+    def default_residents(self, used: Container[str]) -> dict[str, str]:
+        """As in `use`. Names are the author's, and are then read with the caller's rights."""
+        owner, slash, _ = self.name.rpartition("/")
+        return {
+            DEFAULT + name: path if "/" in path else owner + slash + path
+            for name, path in self.defaults.residents.items()
+            if name not in used
+        }
 
     def _check_names(self) -> None:
         source = self.source

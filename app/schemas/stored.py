@@ -24,6 +24,10 @@ class PostQuery(PutQuery):
     prefix: str = Field("", description="Goes before each tensor's name.")
 
 
+class ShareQuery(Strict):
+    share: bool = Field(False, description="Let other users read and call it as `owner/name`.")
+
+
 class FetchQuery(Strict):
     format: Format | None = Field(None, description="By default that of `Accept`.")
 
@@ -90,7 +94,8 @@ class ProgramSummary(BaseModel):
     name: str
     inputs: list[str]
     outputs: list[str]
-    variables: list[str] = Field(description="The query parameters that a call must give.")
+    variables: list[str] = Field(description="Query parameters, needed if they have no default.")
+    shared: bool = Field(description="Whether other users may read and call it as `owner/name`.")
 
 
 class ProgramList(BaseModel):

@@ -4,9 +4,11 @@ import json
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from itertools import islice
 
 from app.engine import Plan
+from app.engine.defaults import DEFAULT
 from app.errors import Code, Problem
 from app.formats.common import Piece, in_item, item_of
 from app.formats.reply import Format
@@ -55,7 +57,12 @@ class CallInFlight:
         self.order, self.mover, self._frame = order, mover, frame or mover.framed
         self._admission, self._devices, self._names = mover.admission, mover.devices, residents
         self._owner = mover.admission.user.name
-        self.residents = residents.pin_all(self._owner, order.use)
+        use = {name: path for name, path in order.use.items() if not name.startswith(DEFAULT)}
+        self.residents = residents.pin_all(self._owner, use)
+        for name in sorted(order.use.keys() - use.keys()):
+            # The body may make a default needless. If not, planning says that it is missing.
+            with suppress(Problem):
+                self.residents |= residents.pin_all(self._owner, {name: order.use[name]})
         self._admission.own_all(self.residents.values())
         self._kept: dict[str, Resident] = {}
         self._decode = self._encode = 0.0

@@ -9,9 +9,9 @@ from app.errors import Code, Problem, excerpt, in_units
 from app.schemas.programs import Program, parse_program
 from app.schemas.stored import ProgramSummary
 from app.service.accounts import Accounts
-from app.service.residents import unused
+from app.service.residents import key_of, unused
 from app.service.waiting import off_the_loop, uninterrupted
-from app.store.programs import ProgramStore
+from app.store.programs import ProgramRow, ProgramStore
 
 # Of each user. They are held in memory.
 MAX_PROGRAMS = 1000
@@ -30,7 +30,7 @@ def parsed(name: str, text: str) -> Program:
     return program
 
 
-def summary_of(name: str, text: str) -> ProgramSummary:
+def summary_of(name: str, text: str, shared: bool) -> ProgramSummary:
     """For a program that has been checked, and much quicker than checking it."""
     source = json.loads(text)
     variables = dict.fromkeys(
@@ -40,7 +40,11 @@ def summary_of(name: str, text: str) -> ProgramSummary:
         for variable in variables_in(given)
     )
     return ProgramSummary(
-        name=name, inputs=source["inputs"], outputs=[*source["outputs"]], variables=[*variables]
+        name=name,
+        inputs=source["inputs"],
+        outputs=[*source["outputs"]],
+        variables=[*variables],
+        shared=shared,
     )
 
 
@@ -48,6 +52,7 @@ class Programs:
     def __init__(self, accounts: Accounts, store: ProgramStore) -> None:
         self._accounts, self._store = accounts, store
         self._texts: dict[str, dict[str, str]] = {}
+        self._shared: set[tuple[str, str]] = set()
 
     async def load(self) -> None:
         self._apply(await self._store.load())
@@ -56,18 +61,29 @@ class Programs:
         """Each one's JSON, by its name."""
         return self._texts.get(owner, {})
 
-    def text(self, owner: str, name: str) -> str:
-        if name not in self.of(owner):
-            detail = f"there is no program {excerpt(name)}; GET /v1/programs lists yours"
-            raise Problem(Code.PROGRAM_NOT_FOUND, detail)
+    def visible(self, reader: str, whose: str) -> list[tuple[str, str, bool]]:
+        """The name for this reader, the JSON and the sharing of each. `*` is every owner."""
+        return [
+            (name if owner == reader else f"{owner}/{name}", text, (owner, name) in self._shared)
+            for owner in (sorted(self._texts) if whose == "*" else [whose])
+            for name, text in sorted(self.of(owner).items())
+            if owner == reader or (owner, name) in self._shared
+        ]
+
+    def text(self, reader: str, path: str) -> str:
+        """`path` is a name of the reader's, or `owner/name`."""
+        owner, name = key = key_of(reader, path)
+        if name not in self.of(owner) or not (owner == reader or key in self._shared):
+            hint = "GET /v1/programs lists yours" if owner == reader else "or it is not shared"
+            raise Problem(Code.PROGRAM_NOT_FOUND, f"there is no program {excerpt(path)}; {hint}")
         return self._texts[owner][name]
 
-    async def find(self, owner: str, name: str) -> Program:
-        text = self.text(owner, name)
-        known = _PARSED.get((name, text))
-        return known or await off_the_loop(lambda: parsed(name, text), SLOWNESS * len(text))
+    async def find(self, reader: str, path: str) -> Program:
+        text = self.text(reader, path)
+        known = _PARSED.get((path, text))
+        return known or await off_the_loop(lambda: parsed(path, text), SLOWNESS * len(text))
 
-    async def put(self, owner: str, name: str, body: bytes) -> Program:
+    async def put(self, owner: str, name: str, body: bytes, shared: bool) -> Program:
         program = await off_the_loop(lambda: parse_program(name, body), SLOWNESS * len(body))
         async with self._accounts[owner].lock:
             own = self.of(owner)
@@ -78,9 +94,9 @@ class Programs:
             if total + len(program.text) > _MOST_BYTES:
                 detail = f"your programs would pass the limit of {in_units(_MOST_BYTES)}"
                 raise Problem(Code.QUOTA_EXCEEDED, f"{detail}; delete some")
-            if own.get(name) != program.text:
+            if (own.get(name), (owner, name) in self._shared) != (program.text, shared):
                 self._accounts[owner].storage.check(len(program.text) - len(own.get(name, "")))
-                await uninterrupted(self._change({(owner, name): program.text}))
+                await uninterrupted(self._change({(owner, name): ProgramRow(program.text, shared)}))
         return program
 
     async def delete(self, owner: str, name: str) -> None:
@@ -90,18 +106,20 @@ class Programs:
 
     async def hand_over(self, owner: str, heir: str) -> None:
         """The caller holds both locks."""
-        taken, changes = set(self.of(heir)), dict[tuple[str, str], str | None]()
+        taken, changes = set(self.of(heir)), dict[tuple[str, str], ProgramRow | None]()
         for name, text in self.of(owner).items():
-            changes |= {(owner, name): None, (heir, unused(name, taken)): text}
+            row = ProgramRow(text, (owner, name) in self._shared)
+            changes |= {(owner, name): None, (heir, unused(name, taken)): row}
         await self._change(changes)
 
-    async def _change(self, texts: Mapping[tuple[str, str], str | None]) -> None:
-        await self._store.change(texts)
-        self._apply(texts)
+    async def _change(self, rows: Mapping[tuple[str, str], ProgramRow | None]) -> None:
+        await self._store.change(rows)
+        self._apply(rows)
 
-    def _apply(self, texts: Mapping[tuple[str, str], str | None]) -> None:
-        for (owner, name), text in texts.items():
-            own = self._texts.setdefault(owner, {})
-            self._accounts[owner].storage.count(len(text or "") - len(own.pop(name, "")))
-            if text is not None:
+    def _apply(self, rows: Mapping[tuple[str, str], ProgramRow | None]) -> None:
+        for (owner, name), row in rows.items():
+            own, (text, shared) = self._texts.setdefault(owner, {}), row or ("", False)
+            self._accounts[owner].storage.count(len(text) - len(own.pop(name, "")))
+            (self._shared.add if shared else self._shared.discard)((owner, name))
+            if row is not None:
                 own[name] = text

@@ -71,6 +71,7 @@ _MIGRATIONS = (
     ALTER TABLE jobs ADD COLUMN manifest_checksum INTEGER;
     -- Until the job ends, so that its items can be failed even if its files are lost.
     ALTER TABLE jobs ADD COLUMN item_names TEXT;
+    ALTER TABLE programs ADD COLUMN shared INTEGER NOT NULL DEFAULT 0;
     CREATE TABLE job_deaths (
         job TEXT NOT NULL,
         item TEXT NOT NULL,

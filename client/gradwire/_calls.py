@@ -36,7 +36,7 @@ class Callee(NamedTuple):
 
     @property
     def path(self) -> str:
-        return f"/v1/{self.kind}/{segment(self.name)}"
+        return f"/v1/{self.kind}/{'/'.join(map(segment, self.name.split('/', 1)))}"
 
     def call(self, tensors: Tensors, params: Params) -> dict[str, Any]:
         results = self._answer(self._typed(tensors, params), params)

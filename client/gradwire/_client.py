@@ -2,6 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
@@ -17,12 +20,14 @@ from gradwire._op_table import OPS
 from gradwire._programs import Program
 from gradwire._query import query_of
 from gradwire._recording import ACTIVE
+from gradwire._replay import replay
 from gradwire._signature import Signature
 from gradwire._spellings import respelled
 from gradwire._tensors import Tensor, TensorInfo, list_tensors, tensor_path
 from gradwire._traced import record
-from gradwire._tracing import trace
+from gradwire._tracing import name_of, trace
 from gradwire._transport import Request, Transport, read_json
+from gradwire._whole import constants_stored, members_of, signature_of
 from gradwire._wire import encoded
 
 Answer = TypeVar("Answer")
@@ -197,29 +202,52 @@ class Client(Ops[Array | Any]):
         name: str | None = None,
         *,
         groups: Mapping[str, Iterable[str]] | None = None,
+        share: bool = False,
     ) -> Program:
         """Run a function once on stand-ins, and store what it does as a program.
 
         Its parameters are the inputs, and its keyword-only parameters the variables. `groups`
-        names the parameters that are dicts of tensors, with the keys of each.
+        names the parameters that are dicts of tensors, with the keys of each. With `share`, other
+        users may call it as `owner/name`.
         """
-        source, signature = trace(function, name, groups or {})
-        callee = Callee(self._transport, "programs", signature.name)
-        self._transport.json("PUT", callee.path, source)
-        return Program(callee, source, signature, function)
+        source, signature = trace(function, groups or {})
+        members, large = members_of(signature, self._transport)
+        source |= members
+        callee = Callee(self._transport, "programs", name or name_of(function, source))
+        with ExitStack() as stack:
+            # Only a name that is given can be that of a program with other constants.
+            if large or name:
+                stack.enter_context(
+                    constants_stored(self._transport, callee.name, large, source["defaults"], share)
+                )
+            self._transport.json("PUT", callee.path, source, **query_of(share=share or None))
+        return Program(callee, source, replace(signature, name=callee.name), function)
 
-    def put_program(self, name: str, source: Mapping[str, Any]) -> Program:
+    def put_program(self, name: str, source: Mapping[str, Any], *, share: bool = False) -> Program:
         """Store a program that is given in the form of the server's JSON."""
-        self._transport.json("PUT", Callee(self._transport, "programs", name).path, source)
+        path = Callee(self._transport, "programs", name).path
+        self._transport.json("PUT", path, source, **query_of(share=share or None))
         return self._program(name, source)
 
+    def load(self, name: str) -> Program:
+        """A stored program as it was traced: with its defaults, captured tensors and nests.
+
+        One that another user shares is `owner/name`.
+        """
+        callee = Callee(self._transport, "programs", name)
+        source = self._transport.json("GET", callee.path)
+        signature = signature_of(name, source, self._transport)
+        return Program(callee, source, signature, partial(replay, source, signature))
+
     def program(self, name: str) -> Program:
+        """A stored program as its JSON has it, with flat inputs and results."""
         path = Callee(self._transport, "programs", name).path
         return self._program(name, self._transport.json("GET", path))
 
-    def programs(self) -> list[dict[str, Any]]:
-        """The name, inputs, outputs and variables of each."""
-        return list(self._transport.json("GET", "/v1/programs")["programs"])
+    def programs(self, owner: str | None = None) -> list[dict[str, Any]]:
+        """The name, inputs, outputs and variables of yours, or of what `owner` shares."""
+        listed = self._transport.json("GET", "/v1/programs", **query_of(owner=owner))
+        return list(listed["programs"])
 
     def ops(self) -> list[dict[str, Any]]:
         """The server's description of each op."""
@@ -281,7 +309,7 @@ class Client(Ops[Array | Any]):
                 self._transport.json("GET", program.path)
             return send(program, tensors, params)
         except NotFound as missing:
-            if missing.code != "program_not_found":
+            if missing.code != "program_not_found" or "/" in name:
                 raise
         try:
             return send(Callee(self._transport, "ops", name), tensors, params)

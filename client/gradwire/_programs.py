@@ -15,6 +15,7 @@ from gradwire._op_types import OpFacts
 from gradwire._recording import ACTIVE
 from gradwire._signature import Signature
 from gradwire._traced import TRACED_OPS
+from gradwire._whole import delete_constants
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,10 @@ class Program:
         """
         if ACTIVE.get() is not None:
             if self._origin.function is None or keep is not None:
-                raise TraceError(f"{self.name} can be a part of a trace only as a plain function")
+                raise TraceError(
+                    f"{self.name} can be a part of a trace only as a plain function, with no keep: "
+                    "as client.trace or client.load gives it"
+                )
             return self._origin.function(*args, **kwargs)
         tensors, params = self._signature.bound(args, kwargs)
         results = self._callee.call(tensors, params | {"keep": self._kept(keep)})
@@ -113,6 +117,9 @@ class Program:
 
     def delete(self) -> None:
         self._callee.transport.json("DELETE", self._callee.path)
+        # What `Client.program` gives knows of no constants.
+        if self._signature.default_tensors:
+            delete_constants(self._callee.transport, self.name, self.source)
 
     def __repr__(self) -> str:
         return f"<gradwire.Program {self.name}({', '.join(self._signature.inputs)})>"

@@ -17,8 +17,9 @@ from gradwire._traced import TRACED_OPS, Traced
 
 
 def trace(
-    function: Callable[..., Any], name: str | None, groups: Mapping[str, Iterable[str]]
+    function: Callable[..., Any], groups: Mapping[str, Iterable[str]]
 ) -> tuple[dict[str, Any], Signature]:
+    """The signature has no name yet."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(getattr(function, "__self__", function), torch.nn.Module):
         raise TraceError(
@@ -45,12 +46,11 @@ def trace(
         ACTIVE.reset(token)
 
     source = {"inputs": recording.inputs, "steps": recording.steps, "outputs": outputs}
-    # Lines that have moved do not make it another program.
-    text = json.dumps(source | {"steps": [step | {"at": None} for step in recording.steps]})
+    text = json.dumps(recording.steps)
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     tensors = flattened(inputs, {n: d for n, d in defaults.items() if n in inputs}, "a default")
     return source, Signature(
-        name or _name_for(function, text),
+        "",
         inputs,
         results,
         default_tensors=tensors | recording.captured,
@@ -83,7 +83,9 @@ def _output(recording: Recording, name: str, value: Any) -> str:
     return str(source_of(recording, name, TRACED_OPS.multiply(value, 1)))
 
 
-def _name_for(function: Callable[..., Any], text: str) -> str:
+def name_of(function: Callable[..., Any], source: Mapping[str, Any]) -> str:
     """With a digest, so that it replaces no other function's program and hides no op."""
+    # Lines that have moved do not make it another program.
+    text = json.dumps({**source, "steps": [step | {"at": None} for step in source["steps"]]})
     stem = re.sub(r"[^A-Za-z0-9_]", "", getattr(function, "__name__", "")) or "traced"
     return f"{stem[:100]}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"

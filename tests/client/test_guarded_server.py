@@ -87,3 +87,43 @@ def test_an_admins_routes(users):
     assert [each.id for each in ada.jobs("bob")] == [job.id]
     assert ada.admin.stop("bob")["jobs"] == 0
     assert ada.admin.usage()["bob"]["storage_bytes"] > 0
+
+
+def test_a_shared_program_exposes_no_tensor_that_is_not_shared(users):
+    ada, bob = users
+    secret, table = ada.put("secret", [2.0]), np.ones(20_000)
+    bob.put("secret", [100.0])
+
+    def scaled(x):
+        return x * secret * table
+
+    ada.trace(scaled, "scaled")
+    for attempt in (lambda: bob.load("ada/scaled"), lambda: bob.call("ada/scaled", {"x": 1.0})):
+        with pytest.raises(gradwire.NotFound) as refusal:
+            attempt()
+        assert bob.programs("*") == [] and refusal.value.code == "program_not_found"
+
+    ada.trace(scaled, "scaled", share=True)
+    assert [(each["name"], each["shared"]) for each in bob.programs("ada")] == [
+        ("ada/scaled", True)
+    ]
+    calls = (
+        lambda: bob.load("ada/scaled")(3.0),
+        lambda: bob.call("ada/scaled", {"x": 3.0})["out"],
+        lambda: bob.submit("ada/scaled", {"x": 3.0}).result()["out"],
+    )
+    for call in calls:
+        with pytest.raises(gradwire.NotFound, match="secret"):
+            call()
+    with pytest.raises(gradwire.InvalidRequest):
+        bob.call("ada/scaled", {"x": 1.0, "captured_1": 1.0}, keep={"default:captured_1": "k"})
+    with pytest.raises(gradwire.Error):
+        bob.load("ada/scaled").delete()
+
+    secret.persist(share=True)
+    assert [call()[0] for call in calls] == [6, 6, 6]
+    ada.load("ada/scaled").delete()
+    assert bob.programs("*") == []
+    for job in bob.jobs():
+        bob.job(job.id).delete()
+    secret.delete(), bob.tensor("secret").delete()

@@ -100,6 +100,7 @@ def test_numpys_spellings_of_ops(client):
         (lambda x, i: x[x], "float32", "x"),
         (lambda x, i: x[:: i[0]], "the step of a slice", "getitem_2"),
         (lambda x, i: x[:i], "one number", "getitem_1"),
+        (lambda x, i: x * np.array("2"), "is string", "captured_1"),
         (lambda x, i: x & x, "float32", "x"),
         (lambda x, i: x.shape[3] * x, "3 dimensions", "size_1"),
     ],

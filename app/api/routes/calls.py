@@ -17,7 +17,7 @@ from app.service.calls import CallInFlight, refuse_keep
 from app.service.service import Service
 from app.service.waiting import off_the_loop
 
-_PATH = re.compile(r"/v1/(ops|programs)/([^/]+)")
+_PATH = re.compile(r"/v1/(ops/[^/]+|programs/[^/]+(/[^/]+)?)")
 _RESPOND_ASYNC = re.compile(r"(?i)(^|,)\s*respond-async\s*($|[,;])")
 _TRUE = ("true", "1", "yes", "on", "t", "y")
 _LONGEST_IDEMPOTENCY_KEY = 256
@@ -31,8 +31,8 @@ def is_a_call(scope: Scope) -> bool:
 
 def add_routes(api: FastAPI) -> None:
     """So that the router knows their methods. `openapi.add_calls` describes them."""
-    for kind in ("ops", "programs"):
-        api.add_route(f"/v1/{kind}/{{name}}", Calls(api), ["POST"], include_in_schema=False)  # type: ignore[arg-type]
+    for path in ("ops/{name}", "programs/{name}", "programs/{owner}/{name}"):
+        api.add_route(f"/v1/{path}", Calls(api), ["POST"], include_in_schema=False)  # type: ignore[arg-type]
 
 
 class Calls:
@@ -46,7 +46,7 @@ class Calls:
         return self._api.state.service, self._api.state.metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        _, _, kind, name = scope["path"].split("/")
+        _, _, kind, name = scope["path"].split("/", 3)
         scope["template"], scope["path_params"] = f"/v1/{kind}/{{name}}", {"name": name}
         service, metrics = self._parts
         call = _Call(service, metrics, scope, name, is_op=kind == "ops")

@@ -5,11 +5,11 @@ from fastapi import APIRouter, Request, Response
 from app.api.openapi import json_body, taking
 from app.api.requests import query_of, service_of, user_of
 from app.api.transfers import Transfer, Transferring
-from app.errors import Code
+from app.errors import Code, Problem, excerpt
 from app.schemas.names import check_name
 from app.schemas.programs import MAX_PROGRAM_BYTES, ProgramSource
 from app.schemas.query import Strict
-from app.schemas.stored import ProgramList, ProgramSummary
+from app.schemas.stored import ListQuery, ProgramList, ProgramSummary, ShareQuery
 from app.service.programs import summary_of
 from app.service.waiting import THREAD_SHARE, off_the_loop
 
@@ -25,28 +25,29 @@ _EXAMPLE = {
 }
 
 
-@router.get("")
+@router.get("", openapi_extra=taking(ListQuery))
 async def list_programs(request: Request) -> ProgramList:
-    query_of(request, Strict)
+    """Of another user's, those that are shared."""
+    reader, whose = user_of(request).name, query_of(request, ListQuery).owner
     THREAD_SHARE.set(service_of(request).accounts[user_of(request).name].threads)
-    texts = sorted(service_of(request).programs.of(user_of(request).name).items())
+    texts = service_of(request).programs.visible(reader, reader if whose is None else whose)
     return ProgramList(programs=await off_the_loop(lambda: [summary_of(*t) for t in texts]))
 
 
 @router.put(
     "/{name}",
     response_model=ProgramSummary,
-    openapi_extra=taking(Strict, json_body(ProgramSource, _EXAMPLE)),
+    openapi_extra=taking(ShareQuery, json_body(ProgramSource, _EXAMPLE)),
 )
 async def store_program(request: Request, name: str) -> Response:
     """Check a graph of ops, and store it on disk."""
-    query_of(request, Strict)
+    shared = query_of(request, ShareQuery).share
     check_name(name, "a program")
 
     async def serve(transfer: Transfer) -> None:
         text = await transfer.small_body(MAX_PROGRAM_BYTES, Code.PROGRAM_TOO_LARGE)
-        program = await service_of(request).programs.put(user_of(request).name, name, text)
-        await transfer.send_json(summary_of(name, program.text))
+        program = await service_of(request).programs.put(user_of(request).name, name, text, shared)
+        await transfer.send_json(summary_of(name, program.text, shared))
 
     return Transferring(request, serve)
 
@@ -56,6 +57,19 @@ async def fetch_program(request: Request, name: str) -> Response:
     query_of(request, Strict)
     text = service_of(request).programs.text(user_of(request).name, name)
     return Response(text, media_type="application/json")
+
+
+@router.get("/{owner}/{name}", response_model=ProgramSource)
+async def fetch_shared_program(request: Request, owner: str, name: str) -> Response:
+    return await fetch_program(request, f"{owner}/{name}")
+
+
+@router.delete("/{owner}/{name}", status_code=204)
+async def delete_shared_program(request: Request, owner: str, name: str) -> None:
+    """Only its owner may."""
+    if owner != user_of(request).name:
+        raise Problem(Code.FORBIDDEN, f"only {excerpt(owner)} may delete that user's programs")
+    await delete_program(request, name)
 
 
 @router.delete("/{name}", status_code=204)
