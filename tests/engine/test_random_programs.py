@@ -24,9 +24,10 @@ def test_one_program_agrees_with_pytorch_on_one_size_after_another(seeds):
 def test_the_cpu_agrees_with_the_reference(seeds):
     for seed in seeds(12, 300):
         drawn = RandomProgram(seed)
-        tensors = drawn.tensors()
-        found, expected = (run(drawn.program, tensors, device, m=5) for device in ("cpu", "numpy"))
-        assert_same(found, expected, seed)
+        for n, m, s in ((6, 5, 3), (9, 7, 7), (9, 7, 2), (9, 7, 9)):
+            tensors = drawn.tensors(n, 4, m, s)
+            found, expected = (run(drawn.program, tensors, each, m=m) for each in ("cpu", "numpy"))
+            assert_same(found, expected, (seed, n, m, s))
 
 
 def test_a_result_is_the_same_when_asked_for_alone(seeds):

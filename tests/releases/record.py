@@ -1,7 +1,7 @@
 """Records a release for test_releases.py, from a clean checkout of it.
 
-    git worktree add ../release 66292b4
-    .venv/bin/python tests/releases/record.py ../release tests/releases/1.tar.xz
+    git worktree add ../release COMMIT
+    .venv/bin/python tests/releases/record.py ../release tests/releases/2.tar.xz
 
 The archive has the release's client, a state folder as `kill -9` left it, and `record.json`: the
 interface, the folder's keys, and what the release's reference back end gave for each call.
@@ -29,7 +29,7 @@ from app.store import database  # noqa: E402
 from app.store.keys import Keys  # noqa: E402
 from app.tensors import dtype_named  # noqa: E402
 from gradwire import ops  # noqa: E402
-from tests.support import samples  # noqa: E402
+from tests.samples import SAMPLERS  # noqa: E402
 from tests.support.server import COMMAND, Server, suspend  # noqa: E402
 
 rng = np.random.default_rng(0)
@@ -70,9 +70,9 @@ def calls_of_ops(client):
                 tensors[each["name"]] = tensors[each["name"]].astype(np.float32)
         yield call(client, op["name"], tensors, **example["params"])
     seen = set()
-    for family in (*samples.DIFFERENTIABLE, samples.backward):
+    for sampler in SAMPLERS.values():
         for seed in range(300):
-            sample = samples.with_gradient(samples.Draw(seed, "float32"), family)
+            sample = sampler.sample(seed, "float32")
             words = [each for each in sample.params.items() if isinstance(each[1], str | bool)]
             features = {(sample.op, each) for each in (*words, *sample.params, None)}
             if features - seen and 12 <= sum(map(np.size, sample.tensors.values())) <= 60:
