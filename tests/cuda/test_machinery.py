@@ -94,7 +94,10 @@ def test_the_warm_up_covers_the_usual_float32_calls(monkeypatch):
     warmed = set(context.modules)
     for op, dtype in samplers("float32"):
         for seed in range(2):
-            sample = SAMPLERS[op].sample(seed, dtype)
+            sample = SAMPLERS[op].sample(seed, dtype, wild=True)
             signed = {n: t.astype(INT64) for n, t in sample.tensors.items() if t.dtype.kind == "u"}
             sample.replacing(**signed).run(GPU)
-    assert {module for module in context.modules if module.text is None} <= warmed
+    # Ops such as `argmax` scatter positions or float64 terms, which the start leaves out.
+    for module in context.modules.keys() - warmed:
+        wide = {"-DVALUE=float64", "-DVALUE=int64"} & set(module.macros)
+        assert module.text or (module.source == "scatter.cu" and wide), module

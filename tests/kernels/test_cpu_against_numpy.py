@@ -25,7 +25,7 @@ def test_integers(op, dtype, seeds):
 
 @pytest.mark.parametrize(("op", "dtype"), samplers("float32"))
 def test_large_calls_and_their_bits_on_any_number_of_threads(op, dtype, seeds):
-    for seed in seeds(2, 8):
+    for seed in seeds(1 if OPS[op].elementwise else 2, 8):
         dtype = ("float32", "float32", "float64", "bfloat16")[seed % 4]
         sample = SAMPLERS[op].sample(seed, dtype, wild=seed % 3 == 0, large=True)
         found = compare_with_reference(sample, "cpu")

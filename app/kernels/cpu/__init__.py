@@ -33,6 +33,7 @@ from app.tensors import INT64, Array, DType, Shape
 
 def warm_up() -> None:
     compile_ahead()
+    totals.compile_wide()
     matmul.keep_blas_on_one_thread()
 
 

@@ -48,6 +48,12 @@ def _terms(x: Values, factors: Values, at: int, left: int) -> Vec:
     return terms * widen(load(factors + at, left, 0)) if factors else terms
 
 
+def compile_wide() -> None:
+    """Calls in float32 also sum float64 terms, such as the squares of a variance."""
+    if "float64" not in _total.compiled:
+        _total.compile("float64")
+
+
 @kernel
 def _total(
     work: Work, x: Values, factors: Values, out: Values, partials: Wides, units: int,
