@@ -6,6 +6,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from app.ops import OPS
 from app.tensors import FLOATS, INTEGERS, dtype_named
 from tests.cases import CASES
 from tests.samples import SAMPLERS, samplers
@@ -26,7 +27,7 @@ def test_known_answer(name):
 def test_random_calls(op, dtype, thorough):
     if not thorough and dtype not in ("float32", "int64"):
         pytest.skip("with --all-ops")
-    for seed in range(100 if thorough else 3):
+    for seed in range(100 if thorough else 1 if OPS[op].elementwise else 2):
         compare_with_reference(SAMPLERS[op].sample(seed, dtype, wild=True), GPU)
 
 

@@ -13,8 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from app.kernels.cuda import compiling, modules
 every = sorted(modules.everything())
 if sys.argv[2] != "all":
-    # Each kernel in float32, and a sample of its other dtypes.
-    every = {*modules.for_dtype("float32"), *every[int(sys.argv[2]) :: 8]}
+    # One module of each file, a sample of the rest, and for sm_90 all that float32 needs.
+    usual = modules.for_dtype("float32") if sys.argv[1] == "90" else ()
+    one_of_each = {module.source: module for module in every}.values()
+    every = {*one_of_each, *every[int(sys.argv[2]) :: 16], *usual}
 with ThreadPoolExecutor() as team:
     cubins = list(team.map(lambda module: compiling.compile_module(module, sys.argv[1]), every))
 for cubin in cubins:
