@@ -19,6 +19,7 @@ from app.ops.grad import GRAD
 from app.ops.record import GRAD_OUT, Op, Parameter, Results, Role, Setting
 from app.ops.sizes import SIZE, SIZE_ARITHMETIC, as_number, size_in
 from app.tensors import (
+    BOOL,
     BOOLEAN,
     FLOAT64,
     MAX_RANK,
@@ -88,7 +89,11 @@ class Decomposer:
                 return Results({"out": as_number(self._graph, size)})
         elif not (op.elementwise or any(op.tensors[n].role is Role.VALUE for n in tensors)):
             tensors = {name: self.value_of(slot) for name, slot in slots.items()}
-        self.dtype = dtype = _shared_dtype(op, tensors)
+        dtype = _shared_dtype(op, tensors)
+        if dtype == BOOLEAN and op.elementwise and BOOL not in op.inputs[-1].dtypes:
+            # A mask that meets only numbers takes their dtype, as in `mask * 1.0`.
+            dtype = np.result_type(*map(self._dtype_of, step.inputs.values()))
+        self.dtype = dtype
         inputs = {n: self._input(step, n, dtype) for n in op.tensors if n in step.inputs}
         if not op.inputs:
             params["graph"] = self._graph

@@ -151,10 +151,11 @@ def _order(callee: Callee, pairs: tuple[tuple[str, str], ...], accepted: Format 
     outputs = query.outputs and expanded_names("outputs", query.outputs, made)
     _check_residents(use, keep, query.ttl, selection)
     positional = tuple(name for name in selection.positional if name not in use)
+    debug = None if query.dry_run else query.debug
     if isinstance(callee, Program):
         use = {**use, **callee.default_residents(use)}
     return Order(
-        call._replace(outputs=outputs, kept=tuple(keep), debug=query.debug),
+        call._replace(outputs=outputs, kept=tuple(keep), debug=debug),
         selection._replace(positional=positional, columns=query.columns),
         Wish(query.format, accepted),
         query.device, query.dry_run, query.timeout, use, keep, query.ttl,

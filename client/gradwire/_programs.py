@@ -101,6 +101,9 @@ class Program:
         `tangents` has that direction for some arguments, by their names. The others stand still.
         """
         layout = self._signature.results
+        if outputs := kwargs.get("outputs"):
+            listed = outputs.split(",") if isinstance(outputs, str) else outputs
+            kwargs["outputs"] = [*listed, *(f"tangent_{name}" for name in listed)]
         results = self._moved(args, kwargs, tangents, {})
         return nested(layout, results), nested(_prefixed("tangent_", layout), results)
 

@@ -36,7 +36,8 @@ def members_of(
             with suppress(InvalidRequest):
                 arrays[name] = as_array(name, value)
     for name, array in sorted(arrays.items(), key=lambda pair: pair[1].size):
-        if array.dtype.kind not in "SU" and (room := room - array.size) >= 0:
+        numeric = is_float(array.dtype) or array.dtype.kind in "biu"
+        if numeric and (room := room - array.size) >= 0:
             defaults[name] = _written(array)
         else:
             defaults[name], large[name] = {"tensor": _digest(array)}, array

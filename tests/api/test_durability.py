@@ -110,7 +110,7 @@ def test_tensors_programs_and_jobs_survive_kill_9(tmp_path):
         jobs = [response.headers["location"] for response in jobs]
         assert_problem(first.client.get(f"{jobs[0]}/result"), 409, "job_not_ready")
         # A job has the program and the inputs as they were when it was made.
-        first.client.put("/v1/programs/heavy", json=DOUBLE)
+        first.client.put("/v1/programs/heavy?share=true", json=DOUBLE)
         first.put("w", [0.0])
         finished = paused_midway(first, jobs[0])
         assert finished < 40
@@ -120,6 +120,7 @@ def test_tensors_programs_and_jobs_survive_kill_9(tmp_path):
 
     with Server(tmp_path, *ONE_WORKER, ready=False) as second:
         assert second.client.get(jobs[0]).json()["finished"] >= finished
+        assert second.client.get("/v1/programs").json()["programs"][0]["shared"]
         assert list(second.listed()) == ["persisted", "stored", "w"]
         assert [second.fetch(name).tolist() for name in second.listed()] == [[2], [1], [0]]
         for name in ("kept", "replaced"):

@@ -75,6 +75,7 @@ def test_debugging_one_op(client):
     assert refusal(client.log, X - 1, debug="nan").detail.startswith("log: its result")
     assert client.relu([1, -2], debug="nan").tolist() == [1, 0]
     assert client.exp(np.zeros((0, 2)), debug="nan").shape == (0, 2)
+    assert list(client.call("exp", {"x": X}, debug="profile", dry_run=True)) == ["out"]
     assert "'nan' or 'profile'" in refusal(client.exp, X, debug="all").detail
 
 
@@ -89,6 +90,19 @@ def test_a_profile_has_each_kernel_with_its_steps(client, device, capsys):
     assert product.steps == ["matmul_1"] and product.bytes == 3 * x.nbytes and product.seconds > 0
     table = capsys.readouterr().out.splitlines()
     assert "steps" in table[0] and table[1].endswith("512  exp_1, multiply_1, tanh_1")
+
+
+def test_an_edge_loop_is_profiled_and_checked(client):
+    @client.trace
+    def layer(h, w, source, target):
+        messages = ops.log(w)[:, None] * h[source]
+        return ops.segment_reduce(messages, target, num_segments=h.shape[0])
+
+    edges = {"source": np.arange(40) % 7, "target": np.arange(40) % 9}
+    tensors = {"h": np.ones((9, 16)), "w": np.ones(40), **edges}
+    profile = client.call(layer, tensors, debug="profile", device="cpu").profile
+    assert any({"getitem_2", "multiply_1", "segment_reduce_1"} <= {*k.steps} for k in profile)
+    assert refusal(layer, **tensors | {"w": -tensors["w"]}, debug="nan").field == "log_1"
 
 
 def test_a_profile_goes_with_batches_kept_results_and_json(server, client, capsys):

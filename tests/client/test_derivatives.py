@@ -80,6 +80,7 @@ def test_forward_mode_of_a_program_has_the_form_of_its_results(client):
     w, x = {"a": f64([2, 3]), "b": f64([0, 0])}, f64([1, 2])
     _, (tangent, none) = f.jvp(w, x, tangents={"w": {"a": 1}, "x": f64([1, 0])})
     assert tangent.tolist() == [5, 4] and none is None
+    assert f.jvp(w, x, tangents={"x": 1}, outputs="out.0")[1][0].tolist() == [4, 12]
     (value, _), products = f.hvp(w, x, tangents={"x": f64([1, -1])}, grad_out=(1, None))
     assert value.tolist() == [2, 12] and products["x"].tolist() == [4, -6]
     with pytest.raises(TypeError, match="'y'"):

@@ -33,6 +33,7 @@ FUNCTIONS = {
     "bits": lambda i, u: (i & 1, 4 | i, i ^ i[::-1], ~i, ~u, u & 6),
     "arithmetic": lambda x, i, u: (abs(x), -u, 3 - u, i // 2, i % 3, 7 // abs(x), abs(x) ** 1.5),
     "masks as numbers": lambda x, i, m: (x * (x > 0), m + i, (x > 0) * x.sum(), m.sum()),
+    "masks beside numbers": lambda m: (m * 1.5, 1 - m, m / 2.0, m * m.shape[0]),
     "slices": lambda x: (x[1], x[-1, 1:], x[::-2, :, 1:4], x[..., 0], x[:, None], x[()], x[9:]),
     "indices": lambda x, i: (x[i], x[:, i], x[i, i], x[i, :, i], x[0, :, i], x[[1, 0]], x[[]]),
     "masks": lambda x, y, m, i: (x[m], x[x > 0], x[:, y > 0], x[m, i[:3]], x[ARRAYS["m"], None]),
