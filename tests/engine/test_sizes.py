@@ -125,3 +125,20 @@ def test_a_comparison_sees_a_half_as_it_would_be_returned():
     )  # fmt: skip
     found = run(program, {"x": np.float16([1, 7])})
     assert_results(found, {"top": [False, True], "finite": [True, False]})
+
+
+def test_layers_and_reductions_need_no_plan_for_each_number_of_rows():
+    program = graph(
+        "x labels", "loss",
+        normed=("layer_norm", "x"), spread=("std", "normed", {"axis": 0}),
+        top=("max", "normed", {"axis": 0}), both=("stack", "spread", "top"),
+        mixed=("einsum", "normed", "both", {"equation": "nd,kd->nk"}),
+        running=("cumsum", "mixed", {"axis": 0}), losses=("cross_entropy", "running", "labels"),
+        loss=("logsumexp", "losses"),
+    )  # fmt: skip
+    with patch.object(execution, "build", side_effect=execution.build) as build:
+        for n in (20, 31, 47):
+            x = np.random.default_rng(n).standard_normal((n, 5))
+            found = run(program, {"x": x, "labels": np.arange(n) % 2, "grad_out": 1}, "numpy")
+            assert np.isfinite(found["grad_x"]).all()
+    assert build.call_count == 1

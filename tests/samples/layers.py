@@ -7,7 +7,8 @@ from tests.support.sampling import of_all_tensors, sampler
 
 @sampler("layer_norm", scale=of_all_tensors)
 def layer_norm(draw, op):
-    x = draw.values((*draw.shape((0, 1, 2)), draw.pick(5, 8, 19)))
+    width = draw.pick(5, 8, 19)
+    x = draw.values((*draw.rows(width), width))
     shape = x.shape[draw.pick(-1, -1, -2) :]
     names = draw.pick((), ("weight",), ("weight", "bias"))
     return {"x": x, **{name: draw.values(shape) for name in names}}, {"eps": draw.pick(1e-5, 0.1)}
@@ -15,7 +16,8 @@ def layer_norm(draw, op):
 
 @sampler("cross_entropy")
 def cross_entropy(draw, op):
-    rows, classes = draw.shape((0, 1, 1, 2)), draw.pick(1, 2, 7)
+    classes = draw.pick(1, 2, 7)
+    rows = draw.rows(classes, (0, 1, 1, 2))
     labels, ignored = draw.ids(rows, classes), draw.pick(-100, 0, 9)
     if draw.pick(True, False):
         labels = np.where(draw.rng.random(rows) < 0.3, ignored, labels.astype(np.int64))

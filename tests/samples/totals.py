@@ -42,7 +42,8 @@ def _distance_scale(sample, name, expected):
 
 @sampler("var", "std", scale=_distance_scale)
 def spread(draw, op):
-    x = draw.values((*draw.shape((0, 1, 2)), draw.pick(2, 3, 17)))
+    width = draw.pick(2, 3, 17)
+    x = draw.values((*draw.rows(width), width))
     axes = draw.pick(None, (-1,), (0, -1)[-x.ndim :])
     return {"x": x}, {
         "axes": axes,

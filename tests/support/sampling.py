@@ -50,6 +50,11 @@ class Draw:
             shape[axis] = self.pick(150_000, 300_032, 1_100_000) // int(np.prod(shape))
         return tuple(shape)
 
+    def rows(self, width, ranks=(0, 1, 2)):
+        """The axes before a last one of this size, so that a large call is of the usual size."""
+        shape = self.shape(ranks)
+        return tuple(size // width if size > 1000 else size for size in shape)
+
     def axis(self, rank):
         return int(self.rng.integers(-max(rank, 1), max(rank, 1)))
 
