@@ -19,7 +19,7 @@ from app.kernels.cuda.compiling import cubin_of
 from app.kernels.cuda.modules import BLOCK, Module
 from app.kernels.cuda.transfers import Transfers, new_event
 from app.kernels.interface import DeviceLost, Resources
-from app.tensors import INT64, Array, DType, Shape, pieces
+from app.tensors import INT64, Array, DType, Shape, pieces, span_of
 
 # In the launch code, an array on the GPU. Ops know it as an `Array`.
 OnGpu = Any
@@ -91,6 +91,8 @@ class Gpu:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes >= _NO_GPU_HAS:
             raise MemoryError(f"it needs {in_units(nbytes)}")
+        if not nbytes and span_of(shape) * dtype.itemsize >= 1 << 63:
+            raise Problem(Code.RESULT_TOO_LARGE, f"no array can have the shape {shape}")
         return DeviceArray.over(Block(cupy.cuda.alloc(nbytes)), shape, dtype)
 
     def raw(self, nbytes: int) -> OnGpu:
