@@ -28,7 +28,7 @@ from app.graph.sizes import count_of, fixed
 
 # These bound the time that one kernel takes to compile.
 _MOST_NODES, _MOST_RECOMPUTED = 192, 96
-# The readers of a value that a loop looks at, to find another that it could join.
+# The readers of a value that a group looks at, to find another that it could join.
 _NEIGHBOURS = 8
 # Costs, as shares of loading a value: computing it, and each multiplication of a product.
 _COMPUTING, _MULTIPLYING = 1 / 32, 1 / 32
@@ -108,11 +108,8 @@ class _Fusion:
                 if not flows:
                     self._stored.add(source)
 
-        groups = self._connected(holders)
-        if self._in_loops:
-            self._pull_forward(groups, holders)
-            groups = self._connected(holders)
-        return groups
+        self._pull_forward(self._connected(holders), holders)
+        return self._connected(holders)
 
     def _connected(self, holders: _Holders) -> list[list[Node]]:
         groups = Partition(reversed(self._sources))
@@ -124,10 +121,10 @@ class _Fusion:
         return sorted(groups.parts(), key=lambda group: self._levels[group[0]])
 
     def _pull_forward(self, groups: list[list[Node]], holders: _Holders) -> None:
-        """A loop joins an earlier one that has the same values in registers, if it can by then."""
+        """A group joins an earlier one that has the same values in registers, if it can."""
         levels = self._levels
         makers = {value: node for node in levels for value in node.results}
-        for group in (group for group in reversed(groups) if group[0] in self._in_loops):
+        for group in reversed(groups):
             inside, earliest, others = set(group), math.inf, set[int]()
             for node in group:
                 for source, fits in self._sources[node]:
@@ -136,7 +133,10 @@ class _Fusion:
                         flows = fits and self._flows(source, node)
                         earliest = min(earliest, levels[maker] - (not flows))
                     if fits:
-                        others.update(levels[each] for each in holders[source, True][:_NEIGHBOURS])
+                        others.update(
+                            levels[each]
+                            for each in holders[source, node in self._in_loops][:_NEIGHBOURS]
+                        )
             levels.update(
                 dict.fromkeys(
                     group, max(level for level in (levels[group[0]], *others) if level <= earliest)

@@ -149,6 +149,14 @@ def test_a_chain_is_one_pass_forward_and_one_backward():
     assert [(len(c.args[4]), len(c.args[5])) for c in maps.call_args_list] == [(1, 1), (2, 1)]
 
 
+def test_a_chain_with_a_broadcast_weight_and_its_gradients_is_one_pass():
+    program = graph("x w", "y", z=("multiply", "x", "w"), y=("tanh", "z"))
+    tensors = {"x": np.ones((9, 4)), "w": np.ones(4), "grad_out": np.ones((9, 4))}
+    with spying("map") as maps:
+        run(program, tensors)
+    assert maps.call_count == 1
+
+
 def test_adam_is_one_kernel_for_a_weight():
     program = graph(
         "w g m v", {"w1": "w1", "m1": "m1", "v1": "v1"},
