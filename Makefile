@@ -48,9 +48,11 @@ bench: .venv/dev.stamp
 example: .venv/dev.stamp
 	$(BIN)/python examples/cora.py $(DATA) $(ARGS)
 
-# With no GPU: compiles every kernel, and runs them emulated. ARGS=--all-ops runs much more.
+# With no GPU: compiles every kernel, and runs them emulated, and prints what each workload costs.
+# ARGS=--all-ops runs much more.
 check-cuda: .venv/dev.stamp
 	$(BIN)/pytest tests/cuda $(ARGS)
+	$(BIN)/python -m tests.cuda.counts
 
 test-gpu: cupy .venv/dev.stamp
 	$(BIN)/pytest tests/cuda --gpu $(ARGS)

@@ -1,4 +1,4 @@
-"""Starts the server, one of its workers, or its relay to a cluster.
+"""Starts the server, one of its workers, its relay to a cluster, or a device's self-test.
 
 Our package is named `app`, as many users' own are. So it is loaded from beside this file, and not
 from wherever the working folder or PYTHONPATH would find one.
@@ -46,6 +46,10 @@ def main() -> None:
         from app.pool.cluster import relay
 
         relay.main(sys.argv[2:])
+    elif sys.argv[1:2] == ["test-device"]:
+        from app import selftest
+
+        sys.exit(not selftest.report(sys.argv[2]))
     else:
         check_system()
         from app import cli

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import sqlite3
+import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -120,6 +121,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_flag(parser, name, next(getattr(h, name) for h in holders if hasattr(h, name)))
     commands = parser.add_subparsers(dest="command", title="commands, in place of serving")
     commands.add_parser("openapi", help="print the OpenAPI document")
+    commands.add_parser("selftest", help="check the kernels on each device, and show their speed")
     _add_node_command(commands.add_parser("node", help="run a node of a Ray cluster"))
     backup = commands.add_parser("backup", help="copy the state folder, also while a server runs")
     backup.add_argument("target", type=_path, metavar="DIR", help="a new or empty folder")
@@ -188,6 +190,22 @@ def _back_up(state_dir: Path, target: Path) -> None:
     _check(target, f"the backup is made, but with the damage above; now check {state_dir} too")
 
 
+def _test_devices() -> None:
+    from app.kernels.cuda.driver import find_gpus
+    from app.pool.process import ENTRY_POINT
+
+    gpus = find_gpus()
+    if gpus.obstacle:
+        print(f"No GPU is tested: {gpus.obstacle}")
+    failed = []
+    for device in ("cpu", *(f"cuda:{number}" for number in range(gpus.usable))):
+        # Each has a process of its own, as in a server.
+        if subprocess.run([sys.executable, ENTRY_POINT, "test-device", device]).returncode:
+            failed.append(device)
+    if failed or (gpus.extra and gpus.obstacle):
+        raise SetupError(f"the self-test failed on {', '.join(failed) or 'the GPUs'}")
+
+
 def _run(arguments: argparse.Namespace) -> None:
     settings, log_settings = _settings(arguments)
     if arguments.command == "keys":
@@ -196,6 +214,9 @@ def _run(arguments: argparse.Namespace) -> None:
         return
     if arguments.command == "backup":
         _back_up(settings.state_dir, arguments.target)
+        return
+    if arguments.command == "selftest":
+        _test_devices()
         return
     if arguments.command == "check":
         _check(settings.state_dir, f"{settings.state_dir} has the damage above")

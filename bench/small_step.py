@@ -12,15 +12,14 @@ import numpy as np
 import torch
 
 import gradwire
-from bench.measure import SETTLE_SECONDS, seconds_of
 from gradwire import ops
-from tests.support.server import Server
+from gradwire._tracing import trace
 
 _GRAPHS, _WIDTH, _CLASSES, _LAYERS, _RATE, _BATCHES = 32, 32, 4, 3, 1e-3, 100
 _WARM_UP = 5
 
 
-def _batch(rng: np.random.Generator) -> dict[str, np.ndarray]:
+def batch_of(rng: np.random.Generator) -> dict[str, np.ndarray]:
     """Each graph is a ring with chords, in both directions, as a molecule roughly is."""
     sizes = rng.integers(12, 28, _GRAPHS)
     graph = np.repeat(np.arange(_GRAPHS), sizes)
@@ -65,6 +64,10 @@ def adam_step(w, m, v, x, source, target, graph, labels, *, t):
     return loss, {k: w[k] - size * m[k] / (v[k] ** 0.5 * scale + 1e-8) for k in w}, m, v
 
 
+def source() -> dict[str, Any]:
+    return trace(adam_step, None, dict.fromkeys("wmv", weights()))[0]
+
+
 def _ours(client: Any) -> Callable[..., float]:
     start = weights()
     zeros = {name: np.zeros_like(each) for name, each in start.items()}
@@ -73,8 +76,11 @@ def _ours(client: Any) -> Callable[..., float]:
     return lambda t, batch: float(step(*state, **batch, t=t, keep=(None, *state), device="cpu")[0])
 
 
-def _in_pytorch() -> Callable[..., float]:
-    w = {name: torch.tensor(each, requires_grad=True) for name, each in weights().items()}
+def in_pytorch(device: str = "cpu") -> Callable[..., float]:
+    w = {
+        name: torch.tensor(each, device=device, requires_grad=True)
+        for name, each in weights().items()
+    }
     optimizer = torch.optim.Adam(w.values(), _RATE)
 
     def pool(x: Any, source: Any, ids: Any, count: int) -> Any:
@@ -82,7 +88,7 @@ def _in_pytorch() -> Callable[..., float]:
         return x.new_zeros(count, _WIDTH).index_add_(0, ids, rows)
 
     def step(t: int, batch: dict[str, np.ndarray]) -> float:
-        *inputs, labels = map(torch.from_numpy, batch.values())
+        *inputs, labels = (torch.as_tensor(each, device=device) for each in batch.values())
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(_logits(w, *inputs, pool, torch.relu), labels)
         loss.backward()
@@ -92,18 +98,21 @@ def _in_pytorch() -> Callable[..., float]:
     return step
 
 
-def times(server: Server, rounds: int) -> dict[str, float]:
+def times(server: Any, rounds: int) -> dict[str, float]:
     """For each side, the best round's median step. Both go through the same batches."""
+    # Imported late, as the GPU's benchmark takes the model from here and has no HTTP client.
+    from bench.measure import SETTLE_SECONDS, seconds_of
+
     server.clear()
     rng = np.random.default_rng(0)
     with gradwire.Client(server.url) as client:
-        sides = {"eager": _in_pytorch(), "ours": _ours(client)}
+        sides = {"eager": in_pytorch(), "ours": _ours(client)}
         for t in range(1, _WARM_UP + 1):
-            batch = _batch(rng)
+            batch = batch_of(rng)
             np.testing.assert_allclose(*(step(t, batch) for step in sides.values()), rtol=1e-4)
         medians: dict[str, list[float]] = {name: [] for name in sides}
         for first in range(_WARM_UP + 1, rounds * _BATCHES, _BATCHES):
-            batches = list(enumerate((_batch(rng) for _ in range(_BATCHES)), first))
+            batches = list(enumerate((batch_of(rng) for _ in range(_BATCHES)), first))
             for name, step in sides.items():
                 time.sleep(SETTLE_SECONDS)
                 taken = [seconds_of(lambda pair=pair, step=step: step(*pair)) for pair in batches]

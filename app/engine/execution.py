@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,14 +11,11 @@ from app.cache import WeighedCache
 from app.engine.calls import Signature, build
 from app.engine.planning import MOST_VARIANTS, Plan
 from app.engine.program import blamed
-from app.engine.schedule import NOTHING, Launch, Output, Schedule, schedule
+from app.engine.schedule import NOTHING, Abilities, Launch, Output, Schedule, schedule
 from app.errors import Problem
 from app.graph.core import Graph, Kind, Late, Node
-from app.kernels.interface import Backend
+from app.kernels.interface import Backend, GpuBackend, Place
 from app.tensors import Array, Shape, TensorSpec
-
-# Gives the memory for a result, by its name.
-Place = Callable[[str, TensorSpec], Array]
 
 # By their launches. Some 100 MB at most.
 _SCHEDULES: WeighedCache[tuple[Schedule, ...]] = WeighedCache(100_000)
@@ -28,13 +26,21 @@ def execute(
     runner: "Callable[..., Run] | None" = None,
 ) -> dict[str, Array]:  # fmt: skip
     """`tensors` are contiguous, aligned and in native byte order. None of them is changed."""
-    with (
-        np.errstate(all="ignore"),
-        backend.session(),
-        closing((runner or Run)(plan.signature, tensors, backend, place)) as run,
-    ):
+    signature, compute = plan.signature, partial(_compute, plan, backend, runner or Run)
+    with np.errstate(all="ignore"), backend.session():
+        if runner is None and hasattr(backend, "repeated"):
+            call = signature.key, *signature.sizes, repr(signature.values)
+            return cast(GpuBackend, backend).repeated(call, tensors, place, compute)
+        return compute(tensors, place)
+
+
+def _compute(
+    plan: Plan, backend: Backend, runner: "Callable[..., Run]",
+    tensors: Mapping[str, Array], place: Place,
+) -> dict[str, Array]:  # fmt: skip
+    with closing(runner(plan.signature, tensors, backend, place)) as run:
         # A schedule is tried before the data's sizes are known, and stops at a guard that fails.
-        key = plan.signature.key, run.has_loops
+        key = plan.signature.key, run.abilities
         known = _SCHEDULES.get(key) or ()
         for candidate in known:
             if (results := run.attempt(candidate)) is not None:
@@ -59,7 +65,7 @@ class Run:
     ) -> None:
         self._signature, self._tensors = signature, tensors
         self._backend, self._place = backend, place
-        self.has_loops = hasattr(backend, "loop")
+        self.abilities = Abilities(hasattr(backend, "loop"), hasattr(backend, "multiplies_halves"))
         # Of the schedule that is running: its tensors, and its sizes and shapes in this call.
         self.registers: list[Any] = []
         self._sizes: list[int] = []
@@ -83,13 +89,13 @@ class Run:
             """The graph cannot go on without this size, so what it needs is run at once."""
             if number == len(self._measured):
                 self._launch_all(
-                    schedule(graph, {}, [node], (), stop, self.has_loops), first_measure=number
+                    schedule(graph, {}, [node], (), stop, self.abilities), first_measure=number
                 )
             return self._measured[number]
 
         graph = Graph(measure)
         results, _ = build(graph, self._signature, stop, differentiates=True)
-        return schedule(graph, results, list(graph.measures), graph.effects, stop, self.has_loops)
+        return schedule(graph, results, list(graph.measures), graph.effects, stop, self.abilities)
 
     def attempt(self, plan: Schedule) -> dict[str, Array] | None:
         """None if the sizes do not meet its guards."""

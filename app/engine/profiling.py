@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from app.engine.execution import Place, Run, execute
+from app.engine.execution import Run, execute
 from app.engine.planning import PROFILE, Plan
 from app.engine.schedule import Launch
 from app.graph.core import RESHAPE
-from app.kernels.interface import Backend
+from app.kernels.interface import Backend, Place
 from app.tensors import BOOLEAN, Array, TensorSpec
 
 # As the columns of `PROFILE`.

@@ -8,7 +8,14 @@ from app.engine.expand import Expansion
 from app.engine.fuse import fuse
 from app.engine.program import Step
 from app.engine.rowwise import regions
-from app.engine.simplify import Rewriting, ancestry, steps_in, with_factors, with_tuned_kernels
+from app.engine.simplify import (
+    Rewriting,
+    ancestry,
+    steps_in,
+    with_factors,
+    with_half_products,
+    with_tuned_kernels,
+)
 from app.graph.core import INPUT, RESHAPE, Graph, Late, Node, Primitive, Value
 from app.graph.sizes import Dims, Size, Sizes
 from app.tensors import DType
@@ -50,11 +57,19 @@ class Schedule(NamedTuple):
     results: dict[str, Output]
 
 
+class Abilities(NamedTuple):
+    """What a back end can do beyond the common primitives."""
+
+    loops: bool
+    half_products: bool
+
+
 def schedule(
     graph: Graph, results: Mapping[str, Value], measures: Sequence[Node],
-    effects: Sequence[Value], stop: Stop, has_loops: bool,
+    effects: Sequence[Value], stop: Stop, abilities: Abilities,
 ) -> Schedule:  # fmt: skip
     """The sizes that the data decides are measured first, in order, since any may fail a guard."""
+    has_loops = abilities.loops
     nodes = ancestry([*measures, *(x.node for x in (*effects, *results.values()))], set())
     new = Rewriting(graph, nodes, Expansion(graph, nodes).of if has_loops else lambda node: None)
     results = {name: new.value(value) for name, value in results.items()}
@@ -67,6 +82,8 @@ def schedule(
         nodes = with_tuned_kernels(phases[number])
         in_loops = regions(nodes) if has_loops else {}
         stop()
+        if abilities.half_products:
+            nodes = with_half_products(nodes, in_loops)
         phases[number] = fuse(with_factors(nodes, in_loops), needed, in_loops)
         needed.update(value for node in phases[number] for value in node.inputs)
 

@@ -9,11 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from app.graph.core import INPUT, MARK, STOP_GRADIENT, Graph, Node, Primitive, Value
+from app.graph.core import INPUT, MARK, RESHAPE, STOP_GRADIENT, Graph, Node, Primitive, Value
 from app.graph.indexing import SCATTER, SCATTER_GRADIENT, SCATTER_WITH_GRADIENT
+from app.graph.products import HALF_PRODUCT, PRODUCT
 from app.graph.softmax import SOFTMAX, SOFTMAX_GRADIENT, SOFTMAX_WITH_GRADIENT
 from app.graph.totals import TOTAL
-from app.tensors import is_float
+from app.kernels.maps import CONVERT
+from app.tensors import FLOAT32, is_float
 
 # How far back to look for whether a gradient is at hand before the forward pass.
 _NODES_SEARCHED = 32
@@ -132,6 +134,28 @@ def with_factors(nodes: list[Node], in_loops: Container[Node]) -> list[Node]:
         else node
         for node in nodes
     ]
+
+
+def with_half_products(nodes: list[Node], in_loops: Container[Node]) -> list[Node]:
+    """A product of two widened tensors of one half type takes them as they are stored."""
+
+    def narrow(node: Node) -> Node:
+        a, b = map(_before_widening, node.inputs)
+        if a is None or b is None or a.dtype != b.dtype:
+            return node
+        shapes = {"shape_a": node.operand(0).shape, "shape_b": node.operand(1).shape}
+        return replacement(node, HALF_PRODUCT, (a, b), node.results, {**node.params, **shapes})
+
+    return [narrow(n) if n.primitive is PRODUCT and n not in in_loops else n for n in nodes]
+
+
+def _before_widening(x: Value) -> Value | None:
+    while x.node.primitive is RESHAPE:
+        x = x.node.operand(0)
+    if x.function != CONVERT or x.dtype != FLOAT32:
+        return None
+    source = x.node.operand(0)
+    return source if is_float(source.dtype) and source.dtype.itemsize == 2 else None
 
 
 def _stored_factors(terms: Value) -> list[Value]:

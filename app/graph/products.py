@@ -6,7 +6,7 @@ from app.graph.layout import CONCAT, take_slice
 from app.graph.sizes import Dim
 from app.kernels.interface import Backend
 from app.kernels.maps import CONVERT
-from app.tensors import FLOAT64, Array, at_least_float32
+from app.tensors import FLOAT64, Array, Shape, at_least_float32
 
 
 def _turned(array: Array, flip: bool) -> Array:
@@ -29,7 +29,15 @@ def _product_vjp(node: Node, g: Value) -> Gradients:
     ]
 
 
+def _half_product(
+    backend: Backend, a: Array, b: Array, out: Array, shape_a: Shape, shape_b: Shape, **flips: bool
+) -> None:
+    _product(backend, a.reshape(shape_a), b.reshape(shape_b), out, **flips)
+
+
 PRODUCT = Primitive("product", _product, _product_vjp)
+# Of factors in one half type, into float32. Only a rewrite after differentiation makes it.
+HALF_PRODUCT = Primitive("half_product", _half_product)
 
 
 def product(a: Value, b: Value, flip_a: bool = False, flip_b: bool = False) -> Value:

@@ -56,6 +56,6 @@ def warm_up(device: str) -> None:
 def rest(device: str) -> None:
     """Give back the device memory that was kept for the next call."""
     if gpu_number(device) is not None:
-        from app.kernels.cuda.gpu import release_memory
+        from app.kernels.cuda import pools
 
-        release_memory()
+        pools.release()

@@ -7,7 +7,7 @@ Results go into arrays that the caller gives, which hold old bytes: a primitive 
 element. A result given as None is not wanted.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -19,9 +19,11 @@ from app.kernels.loops import Index, Loop
 from app.kernels.maps import Map
 from app.kernels.memos import Memos
 from app.memory import Memory
-from app.tensors import Array, DType, Shape
+from app.tensors import Array, DType, Shape, TensorSpec
 
 Reduce = Literal["assign", "sum", "mean", "prod", "max", "min"]
+# Gives the memory for a result, by its name.
+Place = Callable[[str, TensorSpec], Array]
 
 
 class Cancelled(Exception):
@@ -245,6 +247,22 @@ class FusingBackend(Backend, Protocol):
         inputs: Sequence[Array], outputs: Sequence[Array],
     ) -> None:  # fmt: skip
         """Over 2 to 2^31 rows. Raises `OutOfRange`."""
+
+
+class GpuBackend(Backend, Protocol):
+    """One that has memory of its own, and launches that are cheaper to replay than to work out."""
+
+    def lasting(self, shape: Shape, dtype: DType) -> Array:
+        """Memory for a result that is kept after the call."""
+
+    def repeated(
+        self, call: Hashable, tensors: Mapping[str, Array], place: Place,
+        compute: Callable[[Mapping[str, Array], Place], dict[str, Array]],
+    ) -> dict[str, Array]:  # fmt: skip
+        """`compute(tensors, place)`, or the launches that it made before for an equal `call`.
+
+        `call` stands for all that it depends on, but for the values of the tensors.
+        """
 
 
 def reshaped(array: Array | None, shape: Shape) -> Array | None:

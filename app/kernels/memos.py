@@ -54,6 +54,8 @@ class Memos:
     def __init__(self, limit_bytes: int = 0) -> None:
         self.limit_bytes = limit_bytes
         self.used_bytes = 0
+        # Above 0 while a value is made that will be kept.
+        self.deriving = 0
         self._watches: dict[Hashable, _Watch] = {}
         # The least recently used come first.
         self._memos: OrderedDict[_Question, _Memo] = OrderedDict()
@@ -105,7 +107,11 @@ class Memos:
         if (memo := self._memos.get(question)) is not None:
             self._memos.move_to_end(question)
             return cast(Derived, memo.value)
-        value = derive()
+        self.deriving += 1
+        try:
+            value = derive()
+        finally:
+            self.deriving -= 1
         # Deriving may have evicted the memo that `array` itself came from.
         if self._question(tag, array, *also) == question:
             self._keep(question, value, is_index)

@@ -45,8 +45,13 @@ def _check_inside(backend: Backend, name: str, indices: Array, sizes: Array) -> 
             )
 
 
+def _listed(backend: Backend, shape: Array) -> Array:
+    """A resident shape is read from its device only once."""
+    return backend.memos.recall(shape, "listed", lambda: backend.fetch(shape).copy())
+
+
 def _sizes(backend: Backend, shape: Array) -> Array:
-    sizes = backend.fetch(shape)
+    sizes = _listed(backend, shape)
     if (sizes < 0).any():
         detail = f"{first_where('shape', sizes, sizes < 0)}, but a size cannot be negative"
         raise Problem(Code.INVALID_VALUE, detail, "shape")
@@ -86,7 +91,7 @@ def _all_distinct(backend: Backend, indices: Array, shape: Array, values: Shape)
 
 
 def _inside(backend: Backend, indices: Array, shape: Array, name: str) -> Array:
-    _check_inside(backend, name, indices, backend.fetch(shape))
+    _check_inside(backend, name, indices, _listed(backend, shape))
     return indices
 
 

@@ -91,10 +91,7 @@ class Holdings:
     def keep_on_gpu(self, number: int, array: Array) -> None:
         self._on_gpu[number] = array
 
-    def make_room_on_gpu(self, spared: Iterable[Ref]) -> bool:
-        """Drops what can be sent or worked out again, and tells whether there was any."""
-        dropped = self._copies.difference(ref.resident for ref in spared)
-        any_to_drop = bool(dropped or self.memos.used_bytes)
-        self.forget(dropped)
+    def make_room_on_gpu(self, spared: Iterable[Ref]) -> None:
+        """Drops what can be sent or worked out again."""
+        self.forget(self._copies.difference(ref.resident for ref in spared))
         self.memos.clear()
-        return any_to_drop

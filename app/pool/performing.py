@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from app.formats import request
 from app.formats.common import Piece, item_of
 from app.formats.inference import reading, writing
 from app.kernels import Backend, Resources, gpu_number, open_backend, rest
+from app.kernels.interface import GpuBackend
 from app.memory import aligned
 from app.pool.holdings import Holdings
 from app.pool.messages import (
@@ -195,9 +197,9 @@ class Performance:
         try:
             return self._attempt(order, plan, refs, unpacked, keep)
         except Problem as problem:
-            short = problem.code is Code.DEVICE_MEMORY_FULL
-            if not (short and self._holdings.make_room_on_gpu(spared=refs.values())):
+            if problem.code is not Code.DEVICE_MEMORY_FULL:
                 raise
+        self._holdings.make_room_on_gpu(spared=refs.values())
         rest(self._device)
         for space, size in zip(spaces, sizes, strict=True):
             space.size = size
@@ -229,7 +231,7 @@ class Performance:
             elif keep.lease is not None:
                 space, places = self._keeps[keep.lease], kept
             else:
-                return backend.empty(spec.shape, spec.dtype)
+                return cast(GpuBackend, backend).lasting(spec.shape, spec.dtype)
             self._result_bytes += self._memory.charge(spec.shape, spec.dtype, name)
             places[name], array = space.place(spec)
             return array

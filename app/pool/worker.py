@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from app import logs
+from app import logs, selftest
 from app.errors import Code, Problem, shortage
-from app.kernels import Resources, rest, warm_up
+from app.kernels import Resources, gpu_number, rest, warm_up
 from app.kernels.interface import Cancelled, DeviceLost
 from app.memory import Ledger, Memory
 from app.pool import heap
@@ -81,6 +81,8 @@ def prepare(device: str) -> None:
 
     heap.keep_freed_memory()
     warm_up(device)
+    if gpu_number(device) is not None:
+        selftest.check_briefly(device)
     # Or a full collection walks all of Numba's objects in the middle of some call.
     gc.freeze()
     heap.leave_a_gap()

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+from app import selftest
 from app.errors import Code, Problem
-from app.kernels import Resources, open_backend, warm_up
+from app.kernels import Resources, open_backend, rest, warm_up
 from app.kernels.interface import Scatter, Softmax
+from app.kernels.memos import Memos
 from app.memory import Memory
-from app.tensors import FLOAT32, INT64
+from app.tensors import FLOAT32, INT64, dtype_named
 from tests.samples import SAMPLERS, samplers
 from tests.support.compute import run
 from tests.support.gpu import GPU
@@ -89,7 +91,6 @@ def test_the_warm_up_covers_the_usual_float32_calls(monkeypatch):
 
     context = context_of(0)
     monkeypatch.setattr(context, "modules", {})
-    monkeypatch.setattr(context, "kernels", {})
     warm_up(GPU)
     warmed = set(context.modules)
     for op, dtype in samplers("float32"):
@@ -101,3 +102,64 @@ def test_the_warm_up_covers_the_usual_float32_calls(monkeypatch):
     for module in context.modules.keys() - warmed:
         wide = {"-DVALUE=float64", "-DVALUE=int64"} & set(module.macros)
         assert module.text or (module.source == "scatter.cu" and wide), module
+
+
+def test_a_small_kept_array_pins_no_large_block(emulated):
+    if not emulated:
+        pytest.skip("reads the emulator's count")
+    import cupy
+
+    resources = Resources(Memory(1 << 30), memos=Memos(1 << 30))
+    backend, large = open_backend(GPU, resources), (1 << 24,)
+    rest(GPU)
+    before = cupy.cuda.state.used
+    with backend.session():
+        backend.empty(large, FLOAT32), backend.lasting(large, FLOAT32)
+        index, kept = backend.upload(np.arange(9)[::-1].copy()), backend.lasting((9,), FLOAT32)
+        resources.memos.watch("index", index)
+        backend.rank(index)
+    rest(GPU)
+    assert resources.memos.used_bytes and cupy.cuda.state.used - before < 1 << 20
+    # With one pool for all, it would.
+    backend.empty(large, FLOAT32)
+    kept = backend.empty(kept.shape, FLOAT32)
+    rest(GPU)
+    assert cupy.cuda.state.used - before > 1 << 24
+
+
+def test_a_long_map_of_odd_length_moves_packs_and_then_the_rest():
+    x = np.arange(-40_000, 40_003, dtype=np.float32)
+    np.testing.assert_array_equal(run("relu", {"x": x}, GPU)["out"], x.clip(0))
+
+
+@pytest.mark.parametrize("shape", [(1, 300_000, 1), (700, 3, 1), (3, 5000, 5), (2, 200, 70)])
+def test_sums_of_every_layout(shape):
+    x = np.random.default_rng(0).integers(0, 9, shape).astype(np.float32)
+    np.testing.assert_array_equal(run("sum", {"x": x}, GPU, axes=(1,))["out"], x.sum(1))
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [("90", "bfloat16"), ("75", "float32")])
+def test_a_stack_of_half_products_is_one_call_of_cublas(emulated, monkeypatch, architecture, dtype):
+    if not emulated:
+        pytest.skip("reads the emulator's log")
+    import cupy
+
+    from app.kernels.cuda.gpu import context_of
+
+    monkeypatch.setattr(context_of(0), "architecture", architecture)
+    a, b, g = np.random.default_rng(0).integers(-3, 4, (3, 9, 4, 4)).astype(dtype_named("bfloat16"))
+    cupy.cuda.state.log.clear()
+    found = run("matmul", {"a": a, "b": b, "grad_out": g}, GPU)
+    assert [each for each in cupy.cuda.state.log if "gemm" in each] == [f"gemm {dtype}"] * 3
+    for name, value in run("matmul", {"a": a, "b": b, "grad_out": g}, "numpy").items():
+        assert found[name].tobytes() == value.tobytes()
+
+
+def test_a_worker_does_not_serve_with_a_wrong_kernel(monkeypatch):
+    from app.kernels.cuda import totals
+
+    selftest.check_briefly(GPU)
+    real = totals.total
+    monkeypatch.setattr(totals, "total", lambda gpu, x, out, *_: real(gpu, x[:, 1:], out))
+    with pytest.raises(RuntimeError, match="self-test of sum: out differs"):
+        selftest.check_briefly(GPU)

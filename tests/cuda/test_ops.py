@@ -90,10 +90,12 @@ def test_softmax_variant(variant, op, dtype):
     compare_twice(forward.replacing(grad_out=grad_out))
 
 
-@pytest.mark.parametrize("width", [1, 5])
+@pytest.mark.parametrize("width", [1, 5, 19])
 @pytest.mark.parametrize("reduce", ["assign", "sum", "mean", "prod", "max", "min", "softmax"])
 def test_groups_that_span_several_levels_of_the_fold(reduce, width):
-    index = (300 * np.random.default_rng(0).random(20_000) ** 8).astype(np.int64)
+    index = (300 * np.random.default_rng(0).random(40_000 if width == 1 else 3000) ** 8).astype(
+        np.int64
+    )
     src = (1 + normal((len(index), width)) / 8).round(1)
     if reduce == "softmax":
         sample = Sample("segment_softmax", {"x": src, "segment_ids": index}, {})

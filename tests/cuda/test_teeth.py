@@ -24,7 +24,7 @@ SABOTAGE = {
         _WARPS,
     ),
     "barrier of the tile": ("source/move.cu", "__syncthreads();  // The tile is", "//", _TRANSPOSE),
-    "bound of a row": ("source/dense_softmax.cu", "if (place >= count) continue;", "", _WARPS),
+    "bound of a row": ("source/dense_softmax.cu", "if (k / PACK >= packs) continue;", "", _WARPS),
     "bound of a read": (
         "source/move.cu",
         "if (top + lane < rows && left + line < columns)",

@@ -19,6 +19,12 @@ _DRIVER = """
 int cuInit(unsigned flags) { return 0; }
 int cuDeviceGetCount(int* count) { *count = atoi(getenv("GPUS")); return 0; }
 int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
+int cuDeviceGet(int* device, int number) { *device = number; return 0; }
+int cuDeviceGetAttribute(int* value, int which, int device) {
+  int capability = device == 1 && getenv("CAPABILITY") ? atoi(getenv("CAPABILITY")) : 90;
+  *value = which == 75 ? capability / 10 : capability % 10;
+  return 0;
+}
 """
 
 
@@ -129,6 +135,17 @@ def test_copies_of_durable_tensors_make_way_on_a_full_gpu(box):
         box.client.delete(f"/v1/tensors/large{number}")
 
 
+def test_cached_groupings_alone_make_way_too(box):
+    """The ids are kept on the GPU, so there is no copy to drop. Their sorted order takes 19 MB."""
+    ids = np.arange(800_000)[::-1] % 3
+    box.call("add", {"a": ids, "b": 0}, keep="out:ids", device="cuda:0").raise_for_status()
+    rows = {"x": np.ones((len(ids), 1), np.int8)}
+    box.call("segment_reduce", rows, use="segment_ids:ids", device="cuda:0").raise_for_status()
+    large = {"x": np.ones((5_000_000, 1), np.float32), "index": [0]}
+    assert tensors_of(box.call("gather", large, device="cuda:0"))["out"].tolist() == [[1]]
+    box.client.delete("/v1/tensors/ids")
+
+
 def test_auto_takes_a_gpu_for_a_large_call_whose_tensors_need_not_travel(box):
     box.put("scores", np.zeros((2000, 2000), np.float32))
     for keep, device in (({"keep": "out:p"}, "cuda"), ({}, "cpu")):
@@ -170,6 +187,20 @@ def test_a_gpu_whose_worker_cannot_start_is_reported_and_avoided(tmp_path, drive
         wait_for(lambda: server.call("softmax", SMALL).status_code == 200, 300)
         assert_problem(server.client.get("/readyz"), 503, "starting", "cuda:0")
         assert auto_device_of_a_large_product(server) == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("capability", "installed", "expected"),
+    [("75", 13, "2, extra='cuda13'"), ("70", 12, "2, extra='cuda12'"), ("70", 13, "uninstall")],
+)
+def test_an_old_card_needs_the_build_for_cuda_12(tmp_path, driver, capability, installed, expected):
+    (folder := tmp_path / f"cupy_cuda{installed}x-14.2.0.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: cupy-cuda{installed}x")
+    script = "import sys; from app.kernels.cuda.driver import find_gpus\n"
+    script += "sys.path = [p for p in sys.path if 'site-packages' not in p]; print(find_gpus())"
+    env = driver | {"CAPABILITY": capability, "PYTHONPATH": f"{tmp_path}:{EMULATOR}"}
+    found = subprocess.check_output([sys.executable, "-c", script], env=env, cwd=ROOT, text=True)
+    assert expected in found
 
 
 def test_with_no_gpu_cuda_is_refused_with_the_reason(tmp_path, driver):

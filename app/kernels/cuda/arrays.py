@@ -1,6 +1,9 @@
 """Arrays in GPU memory. Unlike CuPy's, they take every dtype of ours, and can arrive late."""
 
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -8,67 +11,96 @@ from numpy.lib.stride_tricks import as_strided
 
 from app.tensors import Array, DType, Shape
 
+_serials = itertools.count()
+_CONTIGUOUS = SimpleNamespace(c_contiguous=True)
 
-@dataclass(eq=False)
+
 class Block:
     """One allocation."""
 
-    memory: Any
-    # Data that is still on the host, and is sent when the block is first used.
-    unsent: Array | None = None
-    # If set, the point in the compute stream after the block's last use. A copy waits only for it.
-    last_use: Any = None
+    __slots__ = ("__weakref__", "address", "last_use", "memory", "serial", "unsent")
+
+    def __init__(self, memory: Any) -> None:
+        self.memory, self.address = memory, int(memory.ptr)
+        # Unlike an address, it is never used again.
+        self.serial = next(_serials)
+        # Data that is still on the host, and is sent when the block is first used.
+        self.unsent: Array | None = None
+        # If set, the point in the compute stream after its last use. A copy waits only for that.
+        self.last_use: Any = None
 
 
 class DeviceArray:
     """The views and attributes of a NumPy array that ops use.
 
-    NumPy works out each view, on a stand-in of the same layout whose memory is never touched.
+    NumPy works out any view but a reshape, on a stand-in whose memory is never touched.
     """
 
-    def __init__(self, block: Block, layout: Array, origin: int) -> None:
-        self.block = block
-        self._layout = layout
-        self._origin = origin
+    __slots__ = ("_strides", "address", "block", "dtype", "shape", "size")
 
-    @classmethod
-    def over(cls, block: Block, shape: Shape, dtype: DType) -> "DeviceArray":
-        anchor = np.empty(1, np.uint8)
-        space = as_strided(anchor, (int(np.prod(shape)) * dtype.itemsize,), (1,))
-        layout = space.view(dtype).reshape(shape)
-        return cls(block, layout, layout.ctypes.data)
-
-    def _view(self, layout: Array) -> "DeviceArray":
-        return DeviceArray(self.block, layout, self._origin)
+    def __init__(
+        self, block: Block, shape: Shape, dtype: DType, address: int | None = None,
+        strides: Shape | None = None,
+    ) -> None:  # fmt: skip
+        """Without `strides` it is C-contiguous."""
+        self.block, self.shape, self.dtype, self._strides = block, shape, dtype, strides
+        self.address, self.size = block.address if address is None else address, math.prod(shape)
 
     @property
-    def address(self) -> int:
-        return int(self.block.memory.ptr + self._layout.ctypes.data - self._origin)
+    def ndim(self) -> int:
+        return len(self.shape)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"):
-            return getattr(self._layout, name)
-        raise AttributeError(name)
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def strides(self) -> Shape:
+        return self._strides or tuple(
+            math.prod(self.shape[axis + 1 :], start=self.itemsize) for axis in range(self.ndim)
+        )
+
+    @property
+    def flags(self) -> Any:
+        return _CONTIGUOUS if self._strides is None else self._stand_in().flags
+
+    def _stand_in(self) -> Array:
+        return as_strided(np.empty(1, self.dtype), self.shape, self.strides)
+
+    def _view(self, change: Callable[[Array], Array]) -> "DeviceArray":
+        view = change(whole := self._stand_in())
+        address = self.address + view.ctypes.data - whole.ctypes.data
+        strides = None if view.flags.c_contiguous else view.strides
+        return DeviceArray(self.block, view.shape, self.dtype, address, strides)
 
     def __len__(self) -> int:
-        return len(self._layout)
+        return self.shape[0]
 
     def __getitem__(self, key: Any) -> "DeviceArray":
         parts = key if isinstance(key, tuple) else (key,)
         if not all(part is None or part is ... or isinstance(part, int | slice) for part in parts):
             raise TypeError("a device array takes only indices that give a view")
+        if key is None and self._strides is None:
+            return self.reshape(1, *self.shape)
         # The ellipsis keeps NumPy from reading a single element.
-        return self._view(self._layout[parts if ... in parts else (*parts, ...)])
+        return self._view(lambda x: x[parts if ... in parts else (*parts, ...)])
 
-    def reshape(self, *shape: Any) -> "DeviceArray":
-        return self._view(self._layout.reshape(*shape, copy=False))
+    def reshape(self, *sizes: Any) -> "DeviceArray":
+        shape = tuple(sizes[0]) if len(sizes) == 1 and not isinstance(sizes[0], int) else sizes
+        if self._strides is None and -1 not in shape and math.prod(shape) == self.size:
+            return DeviceArray(self.block, shape, self.dtype, self.address)
+        return self._view(lambda x: x.reshape(shape, copy=False))
 
     def transpose(self, *axes: Any) -> "DeviceArray":
-        return self._view(self._layout.transpose(*axes))
+        return self._view(lambda x: x.transpose(*axes))
 
     @property
     def T(self) -> "DeviceArray":
         return self.transpose()
 
     def broadcast_to(self, shape: Shape) -> "DeviceArray":
-        return self._view(np.broadcast_to(self._layout, shape))
+        return self if shape == self.shape else self._view(lambda x: np.broadcast_to(x, shape))

@@ -1,8 +1,8 @@
 """The CUDA primitives behind the common interface."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -13,47 +13,65 @@ from app.kernels.cuda import (
     loops,
     maps,
     modules,
+    products,
     scatter,
     segments,
     softmax,
     totals,
 )
 from app.kernels.cuda.arrays import DeviceArray
-from app.kernels.cuda.gpu import Gpu, OnGpu, context_of
+from app.kernels.cuda.gpu import Gpu, OnGpu
+from app.kernels.cuda.repeats import Compute, Place, Repeats
 from app.kernels.interface import Classes, Resources, Scatter, Softmax
 from app.kernels.loops import Index, Loop
 from app.kernels.maps import Map
 from app.kernels.numpy import grouping as plain_grouping
 from app.memory import Memory
-from app.tensors import FLOAT32, INT64, Array, DType, Shape
-
-_WARM_UP_BYTES = 1 << 20
+from app.tensors import INT64, Array, DType, Shape, TensorSpec
 
 
 def warm_up(number: int) -> None:
-    """Compile for float32, and prove that our kernels, CuPy's sort and cuBLAS all run."""
-    for module in modules.for_dtype("float32"):
-        context_of(number).load(module)
-    backend = CudaBackend(number, Resources(Memory(_WARM_UP_BYTES)))
-    with backend.session():
-        (_, inverse), _ = backend.rank(backend.upload(np.array([7, 3, 7])))
-        ones, product = backend.upload(np.ones((2, 2), FLOAT32)), backend.empty((2, 2), FLOAT32)
-        # For a product of one element CuPy compiles a kernel of its own.
-        backend.matmul(ones[:1], ones[:1].T, product[:1, :1])
-        backend.matmul(ones, ones, product)
-        if backend.fetch(inverse).tolist() != [1, 0, 1] or (backend.fetch(product) != 2).any():
-            raise RuntimeError(f"GPU {number} gives wrong answers to its start-up check")
+    """Compile and load the kernels for float32, and let CuPy load its sorts and its scan."""
+    gpu = Gpu(number, Resources(Memory(0)))
+    with gpu.session():
+        for module in modules.for_dtype("float32"):
+            gpu.context.load(module)
+        for dtype in (np.int32, np.int64):
+            gpu.running_sum(gpu.argsort(gpu.upload(np.array([7, 3, 7], dtype))))
+
+
+@cache
+def _repeats_on(number: int) -> Repeats:
+    return Repeats()
 
 
 class CudaBackend:
     """An array that is on the GPU already stays there, as an input or as a result."""
 
+    # Its `matmul` takes two factors of one half type, for a float32 result.
+    multiplies_halves = True
+
     def __init__(self, number: int, resources: Resources) -> None:
-        self._gpu = Gpu(number, resources)
+        self._gpu, self._repeats = Gpu(number, resources), _repeats_on(number)
         self.memos, self.stop_if_cancelled = resources.memos, resources.stop_if_cancelled
 
     def session(self) -> AbstractContextManager[None]:
         return self._gpu.session()
+
+    def repeated(
+        self, call: Hashable, tensors: Mapping[str, Array], place: Place, compute: Compute
+    ) -> dict[str, Array]:
+        placed = {}
+
+        def on_gpu(name: str, spec: TensorSpec) -> OnGpu:
+            placed[name] = place(name, spec)
+            return self.counterpart(placed[name])
+
+        inputs = {name: self.upload(array) for name, array in tensors.items()}
+        results = self._repeats.run(self._gpu, call, inputs, on_gpu, compute)
+        for name, array in results.items():
+            self.download(array, placed[name])
+        return {name: placed[name] for name in results}
 
     def upload(self, host: OnGpu) -> OnGpu:
         return host if isinstance(host, DeviceArray) else self._gpu.upload(host)
@@ -70,6 +88,9 @@ class CudaBackend:
 
     def empty(self, shape: Shape, dtype: DType) -> OnGpu:
         return self._gpu.empty(shape, dtype)
+
+    def lasting(self, shape: Shape, dtype: DType) -> OnGpu:
+        return self._gpu.empty(shape, dtype, lasting=True)
 
     def zero(self, array: Array) -> None:
         self._gpu.zero(array)
@@ -128,9 +149,7 @@ class CudaBackend:
         return grouping.rank(self._gpu, keys)
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
-        stacks = [array if array.ndim == 3 else array[None] for array in (a, b, out)]
-        for number in range(len(stacks[0])):
-            self._gpu.matmul(*(stack[number] for stack in stacks))
+        products.matmul(self._gpu, a, b, out)
 
     def label_rows(self, offsets: Array, ids: Array) -> None:
         groups, count = len(offsets) - 1, len(ids)

@@ -7,9 +7,14 @@ import numpy as np
 from app.kernels.cuda.copying import copy
 from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.indexing import taken
-from app.kernels.cuda.modules import INDICES, RUN, Module
+from app.kernels.cuda.modules import INDICES, WARP, Module, power_of_two
 from app.kernels.interface import Classes, OutOfRange
 from app.tensors import pieces
+
+# The places that one thread folds, and the steps in which a warp scans its places.
+_RUN, _SCAN_STEPS = 32, 8
+# As in fold.cuh.
+_NARROW, _SCANNED_STATE, _SMALL_STATE = 16, 40, 16
 
 
 class Groups(NamedTuple):
@@ -131,13 +136,15 @@ def fold(
 ) -> None:  # fmt: skip
     """Launch the module's `fold_rows` on ever shorter sequences, as fold.cuh describes."""
     planes, size, width = result_shape
-    states = None
+    states, run, threads = None, _RUN, pieces(width, 4 if state_bytes <= _SMALL_STATE else 1)
+    if width <= _NARROW and state_bytes <= _SCANNED_STATE:
+        run, threads = max(_RUN, _SCAN_STEPS * WARP // power_of_two(width)), WARP
     while True:
-        runs = pieces(len(keys), RUN)
+        runs = pieces(len(keys), run)
         slots = 2 * runs if runs > 1 else 0
         next_keys, next_states = gpu.empty((slots,)), gpu.raw(planes * slots * width * state_bytes)
         gpu.launch(
-            module, "fold_rows", planes * runs * width, keys, order, states, len(keys),
+            module, "fold_rows", planes * runs * threads, keys, order, states, len(keys), run,
             planes, size, width, next_keys, next_states, *args,
         )  # fmt: skip
         if slots == 0:

@@ -57,24 +57,36 @@ def locate(
     return positions
 
 
-def launch_gather(gpu: Gpu, x: OnGpu, index: OnGpu, out: OnGpu, padded: bool = False) -> OnGpu:
-    """Returns the fault flag unread, which spares a wait where the index is known to be good."""
+def launch_gather(
+    gpu: Gpu, x: OnGpu, index: OnGpu, out: OnGpu, padded: bool = False, fault: OnGpu | None = None
+) -> None:
+    """Without a `fault` flag, the index must be known to be good."""
     planes, count, columns = index.shape
     row_bytes, item = x.shape[2] * x.itemsize, x.itemsize
     if columns == 1:
         # Whole rows move in the widest items that their size and addresses allow.
         item = next(n for n in modules.ITEM_SIZES if (row_bytes | x.address | out.address) % n == 0)
-    fault, total = gpu.zeros(1), out.nbytes // item
+    total = out.nbytes // item
     gpu.launch(
         modules.move(item), "gather", total, x, index, out, total, x.shape[1], count,
         row_bytes // item, planes, columns, padded, fault,
     )  # fmt: skip
-    return fault
 
 
 def gather(gpu: Gpu, x: OnGpu, index: OnGpu, out: OnGpu, padded: bool) -> None:
-    if gpu.fetch(launch_gather(gpu, x, index, out, padded))[0]:
-        raise OutOfRange
+    """An index that stays on the GPU is checked in its first gather, so no later one waits."""
+    launched = False
+
+    def check() -> None:
+        nonlocal launched
+        launch_gather(gpu, x, index, out, padded, fault := gpu.zeros(1))
+        if gpu.fetch(fault)[0]:
+            raise OutOfRange
+        launched = True
+
+    gpu.resources.memos.recall(index, ("in range", x.shape[1], padded), check)
+    if not launched:
+        launch_gather(gpu, x, index, out, padded)
 
 
 def taken(gpu: Gpu, values: OnGpu, order: OnGpu) -> OnGpu:

@@ -9,7 +9,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from app.kernels.cuda.modules import BLOCK, WARP, Module, power_of_two
-from app.kernels.cuda.rows import BY_GROUP, BY_ROW, ONCE, Pack, Rows, layout, pack_size
+from app.kernels.cuda.rows import (
+    BY_GROUP,
+    BY_ROW,
+    MOST_IN_A_PACK,
+    ONCE,
+    Pack,
+    Rows,
+    layout,
+    pack_size,
+)
 from app.kernels.loops import BY_GROUP as GROUPED_KINDS
 from app.kernels.loops import PRODUCT, Loop, Sink
 from app.kernels.maps import CONSTANT, LOAD
@@ -39,6 +48,8 @@ class _Renderer:
         widest = max(term.width for term in kernel.terms)
         team = min(power_of_two(widest // pack_size(widest)), WARP)
         self._part = max(WARP // team * _STEPS, _LEAST_PART if self._grouped else 0)
+        # The blocks that must fit a multiprocessor. Left to itself, the compiler spills for more.
+        self._blocks = 3 if widest <= WARP * MOST_IN_A_PACK else 1
         self._rows = Rows(kernel, team, self._grouped, aligned)
         self._results: list[str] = []
         # Statements for the end of a task: for any, for a whole group, and for a part of one.
@@ -129,7 +140,7 @@ class _Renderer:
             '#include "loops.cuh"',
             f"constexpr int TEAM = {rows.team}, PART = {self._part}, WARPS = {BLOCK // WARP};",
             *(f"__device__ const int table{n}{table}" for n, table in enumerate(rows.tables)),
-            f"KERNEL __launch_bounds__(WARPS * WARP) loop({', '.join(parameters)}) {{",
+            f"KERNEL __launch_bounds__(WARPS * WARP, {self._blocks}) loop({', '.join(parameters)}) {{",
             "const int lane = threadIdx.x % TEAM, leader = threadIdx.x % WARP - lane;",
             *rows.statements[ONCE],
             "FOR_EACH_WARP(number, tasks) {", start_task, *rows.statements[BY_GROUP],

@@ -10,6 +10,7 @@ from app.kernels.cuda import grouping
 from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.loop_source import Rendered, render
 from app.kernels.cuda.modules import BLOCK, INDICES, WARP
+from app.kernels.cuda.products import matmul
 from app.kernels.cuda.totals import total
 from app.kernels.interface import OutOfRange
 from app.kernels.loops import BY_GROUP, Index, Loop, Sink
@@ -66,7 +67,7 @@ def _outer_products(
         _launch(gpu, kernel, span, operands, stores)
         for (sink, _), products in zip(outers, partials, strict=True):
             left, right = (factors[number][: len(span)] for number in sink.terms)
-            gpu.matmul(left.T, right, products[block])
+            matmul(gpu, left.T, right, products[block])
     for (_, out), products in zip(outers, partials, strict=True):
         total(gpu, products.reshape(1, len(starts), out.size), out)
 
@@ -129,7 +130,9 @@ def _rendered(kernel: Loop, sinks: tuple[Sink, ...], aligned: bool) -> Rendered:
 
 def _groups(gpu: Gpu, index: Index, padded: bool) -> _Groups:
     """With `padded`, the rows that reach nothing form one more group."""
-    _, keys, order = grouping.by_index(gpu, index.values.reshape(1, -1, 1), index.size, padded)
+    _, keys, order = grouping.by_index(
+        gpu, index.values.reshape(1, index.values.size, 1), index.size, padded
+    )
 
     def derive() -> OnGpu:
         offsets = gpu.empty((index.size + padded + 1,))

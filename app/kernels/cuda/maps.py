@@ -17,6 +17,7 @@ from app.tensors import Shape
 
 _PACK_BYTES = 16
 _MOST_IN_A_PACK = 8
+_WORTH_TWO_LAUNCHES = 1 << 16
 
 _MODULES: WeighedCache[Module] = WeighedCache(2000)
 
@@ -28,14 +29,22 @@ def evaluate(
     loads = (term for term in kernel.terms if term.function == LOAD)
     packed = [*outputs, *(a for a, term in zip(inputs, loads, strict=True) if term.varies[-1])]
     pack = min(_PACK_BYTES // min(each.itemsize for each in packed), _MOST_IN_A_PACK)
-    if sizes[-1] % pack or any(each.address % _PACK_BYTES for each in packed):
+    count = math.prod(sizes)
+    # The few elements that end a long flat map get a launch of their own.
+    is_ragged = sizes[-1] % pack and (kernel.rank > 1 or count < _WORTH_TWO_LAUNCHES)
+    if is_ragged or any(each.address % _PACK_BYTES for each in packed):
         pack = 1
-    module = _MODULES.get((kernel.key, pack))
-    if module is None:
-        module = module_of(kernel, pack)
-        _MODULES.put((kernel.key, pack), module, weight=1)
-    packs = math.prod(sizes) // pack
-    gpu.launch(module, "map", packs, packs, *sizes, *constants, *inputs, *outputs)
+    whole = count - count % pack
+    for start, packs, size in ((0, whole // pack, pack), (whole, count - whole, 1)):
+        if packs:
+            arguments = (start, packs, *sizes, *constants, *inputs, *outputs)
+            gpu.launch(_module(kernel, size), "map", packs, *arguments)
+
+
+def _module(kernel: Map, pack: int) -> Module:
+    if (module := _MODULES.get((kernel.key, pack))) is None:
+        _MODULES.put((kernel.key, pack), module := module_of(kernel, pack), weight=1)
+    return module
 
 
 def expression_of(term: Term | RowTerm, operands: Sequence[str]) -> str:
@@ -80,10 +89,11 @@ def module_of(kernel: Map, pack: int) -> Module:
         after.append(f"store_pack(out{place} + first, result{place});")
 
     sizes = [f"i64 size{axis}" for axis in range(kernel.rank)]
+    parameters = (*sizes, *constants, *inputs, *outputs)
     lines = [
         '#include "functions.cuh"',
-        f"KERNEL map({', '.join(['i64 packs', *sizes, *constants, *inputs, *outputs])}) {{",
-        f"FOR_EACH(pack, packs) {{\nconst i64 first = pack * {pack};\ni64 rest = first;",
+        f"KERNEL map(i64 start, i64 packs, {', '.join(parameters)}) {{",
+        f"FOR_EACH(pack, packs) {{\nconst i64 first = start + pack * {pack};\ni64 rest = first;",
         *before,
         f"#pragma unroll\nfor (int k = 0; k < {pack}; ++k) {{", *each, "}",
         *after,

@@ -4,15 +4,14 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from app.kernels.interface import Reduce
+from app.kernels.interface import GRADIENT, LOG, SAVED, Reduce
 from app.tensors import BOOL, FLOATS, INTEGERS, NUMBERS
 
 WARP, BLOCK = 32, 256
-# The places that one thread folds.
-RUN = 32
 # The values of a slice that one thread holds, and the most threads that share a slice.
 HELD, LARGEST_TEAM = 16, 512
 SUMMARY_BYTES = 32
+SOFTMAX_FORMS = [log | way for log in (0, LOG) for way in (0, GRADIENT, GRADIENT | SAVED)]
 ITEM_SIZES = (16, 8, 4, 2, 1)
 # The leaders of a segment that one thread holds, and the size of each.
 MOST_LEADERS, LEADER_BYTES = 8, 16
@@ -74,22 +73,20 @@ def total(source: str, target: str) -> Module:
 
 def scatter(reduce: Reduce, dtype: str) -> Module:
     struct, state, memo = reduction(reduce, dtype)
-    return _module(
-        "scatter.cu", VALUE=dtype, REDUCTION=struct, RUN=RUN, STATE_BYTES=state, MEMO_BYTES=memo
-    )
+    return _module("scatter.cu", VALUE=dtype, REDUCTION=struct, STATE_BYTES=state, MEMO_BYTES=memo)
 
 
-def dense_softmax(dtype: str, across: bool, pack: int, gradient: bool) -> Module:
+def dense_softmax(dtype: str, across: bool, pack: int, form: int) -> Module:
     shape = {"HELD": HELD, "LARGEST_TEAM": LARGEST_TEAM, "ACROSS": int(across), "PACK": pack}
-    return _module("dense_softmax.cu", VALUE=dtype, WITH_GRADIENT=int(gradient), **shape)
+    return _module("dense_softmax.cu", VALUE=dtype, FORM=form, **shape)
 
 
-def grouped_softmax(dtype: str) -> Module:
-    return _module("grouped_softmax.cu", VALUE=dtype, RUN=RUN, STATE_BYTES=SUMMARY_BYTES)
+def grouped_softmax(dtype: str, form: int) -> Module:
+    return _module("grouped_softmax.cu", VALUE=dtype, FORM=form, STATE_BYTES=SUMMARY_BYTES)
 
 
 def top_rows(dtype: str, held: int) -> Module:
-    return _module("top_rows.cu", VALUE=dtype, RUN=RUN, HELD=held, STATE_BYTES=held * LEADER_BYTES)
+    return _module("top_rows.cu", VALUE=dtype, HELD=held, STATE_BYTES=held * LEADER_BYTES)
 
 
 def segment_matmul(dtype: str) -> Module:
@@ -111,10 +108,10 @@ def for_dtype(dtype: str) -> Iterator[Module]:
     if dtype in ("float32", "float64"):
         yield segment_matmul(dtype)
     if dtype in FLOATS:
-        yield grouped_softmax(dtype)
+        yield from (grouped_softmax(dtype, form) for form in SOFTMAX_FORMS)
         yield from (total(*pair) for pair in itertools.product((dtype, "float64"), repeat=2))
         for across, pack in ((True, 1), (False, 1), (False, 128 // int(dtype[-2:]))):
-            yield from (dense_softmax(dtype, across, pack, gradient) for gradient in (False, True))
+            yield from (dense_softmax(dtype, across, pack, form) for form in SOFTMAX_FORMS)
 
 
 def everything() -> set[Module]:

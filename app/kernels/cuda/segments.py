@@ -3,10 +3,10 @@
 import numpy as np
 
 from app.kernels.cuda import modules
-from app.kernels.cuda.gpu import BLOCK, Gpu, OnGpu
+from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.grouping import Targets, by_index, fold
 from app.kernels.cuda.indexing import taken
-from app.kernels.cuda.modules import LEADER_BYTES, MOST_LEADERS, PART_ROWS, TILE
+from app.kernels.cuda.modules import BLOCK, LEADER_BYTES, MOST_LEADERS, PART_ROWS, TILE
 from app.tensors import name_of, pieces
 
 

@@ -3,7 +3,7 @@
 from app.kernels.cuda import grouping, modules
 from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.modules import BLOCK, HELD, LARGEST_TEAM, SUMMARY_BYTES, WARP, power_of_two
-from app.kernels.interface import Softmax
+from app.kernels.interface import ZERO_MASKED, Softmax
 from app.tensors import at_least_float32, name_of, pieces
 
 _PACK_BYTES = 16
@@ -26,13 +26,13 @@ def dense(gpu: Gpu, job: Softmax) -> None:
         neighbours = min(power_of_two(length // pack), _FEWEST_NEIGHBOURS)
         team = min(max(team, neighbours), LARGEST_TEAM)
         block = max(BLOCK, team)
-    module = modules.dense_softmax(name_of(job.x.dtype), across, pack, job.grad_x is not None)
+    module = modules.dense_softmax(name_of(job.x.dtype), across, pack, job.form & ~ZERO_MASKED)
     slices, parts = outer * inner, pieces(length, team * HELD)
 
     def launch(parts_out: OnGpu | None, slices_in: OnGpu | None) -> None:
         gpu.launch(
             module, "normalise", slices * parts * team, *arrays, slices, length, inner, team,
-            job.form, parts_out, slices_in, block=block,
+            job.zero_masked, parts_out, slices_in, block=block, loops=False,
         )  # fmt: skip
 
     if parts == 1:
@@ -40,21 +40,30 @@ def dense(gpu: Gpu, job: Softmax) -> None:
         return
     of_parts, of_slices = gpu.raw(slices * parts * SUMMARY_BYTES), gpu.raw(slices * SUMMARY_BYTES)
     launch(of_parts, None)
-    gpu.launch(module, "join_parts", slices * WARP, of_parts, of_slices, slices, parts, job.form)
+    gpu.launch(module, "join_parts", slices * WARP, of_parts, of_slices, slices, parts)
     launch(None, of_slices)
 
 
 def grouped(gpu: Gpu, job: Softmax, keys: OnGpu) -> None:
     count, width = job.x.shape
     numbers, order, groups = grouping.by_keys(gpu, keys)
-    module = modules.grouped_softmax(name_of(job.x.dtype))
+    module = modules.grouped_softmax(name_of(job.x.dtype), job.form & ~ZERO_MASKED)
     # Groups are numbered from 1.
     shape = (1, groups + 1, width)
     factors = gpu.empty((*shape, _FACTORS), at_least_float32(job.x.dtype))
     grouping.fold(
-        gpu, module, SUMMARY_BYTES, numbers, order, shape, job.x, job.grad_out, factors, job.form
+        gpu,
+        module,
+        SUMMARY_BYTES,
+        numbers,
+        order,
+        shape,
+        job.x,
+        job.grad_out,
+        factors,
+        job.zero_masked,
     )
     gpu.launch(
         module, "write_results", job.x.size, numbers, order, factors, count, width,
-        job.x, job.grad_out, job.out, job.grad_x, job.form,
+        job.x, job.grad_out, job.out, job.grad_x,
     )  # fmt: skip

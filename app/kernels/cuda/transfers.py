@@ -6,9 +6,9 @@ They go through two pinned buffers in turn, so that one is filled while the othe
 from collections.abc import Iterator
 from typing import Any
 
-import cupy
 import numpy as np
 
+from app.kernels.cuda.library import cupy
 from app.tensors import Array
 
 _STAGE_BYTES = 1 << 23

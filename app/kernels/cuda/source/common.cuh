@@ -82,11 +82,11 @@ template <class T> INLINE T exchanged(T value, int distance) {
   return shuffled(value, threadIdx.x % WARP ^ distance);
 }
 
-// The position that an index means, or `size` for none. A bad index also sets `fault`.
+// The position that an index means, or `size` for none. A bad index also sets any `fault`.
 INLINE i64 resolve(i64 index, i64 size, bool padded, i64* fault) {
   i64 position = index < 0 ? index + size : index;
   if (u64(position) < u64(size)) return position;
-  if (!(padded && index == size)) *fault = 1;
+  if (fault && !(padded && index == size)) *fault = 1;
   return size;
 }
 

@@ -55,15 +55,7 @@ KERNEL find_positions(const i64* index, const i64* order, int32* positions, i64 
 
 // For each number below `groups`, the first place of the sorted `keys` that holds no less.
 KERNEL find_offsets(const i64* keys, i64 count, i64* offsets, i64 groups) {
-  FOR_EACH(group, groups) {
-    i64 low = 0, high = count;
-    while (low < high) {
-      const i64 middle = (low + high) / 2;
-      if (keys[middle] < group) low = middle + 1;
-      else high = middle;
-    }
-    offsets[group] = low;
-  }
+  FOR_EACH(group, groups) offsets[group] = lower_bound(keys, 0, count, group);
 }
 
 // For `keys` (rank, count) taken in `order`: 1 where a new key begins, if `starts` is given.
@@ -109,3 +101,5 @@ KERNEL invert(const i64* order, i64 count, i64* inverse) {
 KERNEL label_rows(const i64* offsets, i64 groups, i64 count, i64* ids) {
   FOR_EACH(row, count) ids[row] = lower_bound(offsets, 1, groups + 1, row + 1) - 1;
 }
+
+KERNEL set_bytes(uint8* bytes, i64 count, i64 word) { FOR_EACH(i, count) bytes[i] = word >> 8 * i; }

@@ -30,12 +30,12 @@ struct Scattering {
 
 // `own` is the base where it takes part in the reduction, and else null. `src` is null where
 // only gradients are wanted, and they do not depend on it.
-KERNEL fold_rows(const i64* keys, const i64* order, const State* states, i64 count, i64 planes,
-                 i64 size, i64 width, i64* next_keys, State* next_states,
+KERNEL fold_rows(const i64* keys, const i64* order, const State* states, i64 count, i64 run,
+                 i64 planes, i64 size, i64 width, i64* next_keys, State* next_states,
                  const VALUE* src, const VALUE* own, const VALUE* grad_out, VALUE* out,
                  VALUE* grad_base, Memo* memos, i64 split_ties) {
   Scattering reducer = {src, own, grad_out, out, grad_base, memos, split_ties != 0};
-  fold(reducer, keys, order, states, count, planes, size, width, next_keys, next_states);
+  fold(reducer, keys, order, states, count, run, planes, size, width, next_keys, next_states);
 }
 
 // A thread owns elements of `grad_src`.

@@ -5,7 +5,10 @@
 typedef decltype(decode(VALUE{})) Real;
 
 // The bits of `form`, as in app/kernels/interface.py.
-constexpr i64 LOG = 1, SAVED = 2, ZERO_MASKED = 4, GRADIENT = 8;
+constexpr i64 LOG = 1, SAVED = 2, GRADIENT = 8;
+// A module has one form, so that no register holds what another would need. Only `zero_masked`,
+// which matters once for each slice, comes as an argument.
+constexpr i64 form = FORM;
 
 // A slice, or a part of one: its maximum; `total` and `ties`, which add up to the sum of
 // exp(x - top); and `pull`, the sum over `grad_out` that the gradient needs. The log form counts
@@ -25,7 +28,7 @@ INLINE Real origin(Real top) { return top == -infinity() ? 0 : top; }
 
 // The unnormalised probability. The rounding error of the subtraction is put back, as it alone
 // would cost a float32 result 1e-6 at a distance of 20.
-INLINE Real term_of(i64 form, Real value, Real top) {
+INLINE Real term_of(Real value, Real top) {
   if (form & SAVED) return form & LOG ? exponential(value) : value;
   Real minus = -origin(top), difference = value + minus;
   Real larger = value < minus ? value : minus, smaller = value < minus ? minus : value;
@@ -34,7 +37,7 @@ INLINE Real term_of(i64 form, Real value, Real top) {
 }
 
 template <class Number>
-INLINE void absorb(i64 form, SummaryOf<Number>& sums, Real value, Real term, Real grad) {
+INLINE void absorb(SummaryOf<Number>& sums, Real value, Real term, Real grad) {
   if (!(form & LOG)) {
     sums.total += term;
     if (term != 0) sums.pull += term * grad;
@@ -47,47 +50,53 @@ INLINE void absorb(i64 form, SummaryOf<Number>& sums, Real value, Real term, Rea
   else sums.total += term;
 }
 
+// exp(low - high) with no float64 exponential, which most GPUs take 64 times as long for. Near 1
+// the error shrinks with the distance, so that it does not add up as a maximum creeps upward.
+INLINE double weight_of(Real low, Real high) {
+  return low - high > -0.5f ? 1 + double(exponential_less_one(low - high)) : term_of(low, high);
+}
+
 // The same sums, measured from a top that is no lower.
-INLINE Summary rebased(i64 form, Summary s, double top) {
+INLINE Summary rebased(Summary s, double top) {
   if (s.top == top) return s;
-  double weight = exp(s.top - top);
+  double weight = weight_of(s.top, top);
   double pull = form & LOG ? s.pull : weight == 0 ? 0 : s.pull * weight;
   return {top, (s.total + s.ties) * weight, 0, pull};
 }
 
-INLINE Summary no_summary(i64 form) { return {form & SAVED ? 0 : -infinity(), 0, 0, 0}; }
+INLINE Summary no_summary() { return {form & SAVED ? 0 : -infinity(), 0, 0, 0}; }
 
-INLINE Summary joined(i64 form, Summary a, Summary b) {
+INLINE Summary joined(Summary a, Summary b) {
   double top = b.top > a.top ? b.top : a.top;
-  a = rebased(form, a, top);
-  b = rebased(form, b, top);
+  a = rebased(a, top);
+  b = rebased(b, top);
   return {top, a.total + b.total, a.ties + b.ties, a.pull + b.pull};
 }
 
 // A scale of 0 marks a slice that is masked wholly under masked=zero.
 struct Factors { Real top, scale, log_sum, pull; };
 
-INLINE Factors factors_of(i64 form, Summary s) {
+INLINE Factors factors_of(Summary s, bool zero_masked) {
   Real top = s.top, whole = s.total + s.ties, pull = s.pull;
-  if (form & SAVED) return {top, Real(!(form & LOG && form & ZERO_MASKED && whole == 0)), 0, pull};
+  if (form & SAVED) return {top, Real(!(form & LOG && zero_masked && whole == 0)), 0, pull};
   if (whole == 0) {
-    Real blank = form & ZERO_MASKED ? 0 : not_a_number();
+    Real blank = zero_masked ? 0 : not_a_number();
     return {top, blank, blank, 0};
   }
   if (form & LOG) return {top, 1 / whole, log_of_one_plus(Real(s.total + (s.ties - 1))), pull};
   return {top, 1 / whole, 0, pull / whole};
 }
 
-INLINE Real value_of(i64 form, Factors f, Real value, Real term) {
+INLINE Real value_of(Factors f, Real value, Real term) {
   return form & LOG ? (value - origin(f.top)) - f.log_sum : term * f.scale;
 }
 
 // A probability of 0 wins even over an infinite or NaN gradient.
-INLINE Real gradient_of(i64 form, Factors f, Real value, Real term, Real grad) {
+INLINE Real gradient_of(Factors f, Real value, Real term, Real grad) {
   Real probability = term * f.scale;
   if (!(form & LOG)) return probability == 0 ? 0 : probability * (grad - f.pull);
   // Near a probability of 1 the plain form cancels, but the logarithm still has all its digits.
   if (probability > 0.5f && f.pull - f.pull == 0)
-    return (grad - f.pull) - f.pull * exponential_less_one(value_of(form, f, value, term));
+    return (grad - f.pull) - f.pull * exponential_less_one(value_of(f, value, term));
   return f.scale == 0 ? 0 : probability == 0 ? grad : grad - probability * f.pull;
 }

@@ -54,11 +54,11 @@ struct Leading {
 
 KERNEL fill_rows(i64* out, i64 count, i64 row) { FOR_EACH(at, count) out[at] = row; }
 
-KERNEL fold_rows(const i64* keys, const i64* order, const State* states, i64 count, i64 planes,
-                 i64 size, i64 width, i64* next_keys, State* next_states,
+KERNEL fold_rows(const i64* keys, const i64* order, const State* states, i64 count, i64 run,
+                 i64 planes, i64 size, i64 width, i64* next_keys, State* next_states,
                  const VALUE* x, i64* out, i64 rows, i64 k, i64 smallest) {
   Leading reducer = {x, out, rows, k, width, smallest != 0};
-  fold(reducer, keys, order, states, count, planes, size, width, next_keys, next_states);
+  fold(reducer, keys, order, states, count, run, planes, size, width, next_keys, next_states);
 }
 
 KERNEL find_ranks(const VALUE* x, i64 count, i64 smallest, Rank* ranks) {

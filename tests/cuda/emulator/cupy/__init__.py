@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -12,31 +11,33 @@ EMULATED = True
 
 
 class ndarray:
-    def __init__(self, shape, dtype=float, memptr=None, order="C"):
+    def __init__(self, shape, dtype=float, memptr=None):
         size = math.prod(shape) * np.dtype(dtype).itemsize
         self.data = memptr or cuda.alloc(size)
         memory = (ctypes.c_char * size).from_address(self.data.ptr)
-        self.host = np.ndarray(shape, dtype, memory, order=order)
+        self.host = np.ndarray(shape, dtype, memory)
 
 
 def _later(function, result, *operands):
+    cuda.state.log.append(function.__name__)
     target, sources = result.host, [operand.host for operand in operands]
     cuda.Stream.null.enqueue(lambda: np.copyto(target, function(*sources)))
     return result
 
 
 def argsort(a):
-    return _later(lambda keys: keys.argsort(kind="stable"), ndarray(a.host.shape, np.int64), a)
+    def sort(keys):
+        return keys.argsort(kind="stable")
+
+    return _later(sort, ndarray(a.host.shape, np.int64), a)
 
 
 def cumsum(a):
     return _later(np.cumsum, ndarray(a.host.shape, np.int64), a)
 
 
-def dot(a, b, out=None):
-    assert out.host.flags.c_contiguous and a.host.dtype == b.host.dtype == out.host.dtype
-    return _later(np.dot, out, a, b)
+_DEFAULT_POOL = cuda.state.default_pool = cuda.MemoryPool()
 
 
 def get_default_memory_pool():
-    return SimpleNamespace(free_all_blocks=lambda: cuda.state.log.append("free_all_blocks"))
+    return _DEFAULT_POOL

@@ -12,12 +12,13 @@ import tempfile
 import time
 import weakref
 from collections import deque
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
-CAPACITY = int(os.environ.get("EMULATED_GPU_BYTES", 8 << 30))
+_CAPACITY = int(os.environ.get("EMULATED_GPU_BYTES", 8 << 30))
 # While this file exists, the next wait spoils the context for good.
 _FAULT_FILE = os.environ.get("EMULATED_GPU_FAULT_FILE")
 # While this one exists, a process that starts gets no further.
@@ -26,9 +27,14 @@ while _HOLD_FILE and Path(_HOLD_FILE).exists():
     time.sleep(0.02)
 _ALIGNMENT, _JUNK, _MOST_JUNK = 16, 0x7B, 1 << 26
 _LIBC = ctypes.CDLL(None)
-_turns = itertools.count()
+_POOL_UNIT, _MOST_SPARE_SIZES, _MOST_SPARE_BYTES = 512, 100, 1 << 22
+_turns, _block_numbers = itertools.count(), itertools.count()
 
-state = SimpleNamespace(fault=None, eager=False, used=0, log=deque(maxlen=1000))
+# `waits` counts the times that the host has waited for the GPU.
+state = SimpleNamespace(
+    fault=None, eager=False, used=0, capacity=_CAPACITY, allocator=None, waits=0,
+    log=deque(maxlen=10_000),
+)  # fmt: skip
 
 
 def fail(reason):
@@ -36,33 +42,77 @@ def fail(reason):
     raise RuntimeError(state.fault)
 
 
-class _Allocation:
+def _fenced(size):
     """Junk that ends within 16 bytes of an inaccessible page. Those few bytes must stay junk."""
-
-    def __init__(self, size):
-        if state.used + size > CAPACITY:
-            raise MemoryError(f"Out of memory allocating {size} bytes")
-        padded = -(-size // _ALIGNMENT) * _ALIGNMENT
-        room = -(-padded // mmap.PAGESIZE) * mmap.PAGESIZE + mmap.PAGESIZE
-        pages = np.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
-        pages[-min(_MOST_JUNK, len(pages)) :] = _JUNK
-        for fence in (0, room):
-            address = ctypes.c_void_p(pages.ctypes.data + fence)
-            assert _LIBC.mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-        self.ptr = pages.ctypes.data + room - padded
-        state.used += size
-        weakref.finalize(self, _free, size, pages[room - padded + size : room]).atexit = False
+    padded = -(-size // _ALIGNMENT) * _ALIGNMENT
+    room = -(-padded // mmap.PAGESIZE) * mmap.PAGESIZE + mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
+    pages[-min(_MOST_JUNK, len(pages)) :] = _JUNK
+    for fence in (0, room):
+        address = ctypes.c_void_p(pages.ctypes.data + fence)
+        assert _LIBC.mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return pages[room - padded : room]
 
 
-def _free(size, slack):
-    """As in CuPy's pool, the memory stays good for all that the default stream already holds."""
+class _Allocation:
+    def __init__(self, pages):
+        self.ptr = pages.ctypes.data
 
-    def check_slack():
-        if (slack != _JUNK).any():
-            fail("a write past the end of an array")
 
-    state.used -= size
-    Stream.null.enqueue(check_slack)
+class MemoryPool:
+    """As CuPy's: it cuts an array from the smallest free piece, and frees only whole blocks.
+
+    That decides when the GPU is full. The bytes lie elsewhere, each array between fences.
+    """
+
+    def __init__(self):
+        # For each block's size and number, its pieces in use, as ranges.
+        self._blocks = {}
+        # Freed memory by its size, since a pool hands out the same addresses again.
+        self._spare = {}
+
+    def _gaps(self):
+        for block, pieces in self._blocks.items():
+            ends = [0, *(n for piece in sorted(pieces) for n in piece), block[0]]
+            yield from ((b - a, a, block) for a, b in zip(ends[::2], ends[1::2], strict=True))
+
+    def malloc(self, size):
+        rounded = max(size + -size % _POOL_UNIT, _POOL_UNIT)
+        if not (fit := min((gap for gap in self._gaps() if gap[0] >= rounded), default=None)):
+            if state.used + rounded > state.capacity:
+                self.free_all_blocks()
+            if state.used + rounded > state.capacity:
+                raise MemoryError(f"Out of memory allocating {size} bytes")
+            state.used += rounded
+            fit = rounded, 0, (rounded, next(_block_numbers))
+            self._blocks[fit[2]] = set()
+        pieces, piece = self._blocks[fit[2]], (fit[1], fit[1] + rounded)
+        pieces.add(piece)
+        pages = self._spare[size].pop() if self._spare.get(size) else _fenced(size)
+        allocation = _Allocation(pages)
+        weakref.finalize(allocation, self._free, pieces, piece, size, pages).atexit = False
+        return MemoryPointer(allocation, 0)
+
+    def _free(self, pieces, piece, size, pages):
+        """The memory stays good for all that the default stream already holds."""
+
+        def check_and_spoil():
+            if (pages[size:] != _JUNK).any():
+                fail("a write past the end of an array")
+            pages[-_MOST_JUNK:] = _JUNK
+
+        pieces.remove(piece)
+        Stream.null.enqueue(check_and_spoil)
+        if len(self._spare) > _MOST_SPARE_SIZES:
+            self._spare.clear()
+        if size < _MOST_SPARE_BYTES:
+            self._spare.setdefault(size, []).append(pages)
+
+    def free_all_blocks(self):
+        state.log.append("free_all_blocks")
+        for block in [block for block, pieces in self._blocks.items() if not pieces]:
+            state.used -= block[0]
+            del self._blocks[block]
 
 
 class MemoryPointer:
@@ -74,7 +124,16 @@ class MemoryPointer:
 
 
 def alloc(size):
-    return MemoryPointer(_Allocation(size), 0)
+    return (state.allocator or state.default_pool.malloc)(size)
+
+
+@contextmanager
+def using_allocator(allocator=None):
+    previous, state.allocator = state.allocator, allocator
+    try:
+        yield
+    finally:
+        state.allocator = previous
 
 
 class _Pinned(bytearray):
@@ -94,8 +153,21 @@ class Stream:
         self.ptr = len(self.by_handle)
         self.by_handle[self.ptr] = self
         self._waiting, self.issued, self._done = deque(), 0, 0
+        self.captured = None
+
+    def begin_capture(self):
+        if self is Stream.null:
+            raise RuntimeError("cannot capture on the default (legacy) stream")
+        self.captured = []
+
+    def end_capture(self):
+        works, self.captured = self.captured, None
+        return Graph(works)
 
     def enqueue(self, work):
+        if self.captured is not None:
+            self.captured.append(work)
+            return
         self._waiting.append(work)
         self.issued += 1
 
@@ -117,6 +189,17 @@ class Stream:
 Stream.null = Stream()
 
 
+class Graph:
+    """It holds the arguments, and so the addresses, that its launches had when captured."""
+
+    def __init__(self, works):
+        self._works = works
+
+    def launch(self, stream=None):
+        for work in (lambda: state.log.append(f"graph {len(self._works)}"), *self._works):
+            (stream or Stream.null).enqueue(work)
+
+
 class Event:
     def __init__(self, disable_timing=False):
         self.point = (Stream.null, 0)
@@ -127,6 +210,7 @@ class Event:
         self.point = (stream, stream.issued)
 
     def synchronize(self):
+        state.waits += 1
         self.point[0].run_until(self.point[1])
 
 
@@ -135,7 +219,7 @@ def get_elapsed_time(start_event, end_event):
 
 
 class Device:
-    compute_capability = "90"
+    compute_capability, cublas_handle = "90", 1
 
     def __init__(self, device=None):
         self.id = device
@@ -144,6 +228,7 @@ class Device:
         state.device = self.id
 
     def synchronize(self):
+        state.waits += 1
         for stream in Stream.by_handle.values():
             stream.run_until(stream.issued)
 
@@ -158,7 +243,7 @@ class Module:
     def get_function(self, name):
         entry = self._library[f"launch_{name}"]
 
-        def launch(grid, block, args):
+        def launch(grid, block, args, shared_mem=0, stream=None):
             assert all(type(arg) is np.int64 for arg in args)
             words = (ctypes.c_longlong * len(args))(*args)
 
@@ -167,7 +252,7 @@ class Module:
                 if status := entry(*grid, *block, words, len(args), next(_turns)):
                     fail(f"{name}: {('a bad launch', 'threads diverged')[status - 1]}")
 
-            Stream.null.enqueue(run)
+            (stream or Stream.null).enqueue(run)
             if state.eager:
                 Stream.null.run_until(Stream.null.issued)
 
@@ -183,13 +268,21 @@ def _memcpy(dst, src, size, kind, stream):
 
 
 def _memset(ptr, value, size, stream):
-    Stream.by_handle[stream].enqueue(lambda: ctypes.memset(ptr, value, size))
+    def fill():
+        state.log.append("memset")
+        ctypes.memset(ptr, value, size)
+
+    Stream.by_handle[stream].enqueue(fill)
 
 
 runtime = SimpleNamespace(
     memcpyHostToDevice=1,
     memcpyDeviceToHost=2,
     memcpyDeviceToDevice=3,
+    CUDA_R_32F=0,
+    CUDA_R_64F=1,
+    CUDA_R_16F=2,
+    CUDA_R_16BF=14,
     memcpyAsync=_memcpy,
     memsetAsync=_memset,
 )

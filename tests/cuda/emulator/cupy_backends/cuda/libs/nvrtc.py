@@ -46,7 +46,7 @@ def compileProgram(prog, options):
     exports = ""
     for kernel in prog.source.split("\nKERNEL ")[1:]:
         name = re.match(r"(?:__launch_bounds__\(.+?\)\s+)?(\w+)", kernel)[1]
-        waits = bool(re.search("__syncthreads|__shfl|shuffled|exchanged|over_", kernel))
+        waits = bool(re.search("__syncthreads|__shfl|shuffled|exchanged|over_|fold[(]", kernel))
         exports += f"EXPORT({name}, {int(waits)})\n"
     passed = [option for option in options if option[:2] in ("-D", "-I")]
     with tempfile.TemporaryDirectory() as folder:
