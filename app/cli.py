@@ -71,6 +71,7 @@ _FLAGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "default_timeout": (_integer(1), "SECONDS", "the deadline of a call that names none"),
     "stall_timeout": (_integer(1), "SECONDS", "how long an upload or download may stand still"),
     "drain_timeout": (_integer(0), "SECONDS", "for calls to finish and kept tensors to be saved"),
+    "stop_with_stdin": (_one_of("on", "off"), "on|off", "stop when standard input is closed"),
     "job_retention": (_integer(1, 1 << 32), "SECONDS", "how long a job is kept after its end"),
     "user_max_calls": (_integer(0), "N", "each user's requests in flight"),
     "user_max_jobs": (_integer(0), "N", "each user's unfinished jobs"),

@@ -67,6 +67,7 @@ class Settings:
     # The address of a Ray cluster's head, whose nodes then do the work.
     ray: str | None = None
     drain_timeout: int = 30
+    stop_with_stdin: str = "off"
     tls_cert: Path | None = None
     tls_key: Path | None = None
     limits: Limits = field(default_factory=Limits)

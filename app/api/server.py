@@ -3,9 +3,11 @@
 import asyncio
 import dataclasses
 import logging
+import os
 import signal
 import socket
 import ssl
+import threading
 from contextlib import closing
 from functools import partial
 from types import FrameType
@@ -96,6 +98,13 @@ async def _announce(service: Service, url: str) -> None:
     _log.info("ready: %s/docs", url)
 
 
+def _stop_with_stdin(service: Service) -> None:
+    """So the server ends with the program that started it, even if that is killed."""
+    while os.read(0, 1 << 16):
+        pass
+    service.draining = True
+
+
 async def _drain_when_told(server: _Server, service: Service, patience: float) -> None:
     while not service.draining:
         await asyncio.sleep(0.1)
@@ -142,6 +151,8 @@ async def _serve(settings: Settings, state: State, listener: socket.socket) -> N
         ),
         asyncio.create_task(_drain_when_told(server, service, settings.drain_timeout)),
     ]
+    if settings.stop_with_stdin == "on":
+        threading.Thread(target=_stop_with_stdin, args=(service,), daemon=True).start()
     try:
         await server.serve([])
     finally:

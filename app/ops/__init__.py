@@ -6,6 +6,7 @@ from app.ops import (
     arithmetic,
     bits,
     comparisons,
+    control,
     einsum,
     gather,
     layers,
@@ -27,6 +28,7 @@ from app.ops.record import Op
 _FAMILIES = (
     softmax, sparse, sparse_products, segment, gather, subscripts, scatter, tensordot, matmul,
     einsum, arithmetic, activations, comparisons, bits, totals, statistics, layout, sizes, layers,
+    control,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 _ALIASES = {alias: op for op in OPS.values() for alias in op.aliases}

@@ -4,7 +4,8 @@ import hashlib
 import math
 from collections.abc import Callable
 
-from app.graph.core import Value
+from app.graph.core import Graph, Value
+from app.graph.sizes import Dims
 from app.kernels.functions import DRAW_BITS
 from app.ops.record import Example, Input, Op, Parameter, Setting
 from app.tensors import FLOAT64, FLOATS, NUMBERS, UINT64
@@ -56,6 +57,12 @@ def _dropout_key(seed: int, step: str) -> int:
     return int.from_bytes(digest, "little")
 
 
+def random_draws(graph: Graph, shape: Dims, seed: Setting) -> Value:
+    """Integers of `DRAW_BITS` bits, which follow from the seed and the step's name."""
+    key = seed.value(UINT64, _dropout_key, graph.origin.name)
+    return key.apply("draw", graph.positions(shape, UINT64))
+
+
 def _least_surviving_draw(p: float) -> int:
     return math.ceil(p * (1 << DRAW_BITS))
 
@@ -67,9 +74,7 @@ def _dropout_scale(p: float) -> float:
 def _dropout(x: Value, p: Setting, seed: Setting) -> Value:
     if p.known == 0:
         return x
-    key = seed.value(UINT64, _dropout_key, x.graph.origin.name)
-    draws = key.apply("draw", x.graph.positions(x.shape, UINT64))
-    dropped = draws < p.value(UINT64, _least_surviving_draw)
+    dropped = random_draws(x.graph, x.shape, seed) < p.value(UINT64, _least_surviving_draw)
     return dropped.select(0, x * p.value(x.dtype, _dropout_scale))
 
 

@@ -20,6 +20,7 @@ from gradwire._errors import (
     TraceError,
 )
 from gradwire._jobs import Job, JobStatus
+from gradwire._local import local
 from gradwire._programs import Program
 from gradwire._sparse import coo
 from gradwire._tensors import Tensor, TensorInfo
@@ -47,6 +48,7 @@ __all__ = [
     "TraceError",
     "Traced",
     "coo",
+    "local",
     "ops",
 ]
 

@@ -959,3 +959,22 @@ class Ops(ABC, Generic[Out]):
         """For each logit, the loss `-labels * log(sigmoid(x)) - (1 - labels) *
         log(sigmoid(-x))`."""
         return self._apply("binary_cross_entropy", {"x": x, "labels": labels}, **options)
+
+    def check(self, x: Input, condition: Input, **options: Unpack[Options]) -> Out:
+        """The same values, in a call that fails unless all of `condition` is true."""
+        return self._apply("check", {"x": x, "condition": condition}, **options)
+
+    def saved(self, x: Input, value: Input, **options: Unpack[Options]) -> Out:
+        """`value`, with the gradient going to `x`, which need then not be computed again."""
+        return self._apply("saved", {"x": x, "value": value}, **options)
+
+    def uniform(
+        self,
+        shape: Axes,
+        *,
+        seed: int = 0,
+        dtype: DTypeLike = "float64",
+        **options: Unpack[Options],
+    ) -> Out:
+        """Random numbers from 0 to below 1."""
+        return self._apply("uniform", {}, shape=shape, seed=seed, dtype=dtype, **options)

@@ -133,4 +133,7 @@ OPS = {
     "layer_norm": OpFacts(("out",)),
     "cross_entropy": OpFacts(("out",), indices=("labels",)),
     "binary_cross_entropy": OpFacts(("out",), elementwise=True),
+    "check": OpFacts(("out",), indices=("condition",), integers=True),
+    "saved": OpFacts(("out",)),
+    "uniform": OpFacts(("out",), sizes=("shape",)),
 }

@@ -105,3 +105,6 @@ nonzero = _OPS.nonzero
 layer_norm = _OPS.layer_norm
 cross_entropy = _OPS.cross_entropy
 binary_cross_entropy = _OPS.binary_cross_entropy
+check = _OPS.check
+saved = _OPS.saved
+uniform = _OPS.uniform

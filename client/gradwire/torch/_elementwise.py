@@ -1,0 +1,283 @@
+"""Rows for element-wise operators, and for Python's arithmetic on sizes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from gradwire.torch._patterns import segment_mean, segment_softmax
+from gradwire.torch._rows import ROWS, Builder, Unsupported, Value, row
+from gradwire.torch._steps import Step
+
+
+def _unary(op: str, b: Builder, x: Value) -> Step:
+    return b.unary(op, b.cast(x))
+
+
+def _binary(op: str, b: Builder, x: Any, y: Any) -> Step:
+    if b.dtype == torch.bool:
+        op = {"multiply": "logical_and", "minimum": "logical_and"}.get(op, "logical_or")
+    return b.binary(op, b.cast(x), b.cast(y))
+
+
+def _compare(op: str, b: Builder, x: Value, y: Any) -> Step:
+    def example(each: Any) -> Any:
+        if isinstance(each, Step):
+            return 1.0 if each.dtype.is_floating_point else 1
+        return torch.empty([0][: each.rank], dtype=each.dtype) if isinstance(each, Value) else each
+
+    dtype = torch.result_type(example(x), example(y))
+    return b.binary(op, b.cast(x, dtype), b.cast(y, dtype))
+
+
+def _logical(op: str, b: Builder, *operands: Any) -> Step:
+    if b.dtype != torch.bool:
+        raise Unsupported("of integers")
+    return b.add(
+        op, dict(zip("x" if len(operands) == 1 else "ab", map(b.cast, operands), strict=True))
+    )
+
+
+for _name in (
+    "abs", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "relu", "sigmoid", "sign", "silu",
+    "sin", "sqrt", "tanh",
+):  # fmt: skip
+    row(_name)(partial(_unary, _name))
+row("neg")(partial(_unary, "negative"))
+for _names, _op in {
+    "mul.Tensor mul.Scalar": "multiply",
+    "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": "pow",
+    "remainder.Tensor remainder.Scalar": "remainder",
+    "floor_divide": "floor_divide",
+    "maximum": "maximum",
+    "minimum": "minimum",
+}.items():
+    row(_names)(partial(_binary, _op))
+_COMPARISONS = {
+    "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
+    "ge": "greater_equal",
+}  # fmt: skip
+for _name, _op in _COMPARISONS.items():
+    row(f"{_name}.Tensor {_name}.Scalar")(partial(_compare, _op))
+for _name, _op in {"and": "logical_and", "or": "logical_or", "xor": "not_equal"}.items():
+    row(f"logical_{_name} bitwise_{_name}.Tensor bitwise_{_name}.Scalar")(partial(_logical, _op))
+row("logical_not bitwise_not")(partial(_logical, "logical_not"))
+
+_FORMULAS: dict[str, Callable[[Builder, Step], Step]] = {
+    "reciprocal": lambda b, x: b.binary("divide", 1, x),
+    "rsqrt": lambda b, x: b.binary("divide", 1, b.unary("sqrt", x)),
+    "log2": lambda b, x: b.binary("divide", b.unary("log", x), math.log(2)),
+    "log10": lambda b, x: b.binary("divide", b.unary("log", x), math.log(10)),
+    "exp2": lambda b, x: b.binary("pow", 2, x),
+    "tan": lambda b, x: b.binary("divide", b.unary("sin", x), b.unary("cos", x)),
+    "sinh": lambda b, x: _half_sum(b, "expm1", x, -1),
+    "cosh": lambda b, x: _half_sum(b, "exp", x, 1),
+    "atanh": lambda b, x: _half_sum(b, "log1p", x, -1),
+    "ceil": lambda b, x: _ceil(b, x),
+    "trunc": lambda b, x: _trunc(b, x),
+    "round": lambda b, x: _round(b, x),
+}
+for _name, _formula in _FORMULAS.items():
+    row(_name)(partial(lambda formula, b, x: formula(b, b.cast(x)), _formula))
+
+
+def _half_sum(b: Builder, op: str, x: Step, sign: int) -> Step:
+    both = b.binary("add", b.unary(op, x), b.unary(op, b.unary("negative", x)), alpha=sign)
+    return b.binary("multiply", both, 0.5)
+
+
+def _ceil(b: Builder, x: Step) -> Step:
+    return b.unary("negative", b.unary("floor", b.unary("negative", x)))
+
+
+def _trunc(b: Builder, x: Step) -> Step:
+    return b.where(b.binary("less", x, 0), _ceil(b, x), b.unary("floor", x))
+
+
+def _round(b: Builder, x: Step) -> Step:
+    """A half goes to the even neighbour."""
+    floor = b.unary("floor", x)
+    rest, odd = (
+        b.binary("subtract", x, floor),
+        b.binary("equal", b.binary("remainder", floor, 2), 1),
+    )
+    up = b.where(odd, b.binary("greater_equal", rest, 0.5), b.binary("greater", rest, 0.5))
+    return b.binary("add", floor, b.cast(up, x.dtype))
+
+
+def scaled(b: Builder, x: Any, factor: Any) -> Any:
+    if factor == 1:
+        return x
+    if isinstance(x, int | float) and isinstance(factor, int | float):
+        return x * factor
+    return b.binary("multiply", x, b.cast(factor))
+
+
+@row("add.Tensor add.Scalar")
+def _add(b: Builder, x: Any, y: Any, alpha: Any = 1) -> Step:
+    return _binary("add", b, x, scaled(b, b.cast(y), alpha))
+
+
+@row("sub.Tensor sub.Scalar")
+def _sub(b: Builder, x: Any, y: Any, alpha: Any = 1) -> Step:
+    return _binary("subtract", b, x, scaled(b, b.cast(y), alpha))
+
+
+@row("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
+def _div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Step:
+    if rounding_mode == "floor":
+        return _binary("floor_divide", b, x, y)
+    if rounding_mode == "trunc" and not b.dtype.is_floating_point:
+        return b.binary("floor_divide", b.binary("subtract", b.cast(x), _fmod(b, x, y)), b.cast(y))
+    if rounding_mode == "trunc":
+        return _trunc(b, _binary("divide", b, x, y))
+    both = isinstance(x, Value) and isinstance(y, Value) and x.dtype == y.dtype == b.dtype
+    whole = both and (segment_softmax(b, x, y) or segment_mean(b, x, y))
+    return whole or _binary("divide", b, x, y)
+
+
+@row("fmod.Tensor fmod.Scalar")
+def _fmod(b: Builder, x: Any, y: Any) -> Step:
+    x, y = b.cast(x), b.cast(y)
+    divisor = b.unary("abs", y) if isinstance(y, Step) else abs(y)
+    negated = b.unary("negative", b.binary("remainder", b.unary("negative", x), divisor))
+    return b.where(b.binary("less", x, 0), negated, b.binary("remainder", x, divisor))
+
+
+@row("where.self")
+def _where(b: Builder, condition: Value, x: Value, y: Value) -> Step:
+    return b.where(condition, b.cast(x), b.cast(y))
+
+
+@row("clamp clamp.Tensor")
+def _clamp(b: Builder, x: Value, min: Any = None, max: Any = None) -> Step:
+    out: Step = b.cast(x)
+    if not any(isinstance(bound, Value | Step) for bound in (min, max)):
+        return b.unary("clip", out, min=min, max=max)
+    # At a bound the whole gradient goes to x, which `maximum` would split.
+    for bound, beyond in ((b.cast(min), "less"), (b.cast(max), "greater")):
+        if bound is not None:
+            out = b.where(b.binary(beyond, out, bound), bound, out)
+    return out
+
+
+@row("hardtanh")
+def _hardtanh(b: Builder, x: Value, min_val: float = -1, max_val: float = 1) -> Step:
+    below = b.where(b.binary("greater_equal", x, max_val), max_val, x)
+    return b.where(b.binary("less_equal", x, min_val), min_val, below)
+
+
+@row("leaky_relu")
+def _leaky_relu(b: Builder, x: Value, negative_slope: float = 0.01) -> Step:
+    return b.unary("leaky_relu", x, slope=negative_slope)
+
+
+@row("gelu")
+def _gelu(b: Builder, x: Value, approximate: str = "none") -> Step:
+    return b.unary("gelu", x, approximate=approximate)
+
+
+@row("elu")
+def _elu(b: Builder, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    if alpha == input_scale == 1:
+        return scaled(b, b.unary("elu", x), scale)
+    below = scaled(b, b.unary("expm1", scaled(b, x, input_scale)), alpha)
+    return scaled(b, b.where(b.binary("greater", x, 0), x, below), scale)
+
+
+@row("softplus")
+def _softplus(b: Builder, x: Value, beta: float = 1, threshold: float = 20) -> Step:
+    inner = scaled(b, x, beta)
+    curved = scaled(b, b.unary("softplus", inner), 1 / beta)
+    return b.where(b.binary("greater", inner, threshold), x, curved)
+
+
+@row("log_sigmoid")
+def _log_sigmoid(b: Builder, x: Value) -> Step:
+    return b.unary("negative", b.unary("softplus", b.unary("negative", x)))
+
+
+@row("isnan")
+def _isnan(b: Builder, x: Value) -> Step:
+    return b.unary("isnan", x)
+
+
+@row("isinf")
+def _isinf(b: Builder, x: Value) -> Step:
+    return b.binary("equal", b.unary("isfinite", x), b.unary("isnan", x))
+
+
+@row("_to_copy")
+def _to_copy(b: Builder, x: Value) -> Any:
+    return x if x.dtype == b.dtype else b.cast(x)
+
+
+@row("clone alias lift_fresh_copy")
+def _same(b: Builder, x: Value) -> Value:
+    return x
+
+
+@row("detach")
+def _detach(b: Builder, x: Value) -> Any:
+    return b.unary("stop_gradient", x) if x.dtype.is_floating_point else x
+
+
+def python_operator(op: str, b: Builder, *operands: Any) -> Step:
+    """Of sizes, and of what `item()` gives."""
+    floats = [x for x in operands if isinstance(x, float) or _has_floats(x)]
+    if floats or op in ("divide", "sqrt"):
+        operands = tuple(b.cast(each, torch.float64) for each in operands)
+    return b.unary(op, *operands) if len(operands) == 1 else b.binary(op, *operands)
+
+
+def _has_floats(x: Any) -> bool:
+    return isinstance(x, Step) and x.dtype.is_floating_point
+
+
+for _name, _op in (_COMPARISONS | {
+    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "pow",
+    "floordiv": "floor_divide", "mod": "remainder", "neg": "negative", "and_": "logical_and",
+    "or_": "logical_or", "sym_not": "logical_not", "sym_max": "maximum", "sym_min": "minimum",
+    "_sym_sqrt": "sqrt", "sym_sqrt": "sqrt",
+}).items():  # fmt: skip
+    ROWS[_name] = partial(python_operator, _op)
+ROWS["sym_float"] = lambda b, x: b.cast(x, torch.float64)
+ROWS["trunc"] = ROWS["sym_int"] = lambda b, x: b.cast(x, torch.int64)
+ROWS["floor"] = lambda b, x: b.cast(b.unary("floor", x), torch.int64)
+ROWS["ceil"] = lambda b, x: b.cast(_ceil(b, x), torch.int64)
+ROWS["sym_ite"] = Builder.where
+
+
+@row("sym_size.int")
+def _size(b: Builder, x: Value, dim: int) -> Step:
+    return b.unary("size", x, axis=x.axis(dim))
+
+
+@row("sym_numel")
+def _numel(b: Builder, x: Value) -> Step:
+    return b.unary("size", x)
+
+
+@row("_local_scalar_dense")
+def _item(b: Builder, x: Value) -> Any:
+    number = b.reshape(x, ()) if x.rank else x.step
+    if x.dtype.is_floating_point:
+        return b.cast(b.unary("stop_gradient", number), torch.float64)
+    return number if x.dtype == torch.bool else b.cast(number, torch.int64)
+
+
+@row("_assert_scalar _assert_async.msg")
+def _assert(b: Builder, condition: Any, message: str) -> None:
+    if isinstance(condition, Value):
+        b.conditions.append(b.unary("all", condition))
+    elif isinstance(condition, Step):
+        is_a_size = getattr(condition.inputs.get("a"), "op", "") == "size"
+        if not (is_a_size and condition.op == "greater_equal" and condition.inputs["b"] == 0):
+            b.conditions.append(condition)
+
+
+@row("_assert_tensor_metadata sym_constrain_range_for_size")
+def _already_checked(b: Builder, *args: Any, **kwargs: Any) -> None:
+    """Export has checked dtypes, and the server refuses a negative size."""

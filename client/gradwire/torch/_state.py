@@ -1,0 +1,206 @@
+"""A model's weights and its optimiser's state, while they live on a server."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from gradwire._errors import InvalidRequest, NotFound
+from gradwire.torch._autograd import from_numpy
+from gradwire.torch._optimizers import rule_of
+from gradwire.torch._translate import named_weights, server_name
+from gradwire.torch._workspace import Source, Workspace, digest_of
+
+# How often each weight has been updated. It changes in the same call as the weights do.
+STEPS = "steps"
+
+Answer = TypeVar("Answer")
+
+
+def key_of(name: str) -> str:
+    return f"model.{server_name(name)}"
+
+
+class State:
+    """Its tensors have keys such as `model.lin.weight` and `exp_avg.model.lin.weight`."""
+
+    def __init__(self, workspace: Workspace, model: torch.nn.Module, optimizer: Any) -> None:
+        self._workspace, self._model, self._optimizer = workspace, model, optimizer
+        self._prefix = workspace.prefix + "state."
+        # The local tensors. The parameters among them that the optimiser has, with their groups.
+        self.weights: dict[str, torch.Tensor] = {}
+        self.groups: dict[str, int] = {}
+        self.steps: dict[str, int] = {}
+        # For each key on the server, what the local tensor held when the two were last matched.
+        self._digests: dict[str, Hashable] = {}
+        self._server_is_ahead = False
+        self._steps_are_known = True
+        self._last_checkpoint: str | None = None
+
+    def name_of(self, key: str) -> str:
+        return self._prefix + key
+
+    def handles(self) -> dict[str, Any]:
+        return {key: self._workspace.client.tensor(self.name_of(key)) for key in self._digests}
+
+    def counted(self, updated: Iterable[str] = ()) -> Any:
+        """The tensor `steps`, with one more for these weights."""
+        steps = self.steps | {key: self.steps[key] + 1 for key in updated}
+        return np.array([steps[key] for key in sorted(steps)], np.int64)
+
+    def changing(self, attempt: Callable[[], Answer], steps: Any) -> Answer:
+        """For a call that makes `steps` the new count. If it fails, it may have all the same."""
+        self._server_is_ahead, self._steps_are_known = True, False
+        answer = self._recovering(attempt)
+        self._set_steps(steps)
+        return answer
+
+    def catch_up(self) -> None:
+        """Sends what is new in the model and the optimiser, or has changed there."""
+        self._learn_steps()
+        local = self._local_tensors()
+        digests = {key: None if x is None else digest_of(x) for key, x in local.items()}
+        changed = [
+            key for key, digest in digests.items() if self._digests.get(key, digest) != digest
+        ]
+        if changed and self._server_is_ahead:
+            raise RuntimeError(
+                f"{changed[0]} was changed locally, but the server has trained on since the last "
+                "pull(); call push() to go on from the local state, or pull() to drop the change"
+            )
+        if keys := [*changed, *(key for key in local if key not in self._digests)]:
+            self._send({key: local[key] for key in keys})
+
+    def push(self) -> None:
+        self._send(self._local_tensors())
+        self._server_is_ahead = False
+
+    def pull(self) -> None:
+        if not self._digests:
+            return
+        self._learn_steps()
+        local, handles = self._local_tensors(), self.handles()
+        arrays = self._recovering(
+            lambda: self._copy({k: handles[k] for k in local if k in handles})
+        )
+        for key, weight in self.weights.items():
+            if key not in arrays:
+                continue
+            with torch.no_grad():
+                weight.copy_(from_numpy(arrays[key], weight.device))
+            self._optimizer.state.pop(weight, None)
+            if self.steps[key] and (
+                slots := [s for s in self._slots(key) if f"{s}.{key}" in arrays]
+            ):
+                state = {s: from_numpy(arrays[f"{s}.{key}"], weight.device) for s in slots}
+                counts = (
+                    {"step": torch.tensor(float(self.steps[key]))} if "exp_avg" in state else {}
+                )
+                self._optimizer.state[weight] = counts | state
+        self._remember({key: x for key, x in self._local_tensors().items() if key in arrays})
+        self._server_is_ahead = False
+
+    def checkpoint(self, name: str) -> None:
+        self.catch_up()
+        self._recovering(lambda: self._workspace.client.persist_group(self._prefix, f"{name}."))
+        self._last_checkpoint = name
+
+    def restore(self, name: str) -> None:
+        client, local = self._workspace.client, self._local_tensors()
+        found = {each.name: each for each in client.tensors(prefix=f"{name}.")}
+        if f"{name}.{STEPS}" not in found:
+            raise NotFound(f"there is no checkpoint {name!r}", "tensor_not_found", 404)
+        wanted = {key: _kind_of(self._filled(key, x)) for key, x in local.items()}
+        for key, kind in (wanted | {STEPS: f"int64 {(len(self.weights),)}"}).items():
+            info = found.get(f"{name}.{key}")
+            if (has := f"{info.dtype} {info.shape}" if info else "missing") != kind:
+                detail = f"{key} is {kind} here, but {has} in the checkpoint {name!r}"
+                raise InvalidRequest(detail, "invalid_shape", None, key)
+        handles = {key: client.tensor(f"{name}.{key}") for key in (*local, STEPS)}
+        self._server_is_ahead, self._steps_are_known = True, False
+        self.steps = dict.fromkeys(self.weights, 0)
+        self._workspace.recovering(lambda: self._copy(handles, keep=True))
+        self._remember(local)
+        self._last_checkpoint = name
+
+    def _slots(self, key: str) -> tuple[str, ...]:
+        groups = self._optimizer.param_groups
+        return rule_of(groups[self.groups[key]]).state if key in self.groups else ()
+
+    def _local_tensors(self) -> dict[str, torch.Tensor | None]:
+        """None stands for state that the optimiser has not made yet."""
+        self.weights = {key_of(name): x for name, x in named_weights(self._model).items()}
+        keys, self.groups = {id(x): key for key, x in self.weights.items()}, {}
+        for number, group in enumerate(self._optimizer.param_groups):
+            for place, parameter in enumerate(group["params"]):
+                # The loss may have parameters of its own.
+                key = keys.get(id(parameter), f"group.{number}.{place}")
+                self.weights[key] = parameter
+                if (
+                    parameter.requires_grad
+                    or self._optimizer.state.get(parameter)
+                    or self.steps.get(key)
+                ):
+                    self.groups[key] = number
+        tensors: dict[str, torch.Tensor | None] = dict(self.weights)
+        for key in self.groups:
+            state = self._optimizer.state.get(self.weights[key], {})
+            tensors |= {f"{slot}.{key}": state.get(slot) for slot in self._slots(key)}
+        return tensors
+
+    def _filled(self, key: str, x: torch.Tensor | None) -> torch.Tensor:
+        return torch.zeros_like(self.weights[key.partition(".")[2]]) if x is None else x
+
+    def _send(self, tensors: Mapping[str, torch.Tensor | None]) -> None:
+        steps = {key: self.steps.get(key, 0) for key in self.weights}
+        for key in self.groups:
+            if any(f"{slot}.{key}" in tensors for slot in self._slots(key)):
+                state = self._optimizer.state.get(self.weights[key], {})
+                steps[key] = int(state.get("step", state.get("momentum_buffer") is not None))
+        filled: dict[str, Any] = {key: self._filled(key, x) for key, x in tensors.items()}
+        filled[STEPS] = np.array([steps[key] for key in sorted(steps)], np.int64)
+        self._workspace.recovering(lambda: self._copy(filled, keep=True))
+        self.steps, self._steps_are_known = steps, True
+        self._remember(tensors)
+
+    def _remember(self, tensors: Mapping[str, torch.Tensor | None]) -> None:
+        self._digests |= {key: None if x is None else digest_of(x) for key, x in tensors.items()}
+        self._workspace.resident_names.update(map(self.name_of, (*tensors, STEPS)))
+
+    def _copy(self, tensors: Mapping[str, Any], keep: bool = False) -> dict[str, Any]:
+        """To here, or with `keep` to the state. It is one call, and so all or none."""
+        outputs = {f"new.{key}": key for key in tensors}
+        program = Source({"inputs": list(tensors), "steps": [], "outputs": outputs})
+        kept = {output: self.name_of(key) for output, key in outputs.items() if keep}
+        results = self._workspace.call(program, tensors, {}, kept)
+        return {outputs[output]: array for output, array in results.items()}
+
+    def _learn_steps(self) -> None:
+        if not self._steps_are_known:
+            self._set_steps(
+                self._recovering(self._workspace.client.tensor(self.name_of(STEPS)).numpy)
+            )
+
+    def _set_steps(self, steps: Any) -> None:
+        self.steps = dict(zip(sorted(self.steps), steps.tolist(), strict=True))
+        self._steps_are_known = True
+
+    def _recovering(self, attempt: Callable[[], Answer]) -> Answer:
+        """All else can be sent again, so what is still missing at the second try is the state."""
+        try:
+            return self._workspace.recovering(attempt)
+        except NotFound as error:
+            raise self._lost() from error
+
+    def _lost(self) -> NotFound:
+        name = self._last_checkpoint
+        advice = f"go on from the last checkpoint with restore({name!r})"
+        if name is None:
+            advice = "there is no checkpoint, but push() starts again from the local model"
+        detail = f"the server has lost the weights that it was training, as in a restart; {advice}"
+        return NotFound(detail, "tensor_lost", 410)
+
+
+def _kind_of(x: torch.Tensor) -> str:
+    return f"{str(x.dtype).removeprefix('torch.')} {tuple(x.shape)}"

@@ -1,0 +1,177 @@
+"""From PyTorch's exported graph to the steps of a program."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.node import map_arg
+
+from gradwire._errors import TraceError
+from gradwire.torch._arguments import Nest
+from gradwire.torch._capture import Captured, capture
+from gradwire.torch._guards import Guards
+from gradwire.torch._rows import ROWS, Builder, Unsupported, Value, expression_of, shape_of
+from gradwire.torch._steps import Step
+
+for _family in ("elementwise", "layout", "indexing", "layers"):
+    import_module(f"gradwire.torch._{_family}")
+
+# The result's dtype says all that these do.
+_IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+
+
+@dataclass(eq=False)
+class Translation:
+    builder: Builder
+    # An input for each leaf of the arguments.
+    arguments: list[Value]
+    # The model's parameters and buffers, by their names in it.
+    weights: dict[str, Step]
+    # Other tensors that the model reads.
+    constants: dict[Step, torch.Tensor]
+    outputs: list[Value]
+    results: Nest
+    # The new values of buffers, by their names.
+    updates: dict[str, Step]
+    guards: Guards
+
+
+def translate(
+    model: torch.nn.Module, run: Callable[..., Any], nest: Nest, leaves: Sequence[torch.Tensor]
+) -> Translation:
+    """Of `run(model, *args, **kwargs)`, for arguments like these."""
+    captured = capture(model, run, nest, leaves, whole=ROWS)
+    graph, signature = captured.exported.graph, captured.exported.graph_signature
+    b, values = Builder(), dict[Any, Any]()
+    placeholders = graph.find_nodes(op="placeholder")
+    arguments, weights, constants = _inputs(b, model, captured, placeholders, values)
+    _walk(b, graph, values)
+
+    outputs, updates = [], {}
+    for spec, node in zip(signature.output_specs, graph.output_node().args[0], strict=True):
+        name = (spec.target or "").removeprefix("model.")
+        if spec.kind is OutputKind.USER_OUTPUT:
+            outputs.append(replace(values[node], step=checked(b, values[node].step)))
+        elif spec.kind is OutputKind.BUFFER_MUTATION:
+            updates[_own_name(model, name)] = b.cast(values[node], model.get_buffer(name).dtype)
+        else:
+            what = "an argument" if spec.kind is OutputKind.USER_INPUT_MUTATION else name
+            raise TraceError(f"the model changes {what} in place, but may change only its buffers")
+    examples = [node.meta["val"] for node in placeholders[len(placeholders) - len(leaves) :]]
+    guards = Guards(examples)
+    return Translation(b, arguments, weights, constants, outputs, captured.results, updates, guards)
+
+
+def checked(b: Builder, x: Step) -> Step:
+    """It, in a call that fails unless all conditions hold."""
+    for condition in dict.fromkeys(b.conditions):
+        b.line = condition.line
+        x = b.add("check", {"x": x, "condition": condition})
+    return x
+
+
+def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A tensor that has several names is there once."""
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def server_name(name: str) -> str:
+    """PyG has names such as `convs.<a___b>.weight`."""
+    return re.sub(r"[^A-Za-z0-9_.]", lambda found: f"-{ord(found[0]):x}-", name)
+
+
+def _own_name(model: torch.nn.Module, name: str) -> str:
+    tensor = operator.attrgetter(name)(model)
+    return next(own for own, each in named_weights(model).items() if each is tensor)
+
+
+def _inputs(
+    b: Builder, model: torch.nn.Module, captured: Captured, nodes: list[Any], values: dict[Any, Any]
+) -> tuple[list[Value], dict[str, Step], dict[Step, torch.Tensor]]:
+    arguments, weights, constants = list[Value](), dict[str, Step](), dict[Step, torch.Tensor]()
+    own_names = {id(tensor): name for name, tensor in named_weights(model).items()}
+    for spec, node in zip(captured.exported.graph_signature.input_specs, nodes, strict=True):
+        example = node.meta["val"]
+        if example.is_complex() or example.layout != torch.strided:
+            raise TraceError(f"{spec.target or 'an argument'} must be dense, and not complex")
+        if spec.kind is InputKind.USER_INPUT:
+            step = b.input(f"argument.{len(arguments)}", example.dtype, example.ndim)
+            arguments.append(Value(step, shape_of(example)))
+            b.dims(arguments[-1])
+        else:
+            tensor = captured.tensor_of(spec)
+            if (name := own_names.get(id(tensor))) is None:
+                step = b.input(f"constant.{len(constants)}", example.dtype, example.ndim)
+                constants[step] = tensor
+            else:
+                step = b.input(f"model.{server_name(name)}", example.dtype, example.ndim)
+                weights[name] = step
+        values[node] = Value(step, shape_of(example))
+    return arguments, weights, constants
+
+
+def _walk(b: Builder, graph: Any, values: dict[Any, Any]) -> None:
+    """It goes on after an operator that is missing, so as to report them all."""
+    missing: dict[str, None] = {}
+    gradients = graph.find_nodes(op="call_function", target=torch.ops.gradwire.grad.default)
+    leaves = {leaf for node in gradients for leaf in node.args[1]}
+    for node in graph.nodes:
+        if node.op == "call_function":
+            b.example, b.line = node.meta.get("val"), node.meta.get("stack_trace")
+            try:
+                values[node] = _as_values(b, _translated(b, node, values), b.example)
+            except Unsupported as reason:
+                missing[f"  {_name_of(node)} {reason}".rstrip() + f", at {b.line}"] = None
+                values[node] = _stand_in(b, b.example)
+        if node in leaves:
+            # Its gradient must not include that of an equal tensor.
+            x = values[node]
+            values[node] = Value(b.unary("cast", x, distinct=True, dtype=x.dtype), x.shape)
+    b.line = None
+    if missing:
+        raise TraceError("\n".join(["the model needs operators that gradwire lacks:", *missing]))
+
+
+def _name_of(node: Any) -> str:
+    is_python = not isinstance(node.target, torch._ops.OpOverload)
+    return str(node.target.__name__ if is_python else node.target)
+
+
+def _translated(b: Builder, node: Any, values: dict[Any, Any]) -> Any:
+    if node.target is operator.getitem:
+        if (item := values[node.args[0]][node.args[1]]) is None and node.users:
+            raise Unsupported(f"of result {node.args[1]} of {_name_of(node.args[0])}")
+        return item
+    if _name_of(node) not in ROWS:
+        raise Unsupported
+    kwargs = {name: each for name, each in node.kwargs.items() if name not in _IGNORED}
+    args, kwargs = map_arg((node.args, kwargs), values.__getitem__)
+    return ROWS[_name_of(node)](b, *args, **kwargs)
+
+
+def _as_values(b: Builder, made: Any, example: Any) -> Any:
+    """A tensor is a `Value`, and one of Python's numbers a bare step."""
+    if isinstance(example, tuple | list):
+        return [_as_values(b, *pair) for pair in zip(made, example, strict=True)]
+    if isinstance(example, torch.SymInt) and isinstance(made, Step):
+        b.sizes.setdefault(expression_of(example), made)
+    if made is None or not isinstance(example, torch.Tensor):
+        return made
+    value = made if isinstance(made, Value) else Value(made, ())
+    if value.dtype != example.dtype:
+        raise Unsupported(f"with a result of {example.dtype}")
+    value.step.rank = example.ndim
+    return replace(value, shape=shape_of(example))
+
+
+def _stand_in(b: Builder, example: Any) -> Any:
+    if isinstance(example, tuple | list):
+        return [_stand_in(b, each) for each in example]
+    if isinstance(example, torch.Tensor):
+        return Value(b.input(f"missing.{example.dtype}", example.dtype), shape_of(example))
+    return b.input("missing", torch.int64)

@@ -1,0 +1,153 @@
+"""What `remote` and `export` send, keep and give back."""
+
+import copy
+import gc
+
+import numpy as np
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch import nn
+from torch_geometric.data import Batch, Data, HeteroData
+
+import gradwire
+from gradwire.torch import _workspace
+from tests.support.models import Model, check_against_local, close, graph
+
+
+def sent(requests):
+    """The bytes of tensors since the last time."""
+    size = sum(each.body.size for each in requests if each.body and each.method == "POST")
+    requests.clear()
+    return size
+
+
+def stored_ops(client):
+    sources = [client.program(each["name"]).source for each in client.programs()]
+    return {(s["op"], s["params"].get("reduce")) for source in sources for s in source["steps"]}
+
+
+def test_an_input_crosses_the_wire_only_when_it_has_changed(client, requests):
+    model = pyg.GCNConv(6, 2)
+    remote, (x, edge_index) = gradwire.torch.remote(client, model), graph(2000, 9000)
+    remote(x, edge_index)
+    assert sent(requests) > x.nbytes + edge_index.nbytes
+    remote(x.clone(), edge_index.clone()).sum().backward()
+    assert len(requests) == 3, "a forward pass, and a backward pass with its program"
+    assert sent(requests) < x.nbytes / 2
+    for changed in (x, edge_index):
+        changed.numpy()[1, -1] = 5
+        close(remote(x, edge_index), model(x, edge_index))
+        assert changed.nbytes < sent(requests) < changed.nbytes + 1000
+
+
+def test_the_backward_pass_starts_from_what_was_saved_and_has_derivatives(client, requests):
+    model = Model(
+        lambda m, x, edges: m.last(m.attend(m.mean(x, edges).tanh(), edges).sin()),
+        mean=pyg.SAGEConv(6, 4),
+        attend=pyg.GATv2Conv(4, 2, heads=2),
+        last=nn.Linear(4, 1),
+    )
+    remote, (x, edge_index) = gradwire.torch.remote(client, model), graph()
+
+    def derivatives(function):
+        found = [function(x.requires_grad_(), edge_index)]
+        for _ in range(3):
+            found += torch.autograd.grad(found[-1].square().sum(), x, create_graph=True)
+        return found
+
+    close(derivatives(remote), derivatives(model))
+    assert {("segment_softmax", None), ("segment_reduce", "mean")} < stored_ops(client)
+    assert ("scatter", "sum") not in stored_ops(client)
+
+    def gradient(spoilt):
+        out = remote(x, edge_index)
+        kept = dict(each.split(":") for each in requests[-1].query["keep"].split(","))
+        saved = [client.tensor(to) for name, to in kept.items() if name.endswith(".given")]
+        for each in saved if spoilt else ():
+            client.multiply(each, 2, keep=each.name, ttl=60)
+        return torch.autograd.grad(out.sum(), x)[0]
+
+    assert not torch.allclose(gradient(spoilt=True), gradient(spoilt=False))
+
+
+def test_it_follows_the_model_and_the_sizes_that_python_sees(client):
+    def forward(m, x):
+        with torch.no_grad():
+            scale = m.linear(x).abs()
+        return m.linear(x) * scale * m.factor * m.mask + (1 if len(x) > 5 else 0)
+
+    model = Model(forward, linear=nn.Linear(3, 3), unused=nn.Linear(2, 2), factor=2.0)
+    model.mask = torch.ones(3)
+    remote = gradwire.torch.remote(client, model)
+    assert list(remote.state_dict()) == list(model.state_dict())
+    assert set(remote.parameters()) == set(model.parameters())
+    for rows in (4, 8, 1, 0):
+        check_against_local(remote, torch.randn(rows, 3))
+    x = torch.randn(4, 3)
+    for change in (
+        lambda: model.mask.mul_(3),
+        lambda: setattr(model, "mask", torch.randn(3)),
+        lambda: setattr(remote, "factor", 5.0),
+    ):
+        change()
+        check_against_local(remote, x)
+    twin = copy.deepcopy(remote)
+    assert set(twin.parameters()).isdisjoint(model.parameters())
+
+
+def batch_of(count):
+    graphs = [graph(5 + number, 9) for number in range(count)]
+    return Batch.from_data_list([Data(x, e, name=f"graph {len(x)}") for x, e in graphs])
+
+
+def classifier():
+    def forward(m, data):
+        h = m.conv(data.x, data.edge_index)
+        pooled = pyg.global_add_pool(h, data.batch, data.num_graphs)
+        return {"mean": pyg.global_mean_pool(h, data.batch), "sum": pooled}
+
+    return Model(forward, conv=pyg.GraphConv(6, 3))
+
+
+def test_batches_of_any_size_need_one_export(client, exports):
+    remote = gradwire.torch.remote(client, classifier())
+    for count in (3, 5):
+        check_against_local(remote, batch_of(count))
+    assert len(exports) == 1
+
+
+def test_a_graph_may_have_several_types(client):
+    data, (x, edge_index) = HeteroData(), graph()
+    data["a"].x, data["b"].x, data["a", "to", "b"].edge_index = x, x.flip(0), edge_index
+    conv = pyg.HeteroConv({("a", "to", "b"): pyg.SAGEConv((6, 6), 2)})
+    model = Model(lambda m, data: m.conv(data.x_dict, data.edge_index_dict), conv=conv)
+    check_against_local(gradwire.torch.remote(client, model), data)
+
+
+def test_a_named_export_is_a_whole_program_that_stays(client):
+    model, (x, edge_index) = pyg.GATConv(6, 2, heads=2, dropout=0.5).eval(), graph()
+    program = gradwire.torch.export(client, model, (x, edge_index), name="gat")
+    x, edge_index = graph(20, 70)
+    expected = model(x.requires_grad_(), edge_index)
+    out, grad_x = program.value_and_grad(x.detach().numpy(), edge_index.numpy(), wrt="x")
+    close(torch.from_numpy(grad_x), torch.autograd.grad(expected.sum(), x)[0])
+    del program
+    gc.collect()
+    _workspace._CARETAKER.sweep()
+    assert all(each.durable and each.ttl is None for each in client.tensors(prefix="gat."))
+    assert set(client.group("gat.")) == set(model.state_dict())
+    np.testing.assert_array_equal(client.load("gat")(x, edge_index=edge_index), out)
+    close(torch.from_numpy(out), expected)
+
+
+def test_an_export_takes_batches_and_refuses_sizes_for_which_it_is_wrong(client):
+    model, batch = classifier(), batch_of(4)
+    program = gradwire.torch.export(client, model, batch_of(2))
+    close({key: torch.from_numpy(each) for key, each in program(batch).items()}, model(batch))
+
+    branching = Model(lambda m, x: x * 2 if x.size(0) > 5 else x)
+    program = gradwire.torch.export(client, branching, (torch.ones(7),))
+    assert program(np.ones(6)).tolist() == [2] * 6
+    with pytest.raises(gradwire.InvalidRequest, match="condition is false"):
+        program(np.ones(5))
