@@ -35,7 +35,9 @@ def arrays_of(call: Call, operands: Sequence[torch.Tensor]) -> list[Array]:
             "gradwire.torch cannot run under vectorize=True or is_grads_batched=True; "
             "use torch.func.vmap, jacrev or hessian"
         )
-    return list(map(as_array, call.names.operands, operands))
+    # Forward mode makes zeros that have no memory, which an older PyTorch gives to NumPy unfilled.
+    filled = [torch.zeros(x.shape, dtype=x.dtype) if x._is_zerotensor() else x for x in operands]
+    return list(map(as_array, call.names.operands, filled))
 
 
 def run_now(plan: "Plan", token: torch.Tensor | None, operands: Sequence[torch.Tensor]) -> Any:
