@@ -32,6 +32,8 @@ class _Outline(NamedTuple):
     results: dict[str, int]
     kinds: list[tuple[DType, Dims]]
     returned: list[str]
+    # How many of each kind are kept.
+    kept: Counter[int]
     same_rows: Collection[str]
     lates: dict[Late, Step]
     steps: int
@@ -63,6 +65,8 @@ class Plan:
         if signature.call.debug == "profile":
             self.results |= PROFILE
             self.returned |= PROFILE
+        # Each spec among what is kept, with the number of results that have it.
+        self.kept = [(kinds[place], count) for place, count in outline.kept.items()]
         # No less than the bytes of all results, even if each size of 0 were 1.
         self.span = len(self.results) * max(
             [span_of(s.shape) * s.dtype.itemsize for s in kinds], default=0
@@ -141,6 +145,16 @@ def _outline_of(signature: Signature, stop: Stop) -> _Outline:
             kinds.append((value.dtype, value.shape))
     kept = set(signature.call.kept)
     returned = [name for name in results if name not in kept]
+    counts = Counter(places[name] for name in kept)
     return _Outline(
-        graph.sizes, places, kinds, returned, same_rows, graph.lates, steps, moved, multiplied
+        graph.sizes,
+        places,
+        kinds,
+        returned,
+        counts,
+        same_rows,
+        graph.lates,
+        steps,
+        moved,
+        multiplied,
     )

@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -179,16 +178,16 @@ class CallInFlight:
         keep = self.order.keep
         if self.order.dry_run or not keep:
             return {}
-        specs = Counter(map(plan.results.__getitem__, keep) if plan else [UNKNOWN])
-        size = sum([spec.nbytes * count for spec, count in specs.items()])
+        specs = plan.kept if plan else [(UNKNOWN, len(keep))]
+        size = sum([spec.nbytes * count for spec, count in specs])
         self._names.check_room_to_keep(self._owner, keep.values(), size)
         if not self._devices.keeps_in_shared_memory(device):
             return {name: self._admission.own(Resident(UNKNOWN)) for name in keep}
         self._admission.account.kept_buffers.merge(self.mover.lease_to_keep)
         self._names.check_buffer_to_keep(self._owner, keep.values())
-        if any(spec.open_axes for spec in specs):
+        if any(spec.open_axes for spec, _ in specs):
             return self.mover.lease_to_keep(None)
-        return self.mover.lease_to_keep(sum([aligned(s.nbytes) * n for s, n in specs.items()]))
+        return self.mover.lease_to_keep(sum([aligned(s.nbytes) * n for s, n in specs]))
 
     def _kept_in(self, lease: Lease, results: Results) -> dict[str, Resident]:
         # Again, as other calls may have ended meanwhile.

@@ -242,9 +242,10 @@ class Residents:
         return entries
 
     def check_room_to_keep(self, owner: str, names: Collection[str], size: int) -> None:
-        freed = sum([each.nbytes for each in self._replaced(owner, names, durable=False)])
         for allowance in (self._accounts[owner].kept, self._accounts.totals.kept_bytes):
-            allowance.check_replacing(size, freed)
+            if allowance.used + size > allowance.limit:
+                replaced = self._replaced(owner, names, durable=False)
+                allowance.check_replacing(size, sum(each.nbytes for each in replaced))
         self._check_count(owner, names)
 
     def check_buffer_to_keep(self, owner: str, names: Collection[str]) -> None:

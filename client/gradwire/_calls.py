@@ -64,7 +64,7 @@ class Callee(NamedTuple):
             tensors = self._joined(items, shared, params)
         else:
             raise ValueError("a job needs at least one item")
-        request = self._request(tensors, params)
+        request = self._request(tensors, params, self._kept(params))
         # npz can hold any result. The format is chosen anew when they are fetched.
         request = replace(request, query={**request.query, "format": "npz"})
         return submit_job(self.transport, request, key or uuid.uuid4().hex)
@@ -86,32 +86,37 @@ class Callee(NamedTuple):
         return joined
 
     def _answer(self, tensors: Tensors, params: Params) -> dict[str, Any]:
-        request = self._request(tensors, params)
+        request = self._request(tensors, params, keep := self._kept(params))
         if params.get("dry_run"):
             described = self.transport.send(request, read_json).items()
             return {n: Spec(dtype_named(d["dtype"]), tuple(d["shape"])) for n, d in described}
-        kept = {result: Tensor(self.transport, name) for result, name in self._kept(params).items()}
+        kept = {result: Tensor(self.transport, name) for result, name in keep.items()}
         return {**fetch_tensors(self.transport, request), **kept}
 
     def _kept(self, params: Params) -> dict[str, str]:
         keep = params.get("keep") or {}
         named = keep if isinstance(keep, Mapping) else {"out": keep}
-        return {result: _listable(name_for(self.transport, to)) for result, to in named.items()}
+        return self._names(named)
 
-    def _request(self, tensors: Tensors, params: Params) -> Request:
+    def _names(self, handles: Mapping[str, Tensor | str]) -> dict[str, str]:
+        transport = self.transport
+        names = {key: name_for(transport, each) for key, each in handles.items()}
+        if "," in "".join(names.values()):
+            # The server would take what follows for another entry of the list.
+            name = next(name for name in names.values() if "," in name)
+            raise ValueError(f"{name!r} cannot name a tensor: use 1 to 128 of A-Z a-z 0-9 _ . -")
+        return names
+
+    def _request(self, tensors: Tensors, params: Params, keep: Mapping[str, str]) -> Request:
         if "format" in params or "use" in params:
             raise TypeError(
                 "the client sets format and use itself; give a resident as client.tensor(name)"
             )
-        use = {
-            name: _listable(name_for(self.transport, value))
-            for name, value in tensors.items()
-            if isinstance(value, Tensor)
-        }
+        use = self._names({n: value for n, value in tensors.items() if isinstance(value, Tensor)})
         arrays = {name: as_array(name, value) for name, value in tensors.items() if name not in use}
         if self.kind == "ops":
             params = with_paired_axes(self.name, params)
-        keep, dry = self._kept(params), params.get("dry_run")
+        dry = params.get("dry_run")
         query = query_of(**{**params, "use": use or None, "keep": keep or None})
         body = None if not arrays else outlined(arrays) if dry else encoded(arrays)
         return Request("POST", self.path, query, body, repeatable=bool(dry) or not keep)
@@ -138,13 +143,6 @@ def named_items(items: Iterable[Any], params: dict[str, Any]) -> list[Any]:
     if listed and all(map(is_table, listed)):
         params.pop("columns", None)
     return named
-
-
-def _listable(name: str) -> str:
-    if "," in name:
-        # The server would take what follows for another entry of the list.
-        raise ValueError(f"{name!r} cannot name a tensor: use 1 to 128 of A-Z a-z 0-9 _ . -")
-    return name
 
 
 def look_up(transport: Transport, name: str) -> tuple[Callee, dict[str, Any]]:

@@ -34,8 +34,11 @@ def nested(layout: Layout, flat: Mapping[str, Any]) -> Any:
         return flat.get(layout)
     if isinstance(layout, tuple):
         return tuple(nested(part, flat) for part in layout)
-    present = {k: part for k, part in layout.items() if any(n in flat for n in names_in(part))}
-    return {key: nested(part, flat) for key, part in present.items()}
+    return {
+        key: flat[part] if isinstance(part, str) else nested(part, flat)
+        for key, part in layout.items()
+        if (part in flat if isinstance(part, str) else not flat.keys().isdisjoint(names_in(part)))
+    }
 
 
 def flattened(layout: Layout, nest: Any, what: str, spread: bool = False) -> dict[str, Any]:
@@ -61,5 +64,9 @@ def flattened(layout: Layout, nest: Any, what: str, spread: bool = False) -> dic
     for key, value in nest.items():
         if key not in parts:
             raise TypeError(f"{what} has {key!r}, but may have {', '.join(map(repr, parts))}")
-        flat |= flattened(parts[key], value, what, spread)
+        # A model has many weights, which are spared a call each.
+        if type(value) is Tensor and type(part := parts[key]) is str:
+            flat[part] = value
+        else:
+            flat |= flattened(parts[key], value, what, spread)
     return flat

@@ -28,7 +28,7 @@ def _text(value: Any) -> str:
     if isinstance(value, list):
         return ",".join(map(_text, value))
     if isinstance(value, Mapping):
-        return ",".join(f"{name}:{other}" for name, other in value.items())
+        return ",".join([f"{name}:{other}" for name, other in value.items()])
     return str(value)
 
 

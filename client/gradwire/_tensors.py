@@ -101,7 +101,8 @@ def name_for(transport: Transport, tensor: Tensor | str) -> str:
     """Its name in a request of this client's."""
     if isinstance(tensor, str):
         return tensor
-    if (tensor._transport.url, tensor._transport.key) != (transport.url, transport.key):
+    own = tensor._transport
+    if own is not transport and (own.url, own.key) != (transport.url, transport.key):
         # There the same name would be another tensor.
         raise ValueError(
             f"{tensor.name} is a handle of another server or user; "
