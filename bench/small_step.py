@@ -65,7 +65,7 @@ def adam_step(w, m, v, x, source, target, graph, labels, *, t):
 
 
 def source() -> dict[str, Any]:
-    return trace(adam_step, None, dict.fromkeys("wmv", weights()))[0]
+    return trace(adam_step, dict.fromkeys("wmv", weights()))[0]
 
 
 def _ours(client: Any) -> Callable[..., float]:
