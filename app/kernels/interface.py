@@ -45,6 +45,8 @@ class Signal(IntEnum):
     CANCEL = 0
     # Set by a back end while it compiles, which it cannot interrupt and should not lose.
     COMPILING = 1
+    # Set from outside while another user waits for the device. See `Resources.give_way`.
+    GIVE_WAY = 2
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,22 @@ class Resources:
     threads: int = 1
     signals: Array = field(default_factory=lambda: np.zeros(len(Signal), np.int64))
     memos: Memos = field(default_factory=Memos)
+    # Lets other calls use the device, and returns when it is this call's turn again.
+    pause: Callable[[], None] = lambda: None
 
     def stop_if_cancelled(self) -> None:
         if self.signals[Signal.CANCEL]:
             raise Cancelled
+
+    def give_way(self) -> None:
+        """Call this between the parts of long work. It also stops a call that is cancelled.
+
+        Other calls may run in here, on other threads, though never two at once. They can start only
+        after the work that this call has queued on the device, so queue little ahead.
+        """
+        if self.signals[Signal.GIVE_WAY]:
+            self.pause()
+        self.stop_if_cancelled()
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
