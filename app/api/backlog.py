@@ -20,16 +20,16 @@ class Backlog:
 
     def __init__(self) -> None:
         self._chores: deque[tuple[Callable[..., None], tuple[object, ...]]] = deque()
-        atexit.register(self.work_off)
+        atexit.register(self.flush)
 
     def add(self, chore: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         if not self._chores:
-            asyncio.get_running_loop().call_later(_SECONDS, self.work_off)
+            asyncio.get_running_loop().call_later(_SECONDS, self.flush)
         self._chores.append((chore, arguments))
         if len(self._chores) >= _LONGEST:
-            self.work_off()
+            self.flush()
 
-    def work_off(self) -> None:
+    def flush(self) -> None:
         while self._chores:
             chore, arguments = self._chores.popleft()
             try:

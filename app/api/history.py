@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
-from app.api.served import Served
+from app.api.access_log import RequestRecord
 from app.api.status import Chart, Moment
 
 STEP_SECONDS = 2
@@ -50,20 +50,20 @@ class History:
         # By user, with everyone's under None, and then by step number, the oldest first.
         self._steps: dict[str | None, dict[int, _Step]] = defaultdict(dict)
 
-    def add(self, served: Served) -> None:
+    def add(self, record: RequestRecord) -> None:
         now = int(self._clock() / STEP_SECONDS)
-        position = round(_BINS_TO_DOUBLE * math.log2(max(served.seconds, _SHORTEST)))
-        for whose in {None, served.user}:
+        position = round(_BINS_TO_DOUBLE * math.log2(max(record.seconds, _SHORTEST)))
+        for whose in {None, record.user}:
             steps = self._steps[whose]
             if (step := steps.get(now)) is None:
                 step = steps[now] = _Step()
                 if len(steps) > STEPS + 1:
                     del steps[next(iter(steps))]
-            step.bytes_in += served.bytes_in
-            step.bytes_out += served.bytes_out
-            if served.is_call:
+            step.bytes_in += record.bytes_in
+            step.bytes_out += record.bytes_out
+            if record.is_call:
                 step.calls += 1
-                if served.status < 400:
+                if record.status < 400:
                     step.latencies[position] += 1
                 else:
                     step.failed += 1

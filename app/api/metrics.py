@@ -15,13 +15,13 @@ from prometheus_client import (
 from prometheus_client.registry import Collector
 
 from app.api import gauges
+from app.api.access_log import RequestRecord
 from app.api.backlog import Backlog
 from app.api.history import History
-from app.api.served import Served
 from app.api.status import Chart, Status
 from app.errors import Code
-from app.service.moving import Timing
 from app.service.service import Service
+from app.service.tensor_io import Timing
 
 _SECONDS = (0.0001, 0.001, 0.01, 0.1, 1, 10, 100)
 _FINE_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 100)
@@ -74,25 +74,25 @@ class Metrics:
     def count_refusal(self, op: str, code: Code) -> None:
         self._calls.labels(op, code).inc()
 
-    def count_request(self, served: Served) -> None:
-        method = served.method if served.method in _METHODS else "other"
-        self._requests.labels(method, served.route, served.status).inc()
-        self._latency.labels(method, served.route).observe(served.seconds)
-        self._received.inc(served.bytes_in)
-        self._sent.inc(served.bytes_out)
-        if served.is_call:
-            self._user_calls.labels(served.user, "ok" if served.status < 400 else "failed").inc()
+    def count_request(self, record: RequestRecord) -> None:
+        method = record.method if record.method in _METHODS else "other"
+        self._requests.labels(method, record.route, record.status).inc()
+        self._latency.labels(method, record.route).observe(record.seconds)
+        self._received.inc(record.bytes_in)
+        self._sent.inc(record.bytes_out)
+        if record.is_call:
+            self._user_calls.labels(record.user, "ok" if record.status < 400 else "failed").inc()
         # Or the page would chart its own polling.
-        if served.route != "/v1/status":
-            self._history.add(served)
+        if record.route != "/v1/status":
+            self._history.add(record)
 
     def chart(self, user: str | None) -> Chart:
-        self.backlog.work_off()
+        self.backlog.flush()
         return self._history.of(user)
 
     def exposition(self, status: Status) -> bytes:
         """What the user whom `status` was made for may see."""
-        self.backlog.work_off()
+        self.backlog.flush()
         return generate_latest(_Fixed(self._families(status)))
 
     def _families(self, status: Status) -> Iterator[Metric]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from app.api.direct import SCOPE_KEY, Direct
 from app.api.problems import response_for
+from app.api.zero_copy import SCOPE_KEY, RawSocket
 from app.errors import Code, Problem
 from app.settings import Limits
 
@@ -27,7 +27,7 @@ class Protocol(HttpToolsProtocol):
     _limits: Limits
     _between_requests = _in_head = True
     _refused = False
-    _direct: Direct | None = None
+    _raw_socket: RawSocket | None = None
     _head_bytes = 0
     # The start of a head that may yet turn out to hold an offer.
     _held = b""
@@ -105,10 +105,10 @@ class Protocol(HttpToolsProtocol):
         self._stop_waiting()
         super().on_headers_complete()
         if self.scheme == "http":
-            self._direct = self.scope[SCOPE_KEY] = Direct(self)  # type: ignore[literal-required]
+            self._raw_socket = self.scope[SCOPE_KEY] = RawSocket(self)  # type: ignore[literal-required]
 
     def on_body(self, body: bytes) -> None:
-        if self._direct is None or not self._direct.skipping:
+        if self._raw_socket is None or not self._raw_socket.skipping:
             super().on_body(body)
 
     def on_message_complete(self) -> None:

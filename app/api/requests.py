@@ -7,9 +7,9 @@ from urllib.parse import parse_qsl, quote, urlsplit
 from starlette.requests import Request
 from starlette.types import Scope
 
+from app.calls.query import Model, as_mapping, parse_query
 from app.errors import Code, Problem
 from app.formats.reply import MEDIA_TYPES, Format
-from app.schemas.query import Model, as_mapping, parse_query
 from app.service.service import Service
 from app.store.keys import User
 

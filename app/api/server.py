@@ -16,7 +16,7 @@ import uvicorn
 import uvloop
 
 from app.api.acceptor import accept
-from app.api.access import is_loopback
+from app.api.auth import is_loopback
 from app.api.protocol import Protocol
 from app.api.routes import serving
 from app.errors import SetupError

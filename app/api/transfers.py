@@ -10,15 +10,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from app.api.direct import WORTH_IT, Direct
 from app.api.requests import HEAD_KEY, headers_of, service_of
+from app.api.zero_copy import ZERO_COPY_BYTES, RawSocket
 from app.errors import Code, Problem, excerpt, in_units
 from app.formats.common import Piece
 from app.formats.reply import MEDIA_TYPES, Format
 from app.pool.buffers import Lease
 from app.service.admission import Upload
-from app.service.moving import Mover, Reply, Timing
 from app.service.service import Service
+from app.service.tensor_io import Reply, TensorIO, Timing
 
 # For a query that is too long for a URL.
 QUERY_LENGTH = "Gradwire-Query-Length"
@@ -36,16 +36,16 @@ Serve = Callable[["Transfer"], Awaitable[None]]
 
 
 class Transfer:
-    def __init__(self, scope: Scope, mover: Mover, receive: Receive, send: Send) -> None:
-        self.mover = mover
+    def __init__(self, scope: Scope, io: TensorIO, receive: Receive, send: Send) -> None:
+        self.io = io
         self._headers, self._receive, self._send = headers_of(scope), receive, send
-        self._admission, self._limits = mover.admission, mover.limits
-        self._deadline = mover.admission.deadline
+        self._admission, self._limits = io.admission, io.limits
+        self._deadline = io.admission.deadline
         self._watcher: asyncio.Task[None] | None = None
         # What came with the part of the query that is in the body, and whether more follows.
         self._ahead: tuple[bytes, bool] | None = None
         self._query_bytes = 0
-        self._direct, self._head_only = Direct.of(scope), HEAD_KEY in scope
+        self._raw_socket, self._head_only = RawSocket.of(scope), HEAD_KEY in scope
 
     @asynccontextmanager
     async def body(
@@ -104,16 +104,16 @@ class Transfer:
         return bytes(text[:size])
 
     async def _upload(self, upload: Upload, size: int) -> None:
-        direct, (chunk, more) = self._direct, self._ahead or (b"", True)
+        raw_socket, (chunk, more) = self._raw_socket, self._ahead or (b"", True)
         upload.append(chunk)
         while more:
             chunk, more = await self._next_chunk()
             upload.append(chunk)
-            if direct is not None and size - upload.lease.size >= WORTH_IT:
-                with direct.opened() as opened:
+            if raw_socket is not None and size - upload.lease.size >= ZERO_COPY_BYTES:
+                with raw_socket.opened() as opened:
                     while opened and (left := size - upload.lease.size):
                         space = upload.space(min(left, _BLOCK_BYTES))
-                        upload.arrived(await self._unless_stalled(direct.receive_into(space)))
+                        upload.arrived(await self._unless_stalled(raw_socket.receive_into(space)))
 
     async def _watch_for_a_hang_up(self) -> None:
         # Once the body is read, the only message left to receive is a disconnect.
@@ -122,7 +122,7 @@ class Transfer:
 
     async def _next_chunk(self) -> tuple[bytes, bool]:
         """And whether more follow."""
-        at_hand = self._direct is not None and self._direct.body_has_come
+        at_hand = self._raw_socket is not None and self._raw_socket.body_has_come
         message = await (self._receive() if at_hand else self._unless_stalled(self._receive()))
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
@@ -156,17 +156,17 @@ class Transfer:
         if reply.timing is not None:
             encoded.append((b"server-timing", _SERVER_TIMING % (*[1e3 * s for s in reply.timing],)))
         start = {"type": "http.response.start", "status": status, "headers": encoded}
-        if remaining < WORTH_IT or self._head_only:
+        if remaining < ZERO_COPY_BYTES or self._head_only:
             # A copy: the transport may hold it after the buffer has gone to another call.
             sending = self._send_whole(start, b"" if self._head_only else _joined(reply.pieces))
-            at_once = self._direct is not None and self._direct.can_send_at_once
+            at_once = self._raw_socket is not None and self._raw_socket.can_send_at_once
             await (sending if at_once else self._unless_blocked(sending))
             return
         with self._deadline.within(None):
             await self._unless_blocked(self._send(start))
-            direct = self._direct
-            with direct.opened() if direct else nullcontext() as opened:
-                send = direct.send if direct and opened else self._send_a_copy
+            raw_socket = self._raw_socket
+            with raw_socket.opened() if raw_socket else nullcontext() as opened:
+                send = raw_socket.send if raw_socket and opened else self._send_a_copy
                 await self._in_blocks(reply.pieces, send)
             await self._unless_blocked(self._send(_body(b"", more=False)))
 
@@ -197,11 +197,11 @@ async def serve_admitted(
     service: Service, serve: Serve, scope: Scope, receive: Receive, send: Send, counted: bool = True
 ) -> None:
     with service.admit(scope["user"], scope["request_id"], counted) as admission:
-        mover = Mover(admission, service.devices, service.limits)
-        await serve(Transfer(scope, mover, receive, send))
+        io = TensorIO(admission, service.devices, service.limits)
+        await serve(Transfer(scope, io, receive, send))
 
 
-class Transferring(Response):
+class TransferResponse(Response):
     """All the work happens as this is sent, so that its buffers live exactly that long."""
 
     def __init__(self, request: Request, serve: Serve, counted: bool = True) -> None:

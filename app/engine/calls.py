@@ -64,7 +64,7 @@ class Signature:
             value = self.values[name]
             if parameter is None:
                 value = np.array(value).dtype
-            elif parameter.late and value is not None:
+            elif parameter.at_runtime and value is not None:
                 value = value if alone and value == parameter.default else type(value)
             self.arguments[name] = abstract(value) if parameter and parameter.is_size else value
         self.sizes = list(symbols)

@@ -11,7 +11,7 @@ import numpy as np
 from app.engine.differentiate import Stop, vjp
 from app.engine.program import Argument, Slot, Source, Step, blamed
 from app.errors import Code, Problem
-from app.graph.core import Graph, Kind, Late, Primitive, Value, marked
+from app.graph.core import Graph, Kind, Primitive, RuntimeScalar, Value, marked
 from app.graph.sizes import Dim, Dims, Size, broadcast_shapes
 from app.kernels.interface import Backend
 from app.ops.checks import check_broadcast, stretched_like, wrong_shape
@@ -38,7 +38,7 @@ class Decomposer:
         self, graph: Graph, inputs: Mapping[str, Value], arguments: Mapping[str, Any],
         stop: Stop, differentiates: bool,
     ) -> None:  # fmt: skip
-        """A number among the `arguments` is given as its dtype, and a late one perhaps as its type.
+        """A number in `arguments` is given as its dtype, and a runtime one perhaps as its type.
 
         Unless it `differentiates`, a gradient is only a value of the right dtype and shape.
         """
@@ -128,7 +128,7 @@ class Decomposer:
     def _parameter(self, step: Step, parameter: Parameter) -> Any:
         given = step.params[parameter.name]
         known = self._arguments[given.name] if isinstance(given, Argument) else given
-        if parameter.late and known is not None:
+        if parameter.at_runtime and known is not None:
             if isinstance(known, type):
                 return Setting(self._graph, None, given.name, known)
             return Setting(self._graph, known, kind=type(known))
@@ -167,7 +167,9 @@ class Decomposer:
         if not isinstance(source, Slot):
             exact = () if is_float(dtype) else (_exactly, (name, dtype))
             if isinstance(source, Argument):
-                return self._graph.number(Late(source.name, *exact), at_least_float32(dtype))
+                return self._graph.number(
+                    RuntimeScalar(source.name, *exact), at_least_float32(dtype)
+                )
             number = _exactly(source, name, dtype) if exact else source
             return self._graph.number(number, at_least_float32(dtype))
         value = self.value_of(source)

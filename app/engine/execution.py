@@ -13,7 +13,7 @@ from app.engine.planning import MOST_VARIANTS, Plan
 from app.engine.program import blamed
 from app.engine.schedule import NOTHING, Abilities, Launch, Output, Schedule, schedule
 from app.errors import Problem
-from app.graph.core import Graph, Kind, Late, Node
+from app.graph.core import Graph, Kind, Node, RuntimeScalar
 from app.kernels.interface import Backend, GpuBackend, Place
 from app.tensors import Array, Shape, TensorSpec
 
@@ -188,7 +188,7 @@ class Run:
             for name, param in launch.symbolic:
                 if isinstance(param, int):
                     params[name] = self._shapes[param]
-                elif isinstance(param, Late):
+                elif isinstance(param, RuntimeScalar):
                     params[name] = param.of(self._signature.values)
                 else:
                     params[name] = self._sizes[param.slot]

@@ -11,7 +11,7 @@ from app.engine.calls import Call, Signature, build
 from app.engine.differentiate import Stop
 from app.engine.program import Step, blamed
 from app.errors import Problem
-from app.graph.core import RESHAPE, Graph, Late
+from app.graph.core import RESHAPE, Graph, RuntimeScalar
 from app.graph.products import PRODUCT
 from app.graph.sizes import Dims, Sizes, Values, count_of, evaluated
 from app.ops.record import Specs
@@ -35,7 +35,7 @@ class _Outline(NamedTuple):
     # How many of each kind are kept.
     kept: Counter[int]
     same_rows: Collection[str]
-    lates: dict[Late, Step]
+    runtime_scalars: dict[RuntimeScalar, Step]
     steps: int
     # By the slot of a count of elements: the bytes that are read, written, or multiplied for each.
     moved: Counter[int]
@@ -115,9 +115,9 @@ def plan(call: Call, specs: Specs, stop: Stop = lambda: None) -> Plan:
         _OUTLINES.put(
             signature.key, variants, len(variants) * (8 + len(specs) + len(outline.results))
         )
-    for late, step in outline.lates.items():
+    for scalar, step in outline.runtime_scalars.items():
         try:
-            late.of(signature.values)
+            scalar.of(signature.values)
         except Problem as problem:
             raise blamed(problem, step) from None
     return Plan(signature, specs, outline, values)
@@ -153,7 +153,7 @@ def _outline_of(signature: Signature, stop: Stop) -> _Outline:
         returned,
         counts,
         same_rows,
-        graph.lates,
+        graph.runtime_scalars,
         steps,
         moved,
         multiplied,

@@ -16,7 +16,7 @@ from app.engine.simplify import (
     with_half_products,
     with_tuned_kernels,
 )
-from app.graph.core import INPUT, RESHAPE, Graph, Late, Node, Primitive, Value
+from app.graph.core import INPUT, RESHAPE, Graph, Node, Primitive, RuntimeScalar, Value
 from app.graph.sizes import Dims, Size, Sizes
 from app.tensors import DType
 
@@ -38,8 +38,8 @@ class Launch(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[Output, ...]
     params: Mapping[str, Any]
-    # The params that each call gives anew: a late number, a size, or one of the schedule's shapes.
-    symbolic: tuple[tuple[str, Late | Size | int], ...]
+    # The params that each call gives anew: a scalar, a size, or one of the schedule's shapes.
+    symbolic: tuple[tuple[str, RuntimeScalar | Size | int], ...]
     # The registers that nothing reads afterwards.
     dead: list[int]
     origin: Step | None
@@ -100,7 +100,7 @@ def schedule(
 
 
 def _is_symbolic(param: Any) -> bool:
-    return isinstance(param, Size | Late) or (
+    return isinstance(param, Size | RuntimeScalar) or (
         type(param) is tuple and any(map(_is_symbolic, param))
     )
 

@@ -40,13 +40,13 @@ _ANSWERED_IN_NPZ = (Format.NPY, Format.SCIPY)
 _TABLE_FILES = (Format.FEATHER, Format.PARQUET)
 
 
-class Wish(NamedTuple):
+class FormatPreference(NamedTuple):
     """What a caller said about the reply: by `format=`, and by the media type it accepts."""
 
     named: Format | None = None
     accepted: Format | None = None
 
-    def settle(
+    def choose(
         self, request: Format, results: Mapping[str, TensorSpec], shares_rows: bool
     ) -> Format:
         chosen = (

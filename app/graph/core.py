@@ -70,7 +70,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Late:
+class RuntimeScalar:
     """A number that each call gives anew: `convert` of the call's argument of this name."""
 
     argument: str
@@ -106,7 +106,7 @@ class Graph:
         # The step that new nodes belong to.
         self.origin: Any = None
         # Each with the first step that uses it.
-        self.lates: dict[Late, Any] = {}
+        self.runtime_scalars: dict[RuntimeScalar, Any] = {}
         # Checks that must run, even if no result needs them.
         self.effects: list[Value] = []
         # For debugging, in order: a step, one of its results and None; or a step, a gradient that
@@ -152,11 +152,11 @@ class Graph:
             self.measures[node] = self.sizes.measured(number, self._measure(node, number))
         return self.measures[node]
 
-    def number(self, number: float | Size | Late, dtype: DType) -> "Value":
+    def number(self, number: float | Size | RuntimeScalar, dtype: DType) -> "Value":
         """A 0-d value, of any dtype but a half type."""
-        if isinstance(number, Late):
-            self.lates.setdefault(number, self.origin)
-        if isinstance(number, Size | Late):
+        if isinstance(number, RuntimeScalar):
+            self.runtime_scalars.setdefault(number, self.origin)
+        if isinstance(number, Size | RuntimeScalar):
             return self.add(SCALAR, (), dtype, (), number=number, dtype=dtype)
         word = word_of(number, name_of(dtype))
         return self.add(ELEMENTWISE, (), dtype, (), function=CONSTANT, word=word)

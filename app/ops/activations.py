@@ -90,7 +90,9 @@ OPS = (
         "`x` where it is above 0, and `slope * x` elsewhere.",
         Example({"slope": 0.25}, {"x": [-2, 3]}, {"out": [-0.5, 3]}),
         lambda x, slope: x * (x > 0).select(1, slope.value(x.dtype)),
-        parameters=(Parameter("slope", "The slope at and below 0.", "number", 0.01, late=True),),
+        parameters=(
+            Parameter("slope", "The slope at and below 0.", "number", 0.01, at_runtime=True),
+        ),
     ),
     unary(
         "elu",
@@ -162,8 +164,12 @@ OPS = (
         Example({"p": 0.5, "seed": 1}, {"x": [1, 2, 3, 4]}, {"out": [2, 0, 0, 0]}),
         _dropout,
         parameters=(
-            Parameter("p", "The probability of a 0.", "number", 0.5, bounds=(0, 1), late=True),
-            Parameter("seed", "With the step's name, it fixes the mask.", "integer", 0, late=True),
+            Parameter(
+                "p", "The probability of a 0.", "number", 0.5, bounds=(0, 1), at_runtime=True
+            ),
+            Parameter(
+                "seed", "With the step's name, it fixes the mask.", "integer", 0, at_runtime=True
+            ),
         ),
     ),
 )

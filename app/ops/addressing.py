@@ -55,14 +55,16 @@ def of_index(x: Dims, index: Dims, axis: int, broadcast: bool) -> Addressing:
 
 
 @dataclass(frozen=True)
-class PrimitiveForm:
+class CanonicalIndexing:
     x: Dims
     picked: Dims
     index: Value
     along: Along
 
 
-def primitive_form(where: Addressing, index: Value, ignore: int | None = None) -> PrimitiveForm:
+def canonical_indexing(
+    where: Addressing, index: Value, ignore: int | None = None
+) -> CanonicalIndexing:
     x, axis, picked, padded = where.x, where.axis, where.picked, ignore is not None
 
     # The last axes, along which the index takes all of x, form the rows.
@@ -76,8 +78,8 @@ def primitive_form(where: Addressing, index: Value, ignore: int | None = None) -
         if padded:
             flat = (count_of(index.shape),)
             index = locate(index, flat, (x[axis],), 0, flat, ignore, axis).reshape(index.shape)
-        return PrimitiveForm(x, picked, index, Along(axis, by_slices, padded))
+        return CanonicalIndexing(x, picked, index, Along(axis, by_slices, padded))
 
     positions = locate(index, where.index[:split], x[:split], axis, picked[:split], ignore, axis)
     rows = [(count_of(shape[:split]), *x[split:]) for shape in (x, picked)]
-    return PrimitiveForm(rows[0], rows[1], positions, Along(padded=padded))
+    return CanonicalIndexing(rows[0], rows[1], positions, Along(padded=padded))

@@ -114,7 +114,7 @@ OPS = (
         "`a + alpha * b`, with broadcasting.",
         inputs=_pair("The first term.", "The second term."),
         parameters=(
-            Parameter("alpha", "The factor of `b`: -1 subtracts.", "number", 1.0, late=True),
+            Parameter("alpha", "The factor of `b`: -1 subtracts.", "number", 1.0, at_runtime=True),
         ),
         define=_add,
         elementwise=True,
@@ -195,8 +195,12 @@ OPS = (
         Example({"min": 0, "max": 1}, {"x": [-2, 0.5, 3]}, {"out": [0, 0.5, 1]}),
         _clip,
         parameters=(
-            Parameter("min", "The lower bound, if any.", "number", is_element=True, late=True),
-            Parameter("max", "The upper bound, if any.", "number", is_element=True, late=True),
+            Parameter(
+                "min", "The lower bound, if any.", "number", is_element=True, at_runtime=True
+            ),
+            Parameter(
+                "max", "The upper bound, if any.", "number", is_element=True, at_runtime=True
+            ),
         ),
         dtypes=NUMBERS,
     ),

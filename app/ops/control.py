@@ -81,7 +81,7 @@ OPS = (
         parameters=(
             Parameter("shape", "Its shape.", "list", minimum=0, required=True, is_size=True),
             Parameter(
-                "seed", "With the step's name, it fixes the numbers.", "integer", 0, late=True
+                "seed", "With the step's name, it fixes the numbers.", "integer", 0, at_runtime=True
             ),
             Parameter("dtype", "The result's type.", "choice", "float64", choices=FLOATS),
         ),

@@ -25,7 +25,7 @@ _SOURCE = Input("x", "The tensor to pick from.", (*NUMBERS, BOOL))
 
 
 def _pick(x: Value, index: Value, where: Addressing, shape: Dims, ignore: int | None) -> Results:
-    form = addressing.primitive_form(where, index, ignore)
+    form = addressing.canonical_indexing(where, index, ignore)
     out = gather(x.reshape(form.x), form.index, form.along).reshape(shape)
     return with_rows(out, *["x"] * (where.by_slices and where.axis > 0))
 

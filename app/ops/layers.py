@@ -120,7 +120,12 @@ OPS = (
         ),
         parameters=(
             Parameter(
-                "eps", "It is added to the variance.", "number", 1e-5, bounds=(0, 1e30), late=True
+                "eps",
+                "It is added to the variance.",
+                "number",
+                1e-5,
+                bounds=(0, 1e30),
+                at_runtime=True,
             ),
             Parameter(
                 "axis",

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 from app.errors import Code, Problem
-from app.graph.core import Graph, Late, Value
+from app.graph.core import Graph, RuntimeScalar, Value
 from app.tensors import BOOL, NUMBERS, DType, TensorSpec, stem_of
 
 GRAD_OUT = "grad_out"
@@ -71,14 +71,14 @@ class Parameter:
     is_element: bool = False
     required: bool = False
     # It changes no shape, so one plan serves all its values. `define` gets it as a `Setting`.
-    late: bool = False
+    at_runtime: bool = False
     # It counts elements, so one plan serves most of its values. `define` may get it as a `Size`.
     # In a program, "@n" gives it, or one of its items, the value of the step or input `n`.
     is_size: bool = False
 
 
 class Setting(NamedTuple):
-    """A late parameter: a constant of the program, or else an argument of each call.
+    """A runtime parameter: a constant of the program, or else an argument of each call.
 
     `define` gets None for one that is not given and has no default.
     """
@@ -94,7 +94,7 @@ class Setting(NamedTuple):
     ) -> Value:
         """It, or `convert(it, *extra)`, as a 0-d value. `convert` may raise a `Problem`."""
         if self.known is None:
-            return self.graph.number(Late(self.argument, convert, extra), dtype)
+            return self.graph.number(RuntimeScalar(self.argument, convert, extra), dtype)
         return self.graph.number(convert(self.known, *extra) if convert else self.known, dtype)
 
 

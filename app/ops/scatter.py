@@ -47,7 +47,7 @@ def _scatter(
         base, src = x.widened(), src.widened().broadcast_to(where.picked)
     for other, size in enumerate(where.picked):
         src = take_slice(src, other, 0, size)
-    form = addressing.primitive_form(where, index)
+    form = addressing.canonical_indexing(where, index)
     out = scatter(
         src.reshape(form.picked), form.index, form.x[form.along.axis], form.along,
         Reducer(reduce, include_self), base.reshape(form.x),

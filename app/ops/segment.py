@@ -262,7 +262,7 @@ OPS = (
                 "number",
                 0.0,
                 bounds=(0, math.inf),
-                late=True,
+                at_runtime=True,
             ),
         ),
     ),

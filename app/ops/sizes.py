@@ -184,7 +184,9 @@ OPS = (
         inputs=(),
         parameters=(
             Parameter("shape", "Its shape.", "list", minimum=0, required=True, is_size=True),
-            Parameter("value", "The value.", "number", is_element=True, required=True, late=True),
+            Parameter(
+                "value", "The value.", "number", is_element=True, required=True, at_runtime=True
+            ),
             Parameter("dtype", _DTYPE, "choice", choices=_ANY),
         ),
         define=_full,

@@ -26,7 +26,7 @@ _CORRECTION = Parameter(
     "What is taken off the count that divides: 1 for a sample's estimate.",
     "number",
     0.0,
-    late=True,
+    at_runtime=True,
 )
 
 

@@ -1,4 +1,4 @@
-"""The front process's stock of shared buffers.
+"""The front process's pool of shared buffers.
 
 Buffers are reused, since the page faults of a fresh one cost more than most ops. One that has not
 been needed for a while is given back to the system.
@@ -15,15 +15,15 @@ from contextlib import suppress
 from app import machine
 from app.errors import Code, Problem, in_units, reporting_a_shortage
 from app.pool import pages
-from app.pool.allowance import Allowance
-from app.pool.shared import IDLE_SECONDS, SharedBuffer, anonymous_file
+from app.pool.quota import Quota
+from app.pool.shared_memory import IDLE_SECONDS, SharedBuffer, anonymous_file
 
 _MOST_IDLE = 64
 _SLOW_TO_FREE = 1 << 24
 _ALWAYS_WORTH_KEEPING = 1 << 16
 
 
-class StockedBuffer(SharedBuffer):
+class PooledBuffer(SharedBuffer):
     _numbers = itertools.count()
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class StockedBuffer(SharedBuffer):
         self.needed_at = time.monotonic()
         self.discarded = False
         # It has holes, or may have grown past what was counted for it, and so is not reused.
-        self.spoiled = False
+        self.tainted = False
 
     def discard(self) -> None:
         self.discarded = True
@@ -49,43 +49,43 @@ class StockedBuffer(SharedBuffer):
 
 
 class Lease:
-    """A buffer in use. It returns to the stock when its last holder releases it.
+    """A buffer in use. It returns to the pool when its last holder releases it.
 
-    The buffer is picked when it is first needed, so a call that waits ties up none. A `snug` one is
-    for keeping, and so must not be much larger than `expected`.
+    The buffer is picked when it is first needed, so a call that waits ties up none. A `tight` one
+    is for keeping, and so must not be much larger than `expected`.
     """
 
     _numbers = itertools.count()
 
     def __init__(
-        self, stock: "BufferStock", allowance: Allowance, expected: int | None, snug: bool = False
+        self, buffer_pool: "BufferPool", quota: Quota, expected: int | None, tight: bool = False
     ) -> None:
         self.number = next(self._numbers)
         self.size = 0
-        self._stock, self._expected, self._snug = stock, expected, snug
-        self._allowance: Allowance | None = allowance
-        self._buffer: StockedBuffer | None = None
+        self._buffer_pool, self._expected, self._tight = buffer_pool, expected, tight
+        self._quota: Quota | None = quota
+        self._buffer: PooledBuffer | None = None
         self._holders = 1
 
     @property
-    def buffer(self) -> StockedBuffer:
+    def buffer(self) -> PooledBuffer:
         if self._buffer is None:
-            self._buffer = self._stock.take(self._expected, self._snug)
+            self._buffer = self._buffer_pool.take(self._expected, self._tight)
         return self._buffer
 
     def resize(self, size: int) -> None:
-        """Count this many bytes against the allowance, or refuse."""
-        assert self._allowance is not None
+        """Count this many bytes against the quota, or refuse."""
+        assert self._quota is not None
         if size != self.size:
-            self._allowance.take(size - self.size)
+            self._quota.take(size - self.size)
             self.size = size
-            self._stock.trim()
+            self._buffer_pool.trim()
 
     def detach(self) -> None:
         """Its bytes are no longer those of a call in flight."""
-        if self._allowance is not None:
-            self._allowance.count(-self.size)
-            self._allowance = None
+        if self._quota is not None:
+            self._quota.count(-self.size)
+            self._quota = None
 
     def view(self) -> memoryview:
         return self.buffer.view(self.size) if self.size else memoryview(b"")
@@ -93,7 +93,7 @@ class Lease:
     def punch(self, holes: list[pages.Span]) -> None:
         """Gives pages that nobody will touch again back to the system."""
         buffer = self.buffer
-        buffer.spoiled = True
+        buffer.tainted = True
         if sum(length for _, length in holes) > _SLOW_TO_FREE:
             # With no room for a thread, they are freed here.
             with suppress(RuntimeError):
@@ -113,7 +113,7 @@ class Lease:
         if self._holders == 0:
             self.detach()
             if self._buffer is not None:
-                self._stock.take_back(self._buffer, self.size)
+                self._buffer_pool.take_back(self._buffer, self.size)
 
     def __enter__(self) -> "Lease":
         return self
@@ -122,46 +122,46 @@ class Lease:
         self.release()
 
 
-def _no_room(allowance: Allowance, more: int) -> Problem:
+def _no_room(quota: Quota, more: int) -> Problem:
     return Problem(
         Code.MEMORY_FULL,
-        f"calls in flight hold {in_units(allowance.used)} of the server's "
-        f"{in_units(allowance.limit)} for bodies and replies; try again shortly",
+        f"calls in flight hold {in_units(quota.used)} of the server's "
+        f"{in_units(quota.limit)} for bodies and replies; try again shortly",
     )
 
 
-class BufferStock:
+class BufferPool:
     def __init__(self, limit: int) -> None:
-        self.allowance = Allowance(limit, _no_room)
+        self.quota = Quota(limit, _no_room)
         self.idle_bytes = 0
-        self._idle: list[StockedBuffer] = []
+        self._idle: list[PooledBuffer] = []
         self._most_idle = min(_MOST_IDLE, machine.open_files() // 16)
 
-    def take(self, expected: int | None, snug: bool) -> StockedBuffer:
+    def take(self, expected: int | None, tight: bool) -> PooledBuffer:
         """The smallest idle buffer that fits. For a size not known, the one last used."""
         if expected is None:
-            chosen = self._idle[-1] if self._idle and not snug else None
+            chosen = self._idle[-1] if self._idle and not tight else None
         else:
-            most = 1.25 * SharedBuffer.rounded(expected) if snug else math.inf
+            most = 1.25 * SharedBuffer.rounded(expected) if tight else math.inf
             fitting = (each for each in reversed(self._idle) if expected <= each.committed <= most)
             chosen = min(fitting, key=lambda buffer: buffer.committed, default=None)
         if chosen is not None:
             return self._removed(chosen)
         with reporting_a_shortage():
-            return StockedBuffer()
+            return PooledBuffer()
 
-    def _removed(self, buffer: StockedBuffer) -> StockedBuffer:
+    def _removed(self, buffer: PooledBuffer) -> PooledBuffer:
         self._idle.remove(buffer)
         self.idle_bytes -= buffer.committed
         return buffer
 
     def trim(self) -> None:
-        room = self.allowance.limit - self.allowance.used
+        room = self.quota.limit - self.quota.used
         while self._idle and (self.idle_bytes > room or len(self._idle) > self._most_idle):
             self._removed(self._idle[0]).discard()
 
-    def take_back(self, buffer: StockedBuffer, used: int) -> None:
-        if buffer.spoiled:
+    def take_back(self, buffer: PooledBuffer, used: int) -> None:
+        if buffer.tainted:
             buffer.discard()
             return
         # A trickle of small calls must not keep a huge buffer alive.

@@ -10,8 +10,8 @@ import numpy as np
 
 from app.errors import Code, Problem
 from app.pool import pages
-from app.pool.messages import Ref
-from app.pool.shared import mapping
+from app.pool.ipc import Ref
+from app.pool.shared_memory import mapping
 from app.tensors import Array
 
 

@@ -4,8 +4,8 @@ import pickle
 import select
 import socket
 
-from app.pool.messages import DESCRIPTORS_AT_ONCE, LENGTH, Assignment, Forget
-from app.pool.shared import SharedBuffer
+from app.pool.ipc import DESCRIPTORS_AT_ONCE, LENGTH, Assignment, Evict
+from app.pool.shared_memory import SharedBuffer
 
 
 class Inbox:
@@ -18,12 +18,12 @@ class Inbox:
         # Mappings are kept, as a new one would fault in every page again.
         self._buffers: dict[int, SharedBuffer] = {}
 
-    def stirs_within(self, seconds: float) -> bool:
+    def poll(self, seconds: float) -> bool:
         return bool(self._waiting.poll(1000 * seconds))
 
-    def receive(self) -> Assignment | Forget:
+    def receive(self) -> Assignment | Evict:
         (length,) = LENGTH.unpack(self._exactly(LENGTH.size))
-        message: Assignment | Forget = pickle.loads(self._exactly(length))
+        message: Assignment | Evict = pickle.loads(self._exactly(length))
         return message
 
     def buffers_of(self, assignment: Assignment) -> dict[int, SharedBuffer]:

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from app.pool.allowance import Allowance
 from app.pool.buffers import Lease
 from app.pool.files import arrays_in_files
-from app.pool.link import Home, Worker
-from app.pool.messages import Ref
+from app.pool.handle import Home, WorkerHandle
+from app.pool.ipc import Ref
+from app.pool.quota import Quota
 from app.tensors import Array, TensorSpec
 
 
-class Part(NamedTuple):
+class HostTensor(NamedTuple):
     """A tensor in a shared buffer or in a file."""
 
     spec: TensorSpec
@@ -42,24 +42,24 @@ class Part(NamedTuple):
 class Resident:
     """A tensor that outlasts a call, and never changes. It ends when its last holder releases it.
 
-    It lies in `part`, which any worker can map, or at its `home` (a GPU, or a node of a cluster),
+    It lies in `host`, which any worker can map, or at its `home` (a GPU, or a node of a cluster),
     or in both.
     """
 
     _numbers = itertools.count()
 
-    def __init__(self, spec: TensorSpec, part: Part | None = None) -> None:
+    def __init__(self, spec: TensorSpec, host: HostTensor | None = None) -> None:
         self.number = next(self._numbers)
         self.spec, self.nbytes = spec, spec.nbytes
-        self.part = part
+        self.host = host
         self.home: Home | None = None
         # Those that may have cached something of it.
-        self.seen_by: tuple[Worker, ...] = ()
+        self.seen_by: tuple[WorkerHandle, ...] = ()
         # Gives up its place on the host.
         self.leave: Callable[[Resident], object] | None = None
         # How many of its holders are names.
         self.names = 0
-        self._payer: Allowance | None = None
+        self._payer: Quota | None = None
         self._holders = 1
 
     @property
@@ -73,15 +73,15 @@ class Resident:
 
     @property
     def lost(self) -> bool:
-        return self.part is None and self.device is None
+        return self.host is None and self.device is None
 
     @property
     def lease(self) -> Lease | None:
-        return self.part.lease if self.part else None
+        return self.host.lease if self.host else None
 
     @property
     def ref(self) -> Ref:
-        if (part := self.part) is None:
+        if (part := self.host) is None:
             return Ref(self.spec, resident=self.number)
         if part.lease is None:
             return Ref(self.spec, part.offset, None, str(part.file), self.number)
@@ -92,7 +92,7 @@ class Resident:
         """No call or task refers to its place."""
         return self._holders == self.names
 
-    def charge(self, payer: Allowance) -> None:
+    def charge(self, payer: Quota) -> None:
         """In place of its payer so far. It counts for as long as anything holds it."""
         if self._payer is not None:
             self._payer.count(-self.nbytes)
@@ -103,7 +103,7 @@ class Resident:
         """Before it moves to another buffer, as workers know an index by its address."""
         for worker in self.seen_by:
             if not worker.holds_copies:
-                worker.forget(self.number)
+                worker.evict(self.number)
         if self.leave is not None:
             self.leave(self)
 
@@ -114,21 +114,21 @@ class Resident:
         self._holders -= 1
         if self._holders == 0:
             for worker in self.seen_by:
-                worker.forget(self.number)
+                worker.evict(self.number)
             if self._payer is not None:
                 self._payer.count(-self.nbytes)
             if self.leave is not None:
                 self.leave(self)
 
 
-Placed = Part | Resident
+TensorHandle = HostTensor | Resident
 
 
-def arrays_of(tensors: Mapping[str, Placed]) -> dict[str, Array]:
+def arrays_of(tensors: Mapping[str, TensorHandle]) -> dict[str, Array]:
     """Views of tensors that are on the host. For a thread, as it waits for the disk."""
     arrays, in_files = {}, {}
     for name, each in tensors.items():
-        part = each if isinstance(each, Part) else each.part
+        part = each if isinstance(each, HostTensor) else each.host
         assert part is not None
         if part.lease is None:
             in_files[name] = part.ref

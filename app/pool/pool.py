@@ -8,8 +8,8 @@ from collections import Counter
 from typing import Generic, TypeVar
 
 from app.errors import Code, Problem
-from app.pool.fair import FairQueue
-from app.pool.link import Worker, WorkerLost
+from app.pool.fair_queue import FairQueue
+from app.pool.handle import WorkerHandle, WorkerLost
 from app.pool.tasks import Completed, Task, Ticket, WorkerDied
 from app.settings import Limits
 
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 # A place for one worker, which is filled again whenever that worker ends.
 Slot = TypeVar("Slot")
-Kind = TypeVar("Kind", bound=Worker)
+Kind = TypeVar("Kind", bound=WorkerHandle)
 
 
 class Pool(ABC, Generic[Slot, Kind]):
@@ -36,7 +36,7 @@ class Pool(ABC, Generic[Slot, Kind]):
         self._waiting_calls: Counter[str] = Counter()
         self._idle: list[Kind] = []
         self._running: dict[Kind, Ticket] = {}
-        self._keepers: set[asyncio.Task[None]] = set()
+        self._supervisors: set[asyncio.Task[None]] = set()
         # Why calls are refused, if they are. While a worker is replaced they wait instead.
         self._refusal: Problem | None = Problem(
             Code.STARTING,
@@ -86,15 +86,15 @@ class Pool(ABC, Generic[Slot, Kind]):
             self._fill(slot)
 
     def _fill(self, slot: Slot) -> None:
-        keeper = asyncio.create_task(self._keep_a_worker(slot))
-        self._keepers.add(keeper)
-        keeper.add_done_callback(self._keepers.discard)
+        supervisor = asyncio.create_task(self._supervise(slot))
+        self._supervisors.add(supervisor)
+        supervisor.add_done_callback(self._supervisors.discard)
 
     async def close(self) -> None:
         self._refuse(Problem(Code.DRAINING, "the server stopped before this call was done"))
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
 
     def check_open(self) -> None:
         if self._refusal is not None:
@@ -171,11 +171,11 @@ class Pool(ABC, Generic[Slot, Kind]):
         for ticket in self._queue:
             self._drop(ticket, Problem(*reason.args))
 
-    async def _keep_a_worker(self, slot: Slot) -> None:
+    async def _supervise(self, slot: Slot) -> None:
         pause = 0
         while slot in self._slots:
             try:
-                await self._see_a_worker_through(slot)
+                await self._run_worker(slot)
                 pause = 0
             except (WorkerLost, OSError) as error:
                 if slot not in self._slots:
@@ -199,7 +199,7 @@ class Pool(ABC, Generic[Slot, Kind]):
                 await asyncio.sleep(pause)
             self.restarts += slot in self._slots
 
-    async def _see_a_worker_through(self, slot: Slot) -> None:
+    async def _run_worker(self, slot: Slot) -> None:
         worker = self._new_worker(slot)
         try:
             await worker.start()
@@ -218,7 +218,7 @@ class Pool(ABC, Generic[Slot, Kind]):
                 self._idle.append(worker)
                 self._dispatch()
                 while (report := await worker.receive()) is None:
-                    self._running[worker].taken_up = True
+                    self._running[worker].started = True
                 ticket = self._running.pop(worker)
                 self._charge(ticket, report.seconds)
                 ticket.deliver(report)
@@ -230,16 +230,16 @@ class Pool(ABC, Generic[Slot, Kind]):
         ticket = self._running.pop(worker, None)
         if ticket is None:
             return
-        ticket.taken_up |= worker.took_up_its_task
-        self._charge(ticket, time.perf_counter() - ticket.handed_at if ticket.taken_up else 0)
+        ticket.started |= worker.started_its_task
+        self._charge(ticket, time.perf_counter() - ticket.handed_at if ticket.started else 0)
         if self._refusal is not None:
             ticket.close(Problem(*self._refusal.args))
-        elif (ticket.taken_up and cause) or ticket.future.done():
-            ticket.spoil()
+        elif (ticket.started and cause) or ticket.future.done():
+            ticket.taint()
             _log.error("the worker of %s died (%s)", ticket.task.caller, cause or "given up")
             detail = f"the worker died on this call ({cause}); it is being replaced"
             ticket.close(WorkerDied(detail, worker.item))
         else:
             # The worker was dead before this task reached it, or went with its machine.
-            ticket.worker, ticket.taken_up = None, False
+            ticket.worker, ticket.started = None, False
             self._enqueue(ticket, first=True)

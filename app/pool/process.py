@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import app
-from app.pool.link import Worker
-from app.pool.messages import DEVICE_LOST
-from app.pool.shared import SharedBuffer
+from app.pool.handle import WorkerHandle
+from app.pool.ipc import DEVICE_LOST
+from app.pool.shared_memory import SharedBuffer
 from app.settings import Limits
 
 # Started by its path and with -P, so that no folder named `app` can stand in for ours.
@@ -30,7 +30,7 @@ class LedgerSlot(NamedTuple):
     slots: int
 
 
-class WorkerProcess(Worker):
+class WorkerProcess(WorkerHandle):
     def __init__(self, device: str, ledger: LedgerSlot, limits: Limits) -> None:
         super().__init__(device)
         self._ledger, self._limits = ledger, limits
@@ -57,7 +57,7 @@ class WorkerProcess(Worker):
             with suppress(ProcessLookupError):
                 self._process.kill()
 
-    async def _wait_for_the_end(self) -> str:
+    async def _wait_for_exit(self) -> str:
         try:
             return _cause_of_death(await self._process.wait() if self._process else None)
         finally:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from app.errors import Code, Problem
 from app.pool.buffers import Lease
-from app.pool.link import Worker
-from app.pool.messages import INDEX_KINDS, Caller, Failure, Report, Work
-from app.pool.placement import Placed, Resident
+from app.pool.handle import WorkerHandle
+from app.pool.ipc import INDEX_KINDS, Caller, Failure, Report, Work
+from app.pool.placement import Resident, TensorHandle
 
 
 class Task(NamedTuple):
@@ -17,7 +17,7 @@ class Task(NamedTuple):
     work: Work
     reply: Lease
     # All that `work` refers to.
-    reads: Collection[Placed] = ()
+    reads: Collection[TensorHandle] = ()
     # The buffer for the results that are kept, or else their residents.
     keeps: Lease | Collection[Resident] = ()
     # The bytes of `reply` that earlier tasks have filled.
@@ -31,7 +31,7 @@ class Completed(NamedTuple):
     outcome: Any
     queue_seconds: float
     compute_seconds: float
-    worker: Worker
+    worker: WorkerHandle
 
 
 class WorkerDied(Problem):
@@ -48,17 +48,17 @@ class Ticket:
     def __init__(self, task: Task) -> None:
         self.task = task
         self.future: asyncio.Future[Completed] = asyncio.get_running_loop().create_future()
-        self.worker: Worker | None = None
-        self.taken_up = self.closed = False
+        self.worker: WorkerHandle | None = None
+        self.started = self.closed = False
         self.queued_at = self.handed_at = time.perf_counter()
         keeps = task.keeps
         self._written = [task.reply, keeps] if isinstance(keeps, Lease) else [task.reply]
         self._tensors = [*task.reads, *(() if isinstance(keeps, Lease) else keeps)]
-        self._held: list[Lease | Placed] = [*self._written, *self._tensors]
+        self._held: list[Lease | TensorHandle] = [*self._written, *self._tensors]
         for each in self._held:
             each.hold()
 
-    def hand_to(self, worker: Worker, threads: int) -> None:
+    def hand_to(self, worker: WorkerHandle, threads: int) -> None:
         task, leases = self.task, set(self._written)
         for each in self._tensors:
             if (lease := each.lease) is not None:
@@ -70,10 +70,10 @@ class Ticket:
         self.worker, self.handed_at = worker, time.perf_counter()
         worker.assign(task.caller, task.work, threads, buffers, task.reply, task.reply_start)
 
-    def spoil(self) -> None:
+    def taint(self) -> None:
         """Its buffers may have grown past what was counted for them."""
         for lease in self._written:
-            lease.buffer.spoiled = True
+            lease.buffer.tainted = True
 
     def deliver(self, report: Report) -> None:
         assert self.worker is not None
@@ -87,7 +87,7 @@ class Ticket:
                 lease.resize(report.written[lease.number][0])
         except Problem as no_room:
             # The data decided on larger results than the calls in flight leave room for.
-            self.spoil()
+            self.taint()
             self.close(no_room)
             return
         queued = self.handed_at - self.queued_at

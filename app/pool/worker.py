@@ -17,22 +17,22 @@ from app.kernels import Resources, gpu_number, rest, warm_up
 from app.kernels.interface import Cancelled, DeviceLost
 from app.memory import Ledger, Memory
 from app.pool import heap
-from app.pool.holdings import Holdings
 from app.pool.inbox import Inbox
-from app.pool.messages import (
+from app.pool.ipc import (
     ACKNOWLEDGED,
     DEVICE_LOST,
     SIGNALS,
     TAKEN_SIGNAL,
     Assignment,
     Compute,
+    Evict,
     Failure,
-    Forget,
     Report,
     framed,
 )
-from app.pool.performing import Performance, Space
-from app.pool.shared import IDLE_SECONDS, SharedBuffer
+from app.pool.runner import Arena, TaskRunner
+from app.pool.shared_memory import IDLE_SECONDS, SharedBuffer
+from app.pool.worker_cache import WorkerCache
 from app.settings import Limits
 from app.tensors import Array
 
@@ -55,15 +55,15 @@ def main(arguments: list[str]) -> None:
     with suppress(EOFError, ConnectionError):
         reports.sendall(ACKNOWLEDGED)
         while True:
-            if not inbox.stirs_within(IDLE_SECONDS):
+            if not inbox.poll(IDLE_SECONDS):
                 give_back_memory(device)
             message = inbox.receive()
-            if isinstance(message, Forget):
-                worker.holdings.forget(message.residents)
+            if isinstance(message, Evict):
+                worker.cache.evict(message.residents)
                 continue
             buffers = inbox.buffers_of(message)
             signals[TAKEN_SIGNAL] = True
-            reports.sendall(framed(worker.carry_out(message, buffers)))
+            reports.sendall(framed(worker.run(message, buffers)))
 
 
 def _exit_with_the_server(reports: socket.socket) -> None:
@@ -94,10 +94,10 @@ def give_back_memory(device: str) -> None:
     rest(device)
 
 
-def outcome_of(perform: Callable[[], object], caller: str) -> object:
+def outcome_of(run_task: Callable[[], object], caller: str) -> object:
     """What it gives, or else a `Failure`."""
     try:
-        return perform()
+        return run_task()
     except Cancelled:
         return Failure(None)
     except DeviceLost as fault:
@@ -120,19 +120,19 @@ class _Worker:
         self, device: str, limits: Limits, signals: Array, ledger: Ledger, inbox: Inbox
     ) -> None:
         self._inbox = inbox
-        self.holdings = Holdings(limits.max_call_bytes // MEMO_SHARE)
+        self.cache = WorkerCache(limits.max_call_bytes // MEMO_SHARE)
         self._device, self._limits, self._signals, self._ledger = device, limits, signals, ledger
 
-    def carry_out(self, assignment: Assignment, buffers: dict[int, SharedBuffer]) -> Report:
+    def run(self, assignment: Assignment, buffers: dict[int, SharedBuffer]) -> Report:
         started = time.perf_counter()
         starts = {assignment.reply: assignment.reply_start}
         if isinstance(work := assignment.work, Compute) and work.keep.lease is not None:
             starts[work.keep.lease] = 0
-        spaces: dict[int, Space] = {}
+        spaces: dict[int, Arena] = {}
 
         def attempt() -> object:
-            spaces.update({lease: Space(buffers[lease], at) for lease, at in starts.items()})
-            return self._perform(assignment, buffers, spaces)
+            spaces.update({lease: Arena(buffers[lease], at) for lease, at in starts.items()})
+            return self._run_task(assignment, buffers, spaces)
 
         outcome = outcome_of(lambda: self._making_room(attempt), assignment.caller)
         self._ledger.used[self._ledger.slot] = 0
@@ -147,15 +147,15 @@ class _Worker:
             if not shortage(error):
                 raise
         self._inbox.unmap()
-        self.holdings.unmap()
+        self.cache.unmap()
         give_back_memory(self._device)
         return attempt()
 
-    def _perform(
-        self, assignment: Assignment, buffers: dict[int, SharedBuffer], spaces: dict[int, Space]
+    def _run_task(
+        self, assignment: Assignment, buffers: dict[int, SharedBuffer], spaces: dict[int, Arena]
     ) -> object:
         memory = Memory(self._limits.max_call_bytes, self._ledger)
-        resources = Resources(memory, assignment.threads, self._signals, self.holdings.memos)
+        resources = Resources(memory, assignment.threads, self._signals, self.cache.memos)
         inputs = {}
         for lease, (_, size, _) in assignment.buffers.items():
             if lease == assignment.reply:
@@ -164,6 +164,6 @@ class _Worker:
                 # That for kept results too: growing it for each of thousands would be slow.
                 inputs[lease] = buffers[lease].view(size)
         reply = spaces[assignment.reply]
-        return Performance(
-            self._device, self.holdings, resources, self._limits, inputs, reply, spaces
-        ).of(assignment.work)
+        return TaskRunner(
+            self._device, self.cache, resources, self._limits, inputs, reply, spaces
+        ).run(assignment.work)

@@ -2,10 +2,20 @@
 
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from app.errors import Code
 from app.ops.record import Op
+from app.tensors import TensorSpec, name_of
+
+
+class TensorDescription(BaseModel):
+    dtype: str
+    shape: list[NonNegativeInt | None] = Field(description="null: a size that the data decides.")
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> "TensorDescription":
+        return cls(dtype=name_of(spec.dtype), shape=list(spec.sizes))
 
 
 class ProblemDescription(BaseModel):

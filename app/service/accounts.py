@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from app import machine
 from app.errors import Code, Problem, in_units
-from app.pool.allowance import Allowance
+from app.pool.quota import Quota
 from app.service.kept import KeptBuffers
-from app.service.waiting import ThreadShare
+from app.service.threads import ThreadShare
 from app.settings import GIB, Limits
 from app.store.keys import LOCAL_USER
 from app.store.users import LimitStore
@@ -49,10 +49,10 @@ def default_limits(owner: str, limits: Limits) -> UserLimits:
 
 def _refusal(
     code: Code, what: str, advice: str, spell: Callable[[int], str] = in_units
-) -> Callable[[Allowance, int], Problem]:
-    def refuse(allowance: Allowance, more: int) -> Problem:
-        detail = f"your {what} would come to {spell(allowance.used + more)}"
-        return Problem(code, f"{detail}, but your limit is {spell(allowance.limit)}; {advice}")
+) -> Callable[[Quota, int], Problem]:
+    def refuse(quota: Quota, more: int) -> Problem:
+        detail = f"your {what} would come to {spell(quota.used + more)}"
+        return Problem(code, f"{detail}, but your limit is {spell(quota.limit)}; {advice}")
 
     return refuse
 
@@ -62,21 +62,21 @@ _TOO_LARGE_ALONE = _refusal(
 )
 
 
-def _server_is_full(what: str, spell: Callable[[int], str]) -> Callable[[Allowance, int], Problem]:
-    def refuse(allowance: Allowance, more: int) -> Problem:
-        detail = f"the server's kept tensors would come to {spell(allowance.used + more)}, "
-        detail += f"but it has {what} for {spell(allowance.limit)}; delete or persist some"
+def _server_is_full(what: str, spell: Callable[[int], str]) -> Callable[[Quota, int], Problem]:
+    def refuse(quota: Quota, more: int) -> Problem:
+        detail = f"the server's kept tensors would come to {spell(quota.used + more)}, "
+        detail += f"but it has {what} for {spell(quota.limit)}; delete or persist some"
         return Problem(Code.QUOTA_EXCEEDED, detail)
 
     return refuse
 
 
 class Totals(NamedTuple):
-    """The server's allowances, within which each user's lie."""
+    """The server's quotas, within which each user's lie."""
 
-    buffers: Allowance
-    kept_bytes: Allowance
-    kept_buffers: Allowance
+    buffers: Quota
+    kept_bytes: Quota
+    kept_buffers: Quota
 
 
 class Account:
@@ -87,20 +87,20 @@ class Account:
         self.threads = ThreadShare()
         self.running_jobs = asyncio.Semaphore(_JOBS_AT_ONCE)
         retry, delete = "try again shortly", "delete some, or ask an admin for more"
-        self.calls = Allowance(0, _refusal(Code.QUEUE_FULL, "calls in flight", retry, str))
-        self.jobs = Allowance(0, _refusal(Code.QUEUE_FULL, "unfinished jobs", retry, str))
-        self.buffers = Allowance(
+        self.calls = Quota(0, _refusal(Code.QUEUE_FULL, "calls in flight", retry, str))
+        self.jobs = Quota(0, _refusal(Code.QUEUE_FULL, "unfinished jobs", retry, str))
+        self.buffers = Quota(
             0, _refusal(Code.MEMORY_FULL, "bodies and replies in flight", retry), totals.buffers
         )
-        self.kept = Allowance(
+        self.kept = Quota(
             0, _refusal(Code.QUOTA_EXCEEDED, "kept tensors", delete), totals.kept_bytes
         )
         too_many = _refusal(
             Code.QUOTA_EXCEEDED, "kept tensors", "delete or persist some", "{} buffers".format
         )
-        count = Allowance(totals.kept_buffers.limit // 2, too_many, totals.kept_buffers)
+        count = Quota(totals.kept_buffers.limit // 2, too_many, totals.kept_buffers)
         self.kept_buffers = KeptBuffers(count, totals.kept_buffers)
-        self.storage = Allowance(
+        self.storage = Quota(
             0, _refusal(Code.QUOTA_EXCEEDED, "stored tensors, programs and jobs", delete)
         )
         self.apply(limits)
@@ -111,20 +111,18 @@ class Account:
         self.buffers.limit, self.kept.limit = limits.max_buffer_bytes, limits.max_kept_bytes
         self.storage.limit = limits.max_storage_bytes
 
-    def allowance_of_a_call(self) -> Allowance:
+    def call_quota(self) -> Quota:
         """A call that is too large alone must not be told to try again."""
-        return Allowance(self.buffers.limit, _TOO_LARGE_ALONE, self.buffers)
+        return Quota(self.buffers.limit, _TOO_LARGE_ALONE, self.buffers)
 
 
 class Accounts:
-    def __init__(self, limits: Limits, buffers: Allowance, store: LimitStore) -> None:
+    def __init__(self, limits: Limits, buffers: Quota, store: LimitStore) -> None:
         self._limits, self._store = limits, store
         self.totals = Totals(
             buffers,
-            Allowance(limits.max_kept_bytes, _server_is_full("memory", in_units)),
-            Allowance(
-                machine.open_files() // 2, _server_is_full("descriptors", "{} buffers".format)
-            ),
+            Quota(limits.max_kept_bytes, _server_is_full("memory", in_units)),
+            Quota(machine.open_files() // 2, _server_is_full("descriptors", "{} buffers".format)),
         )
         self._own_limits: dict[str, dict[str, int]] = {}
         self._accounts: dict[str, Account] = {}

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from app.errors import Code, Problem, in_units
-from app.pool.buffers import BufferStock, Lease
-from app.pool.messages import Caller
+from app.pool.buffers import BufferPool, Lease
+from app.pool.ipc import Caller
 from app.pool.placement import Resident
 from app.service.accounts import Account
 from app.service.deadline import Deadline
-from app.service.ordering import now
+from app.service.write_order import now
 from app.store.keys import User
 
 Held = TypeVar("Held", Lease, Resident)
@@ -29,7 +29,7 @@ class Admission:
         user: User,
         request_id: str,
         account: Account,
-        stock: BufferStock,
+        buffer_pool: BufferPool,
         in_flight: set["Admission"],
         counted: bool,
     ) -> None:
@@ -37,9 +37,9 @@ class Admission:
         self.arrived = now()
         self.caller = Caller(user.name, request_id)
         self.account = account
-        self.allowance = account.allowance_of_a_call()
+        self.quota = account.call_quota()
         self.deadline = Deadline()
-        self._stock, self._in_flight, self._counted = stock, in_flight, counted
+        self._buffer_pool, self._in_flight, self._counted = buffer_pool, in_flight, counted
         self._held: list[Lease | Resident] = []
 
     def __enter__(self) -> "Admission":
@@ -61,19 +61,19 @@ class Admission:
     def own_all(self, held: Iterable[Resident]) -> None:
         self._held += held
 
-    def lease(self, expected: int | None, snug: bool = False) -> Lease:
+    def lease(self, expected: int | None, tight: bool = False) -> Lease:
         """For about this many bytes, which are counted at once."""
-        lease = self.own(Lease(self._stock, self.allowance, expected, snug))
+        lease = self.own(Lease(self._buffer_pool, self.quota, expected, tight))
         lease.resize(expected or 0)
         return lease
 
     def room_for_a_body(self, size: int | None, limit: int) -> "Upload":
         check_body_size(size or 0, limit)
-        if (size or 0) > self.allowance.limit:
+        if (size or 0) > self.quota.limit:
             detail = f"the body has {in_units(size or 0)}, but your limit on memory in flight is"
-            raise Problem(Code.BODY_TOO_LARGE, f"{detail} {in_units(self.allowance.limit)}")
-        self.allowance.check(size or 0)
-        return Upload(self.own(Lease(self._stock, self.allowance, size)), size or 0, limit)
+            raise Problem(Code.BODY_TOO_LARGE, f"{detail} {in_units(self.quota.limit)}")
+        self.quota.check(size or 0)
+        return Upload(self.own(Lease(self._buffer_pool, self.quota, size)), size or 0, limit)
 
 
 class Upload:

@@ -6,6 +6,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from itertools import islice
 
+from app.calls.checks import checked_plan, reply_format
+from app.calls.items import Items, check_result_count, items_of, joined, of_item
+from app.calls.options import CallOptions
 from app.engine import Plan
 from app.engine.defaults import DEFAULT
 from app.errors import Code, Problem
@@ -14,30 +17,20 @@ from app.formats.reply import Format
 from app.memory import Memory, aligned
 from app.ops.record import Specs
 from app.pool.buffers import Lease
-from app.pool.messages import Compute, Keep, Results, Unpacked
-from app.pool.placement import Part, Placed, Resident
-from app.schemas.calls import (
-    Items,
-    Order,
-    TensorDescription,
-    check_result_count,
-    checked_plan,
-    items_of,
-    joined,
-    of_item,
-    reply_format,
-)
-from app.service.items import Chunks, largest_of, side_by_side
-from app.service.moving import UNKNOWN, Body, Mover, Reply, Timing, parts_of
+from app.pool.ipc import Compute, KeepTarget, Results, Unpacked
+from app.pool.placement import HostTensor, Resident, TensorHandle
+from app.schemas.descriptions import TensorDescription
+from app.service.batching import Chunks, largest_of, run_concurrently
 from app.service.residents import Residents
-from app.service.waiting import BYTES_FOR_A_STEP, off_the_loop, until_cancelled
+from app.service.tensor_io import UNKNOWN, Body, Reply, TensorIO, Timing, parts_of
+from app.service.threads import BYTES_FOR_A_STEP, in_cancellable_thread, in_thread
 from app.settings import Limits
 
 _STEPS_CHECKED_EARLY = 64
 _FEW_TENSORS = 1024
 
 # Makes a reply's body of the results.
-Frame = Callable[[Format, Mapping[str, Part]], Awaitable[list[Piece]]]
+Frame = Callable[[Format, Mapping[str, HostTensor]], Awaitable[list[Piece]]]
 
 
 class _NotPlannedYet(Exception):
@@ -48,27 +41,27 @@ def _refuse_to_build() -> None:
     raise _NotPlannedYet
 
 
-class CallInFlight:
+class CallDriver:
     def __init__(
-        self, order: Order, mover: Mover, residents: Residents, frame: Frame | None = None
+        self, options: CallOptions, io: TensorIO, residents: Residents, frame: Frame | None = None
     ) -> None:
         """From here on the call keeps the values that its `use` names have now."""
-        self.order, self.mover, self._frame = order, mover, frame or mover.framed
-        self._admission, self._devices, self._names = mover.admission, mover.devices, residents
-        self._owner = mover.admission.user.name
-        use = {name: path for name, path in order.use.items() if not name.startswith(DEFAULT)}
+        self.options, self.io, self._frame = options, io, frame or io.framed
+        self._admission, self._devices, self._names = io.admission, io.devices, residents
+        self._owner = io.admission.user.name
+        use = {name: path for name, path in options.use.items() if not name.startswith(DEFAULT)}
         self.residents = residents.pin_all(self._owner, use)
-        for name in sorted(order.use.keys() - use.keys()):
+        for name in sorted(options.use.keys() - use.keys()):
             # The body may make a default needless. If not, planning says that it is missing.
             with suppress(Problem):
-                self.residents |= residents.pin_all(self._owner, {name: order.use[name]})
+                self.residents |= residents.pin_all(self._owner, {name: options.use[name]})
         self._admission.own_all(self.residents.values())
         self._kept: dict[str, Resident] = {}
         self._decode = self._encode = 0.0
 
     async def answer(self, lease: Lease) -> Reply:
         started = time.perf_counter()
-        body = await self.mover.outlined(lease, self.order.selection)
+        body = await self.io.outlined(lease, self.options.selection)
         self._decode = time.perf_counter() - started
         return await self.answer_outlined(body)
 
@@ -76,18 +69,18 @@ class CallInFlight:
         names = (*(body.outline.specs or ()), *self.residents)
         if not any(item_of(name)[0] for name in names if "/" in name):
             return await self._plain(body)
-        return await self._batch(*await self.mover.unpacked(body))
+        return await self._batch(*await self.io.unpacked(body))
 
     async def commit(self) -> None:
         """Once nothing else can fail."""
         if self._kept:
-            named = {self.order.keep[result]: each for result, each in self._kept.items()}
-            await self._names.keep(self._owner, named, self.order.ttl, self._admission.arrived)
+            named = {self.options.keep[result]: each for result, each in self._kept.items()}
+            await self._names.keep(self._owner, named, self.options.ttl, self._admission.arrived)
 
     async def plan(self, item: str, specs: Specs) -> Plan:
         def check(stop: Callable[[], None]) -> Plan:
             try:
-                return checked_plan(self.order, specs, self.mover.limits, stop)
+                return checked_plan(self.options, specs, self.io.limits, stop)
             except Problem as problem:
                 raise of_item(item, problem) from None
 
@@ -97,67 +90,67 @@ class CallInFlight:
             plan = check(_refuse_to_build) if self._few_tensors else None
         except _NotPlannedYet:
             plan = None
-        plan = plan or await until_cancelled(check, self._steps * BYTES_FOR_A_STEP)
+        plan = plan or await in_cancellable_thread(check, self._steps * BYTES_FOR_A_STEP)
         self._decode += time.perf_counter() - started
         return plan
 
     @property
     def _few_tensors(self) -> bool:
-        target = self.order.call.target
+        target = self.options.call.target
         return isinstance(target, str) or len(target.inputs) + len(target.outputs) < _FEW_TENSORS
 
     @property
     def _steps(self) -> int:
-        target = self.order.call.target
+        target = self.options.call.target
         return 1 if isinstance(target, str) else len(target.steps) + len(target.inputs)
 
-    async def items(self, parts: Mapping[str, Part]) -> tuple[Items[Placed], str]:
+    async def items(self, parts: Mapping[str, HostTensor]) -> tuple[Items[TensorHandle], str]:
         """With the largest, which stands for all in the choice of a device."""
 
-        def sort_out() -> tuple[Items[Placed], str]:
-            items = items_of(joined(dict[str, Placed](parts), self.residents))
+        def sort_out() -> tuple[Items[TensorHandle], str]:
+            items = items_of(joined(dict[str, TensorHandle](parts), self.residents))
             return items, largest_of(items)
 
-        return await off_the_loop(sort_out, len(parts) * BYTES_FOR_A_STEP)
+        return await in_thread(sort_out, len(parts) * BYTES_FOR_A_STEP)
 
     def device_for_items(self, largest: Plan | None) -> str:
         """`cuda` stands for all GPUs, which can share the items if no input lies on one."""
-        device = self._devices.choose(self.order.device, self.residents, largest)
-        free = self.order.device in ("auto", "cuda") and device != "cpu"
+        device = self._devices.choose(self.options.device, self.residents, largest)
+        free = self.options.device in ("auto", "cuda") and device != "cpu"
         return "cuda" if free and not any(each.gpu for each in self.residents.values()) else device
 
     async def _plain(self, body: Body) -> Reply:
-        order, plan = self.order, None
+        options, plan = self.options, None
         if body.outline.specs is not None:
             specs = joined(body.outline.specs, specs_of(self.residents))
             plan = await self.plan("", specs)
-            reply_format(order, body.outline.format, plan)
-        device = self._devices.choose(order.device, self.residents, plan)
-        if order.dry_run and plan is not None:
+            reply_format(options, body.outline.format, plan)
+        device = self._devices.choose(options.device, self.residents, plan)
+        if options.dry_run and plan is not None:
             return self._reply(Format.JSON, [_described(plan.results)], device)
 
         self._devices.pool_of(device).check_room(self._owner)
-        await self.mover.bring_to_host(self.residents, but=device)
+        await self.io.bring_to_host(self.residents, but=device)
         keeps = self._room_to_keep(plan, device)
         parts = body.parts
-        inputs: dict[str, Placed] = {**(parts or {}), **self.residents}
+        inputs: dict[str, TensorHandle] = {**(parts or {}), **self.residents}
         work = Compute(
-            order.on(device),
+            options.on(device),
             body.outline.format,
             {name: tensor.ref for name, tensor in inputs.items()},
             body.packed if parts is None else None,
-            Keep(keeps.number, {})
+            KeepTarget(keeps.number, {})
             if isinstance(keeps, Lease)
-            else Keep(None, {name: each.number for name, each in keeps.items()}),
+            else KeepTarget(None, {name: each.number for name, each in keeps.items()}),
         )
         space = self._admission.lease(None if plan is None else _room_for(plan.returned))
         reads = [*inputs.values(), *([body.whole] if parts is None else [])]
         written = keeps if isinstance(keeps, Lease) else keeps.values()
-        completed = await self.mover.run(device, work, space, reads, written)
+        completed = await self.io.run(device, work, space, reads, written)
         results: Results | Unpacked = completed.outcome
         if isinstance(results, Unpacked):
             return await self._batch(results.format, parts_of(results, space))
-        if order.dry_run:
+        if options.dry_run:
             return self._reply(Format.JSON, [_described(results.specs)], device)
 
         if isinstance(keeps, Lease):
@@ -175,23 +168,23 @@ class CallInFlight:
 
     def _room_to_keep(self, plan: Plan | None, device: str) -> Lease | dict[str, Resident]:
         """On this machine's CPU they are computed straight into one buffer."""
-        keep = self.order.keep
-        if self.order.dry_run or not keep:
+        keep = self.options.keep
+        if self.options.dry_run or not keep:
             return {}
         specs = plan.kept if plan else [(UNKNOWN, len(keep))]
         size = sum([spec.nbytes * count for spec, count in specs])
         self._names.check_room_to_keep(self._owner, keep.values(), size)
         if not self._devices.keeps_in_shared_memory(device):
             return {name: self._admission.own(Resident(UNKNOWN)) for name in keep}
-        self._admission.account.kept_buffers.merge(self.mover.lease_to_keep)
+        self._admission.account.kept_buffers.merge(self.io.lease_to_keep)
         self._names.check_buffer_to_keep(self._owner, keep.values())
         if any(spec.open_axes for spec, _ in specs):
-            return self.mover.lease_to_keep(None)
-        return self.mover.lease_to_keep(sum([aligned(s.nbytes) * n for s, n in specs]))
+            return self.io.lease_to_keep(None)
+        return self.io.lease_to_keep(sum([aligned(s.nbytes) * n for s, n in specs]))
 
     def _kept_in(self, lease: Lease, results: Results) -> dict[str, Resident]:
         # Again, as other calls may have ended meanwhile.
-        self._names.check_buffer_to_keep(self._owner, self.order.keep.values())
+        self._names.check_buffer_to_keep(self._owner, self.options.keep.values())
         offsets = results.kept or {}
         kept = {name: Resident(results.specs[name]) for name in offsets}
         self._admission.own_all(kept.values())
@@ -199,74 +192,76 @@ class CallInFlight:
         self._admission.account.kept_buffers.add(lease, places)
         return kept
 
-    async def _batch(self, body_format: Format, parts: Mapping[str, Part]) -> Reply:
-        order = self.order
-        refuse_keep(order, "a batch")
+    async def _batch(self, body_format: Format, parts: Mapping[str, HostTensor]) -> Reply:
+        options = self.options
+        refuse_keep(options, "a batch")
         items, largest = await self.items(parts)
         # Workers check every item. Here a bounded share is, so that most mistakes skip the queue.
         sample = [*islice(items.own, _STEPS_CHECKED_EARLY // max(self._steps, 1)), largest]
         plans = {item: await self.plan(item, specs_of(items.of(item))) for item in sample}
         planned = {in_item(i, n): s for i, plan in plans.items() for n, s in plan.results.items()}
-        order.wish.settle(body_format, planned, shares_rows=False)
+        options.preference.choose(body_format, planned, shares_rows=False)
         device = self.device_for_items(plans[largest])
         lanes = self._devices.lanes(device)[: len(items.own)]
         self._devices.pool_of(lanes[0]).check_room(self._owner)
-        if not order.dry_run:
-            await self.mover.bring_to_host(self.residents, but=device)
+        if not options.dry_run:
+            await self.io.bring_to_host(self.residents, but=device)
 
-        chunks, results = Chunks(items, items.own, len(lanes)), _Gathered(self.mover.limits)
-        await side_by_side(self._lane(lane, chunks, results) for lane in lanes)
+        chunks, results = Chunks(items, items.own, len(lanes)), _Gathered(self.io.limits)
+        await run_concurrently(self._lane(lane, chunks, results) for lane in lanes)
         tensors = {name: part for item in items.own for name, part in results.of[item].items()}
-        chosen = order.wish.settle(body_format, specs_of(tensors), shares_rows=False)
-        if order.dry_run:
-            text = await off_the_loop(lambda: _described(specs_of(tensors)))
+        chosen = options.preference.choose(body_format, specs_of(tensors), shares_rows=False)
+        if options.dry_run:
+            text = await in_thread(lambda: _described(specs_of(tensors)))
             return self._reply(Format.JSON, [text], lanes[0])
         return await self._framed(chosen, tensors, lanes[0])
 
     async def _lane(self, device: str, chunks: Chunks, results: "_Gathered") -> None:
-        order, space = self.order.on(device), self._admission.lease(None)
+        options, space = self.options.on(device), self._admission.lease(None)
         while chunk := chunks.take():
-            work, reads = chunks.work(order, chunk)
-            completed = await self.mover.run(device, work, space, reads, reply_start=space.size)
+            work, reads = chunks.work(options, chunk)
+            completed = await self.io.run(device, work, space, reads, reply_start=space.size)
             for item, outcome in zip(chunk, completed.outcome, strict=False):
                 if isinstance(outcome, Problem):
                     raise of_item(item, outcome)
                 results.add(item, outcome, space)
             chunks.settle(chunk, len(completed.outcome))
 
-    async def _framed(self, chosen: Format, tensors: Mapping[str, Part], device: str) -> Reply:
+    async def _framed(
+        self, chosen: Format, tensors: Mapping[str, HostTensor], device: str
+    ) -> Reply:
         started = time.perf_counter()
         pieces = await self._frame(chosen, tensors)
         self._encode = time.perf_counter() - started
         return self._reply(chosen, pieces, device)
 
     def _reply(self, chosen: Format | None, pieces: list[Piece], device: str) -> Reply:
-        mover = self.mover
-        timing = Timing(self._decode, mover.queue_seconds, mover.compute_seconds, self._encode)
+        io = self.io
+        timing = Timing(self._decode, io.queue_seconds, io.compute_seconds, self._encode)
         return Reply(chosen, pieces, device, timing)
 
 
-def refuse_keep(order: Order, where: str) -> None:
-    if order.keep:
+def refuse_keep(options: CallOptions, where: str) -> None:
+    if options.keep:
         detail = f"keep cannot be used in {where}; make a plain call for what is to be kept"
         raise Problem(Code.INVALID_PARAMETER, detail, "keep")
 
 
-def specs_of(tensors: Mapping[str, Placed]) -> Specs:
+def specs_of(tensors: Mapping[str, TensorHandle]) -> Specs:
     return {name: tensor.spec for name, tensor in tensors.items()}
 
 
-def _placed(item: str, results: Results, space: Lease) -> dict[str, Part]:
+def _placed(item: str, results: Results, space: Lease) -> dict[str, HostTensor]:
     """After a dry run they have specs but no place."""
     offsets = results.offsets or dict.fromkeys(results.specs, 0)
-    return {in_item(item, n): Part(results.specs[n], at, space) for n, at in offsets.items()}
+    return {in_item(item, n): HostTensor(results.specs[n], at, space) for n, at in offsets.items()}
 
 
 class _Gathered:
     """A batch's results so far, which together are held to the limits of one call."""
 
     def __init__(self, limits: Limits) -> None:
-        self.of: dict[str, dict[str, Part]] = {}
+        self.of: dict[str, dict[str, HostTensor]] = {}
         self._memory = Memory(limits.max_call_bytes)
         self._count = 0
 

@@ -18,11 +18,11 @@ class ClusterDevices(Devices):
     on_this_machine = False
 
     def __init__(self, address: str, settings: Settings) -> None:
-        self._membership = Membership(address, settings, self._take_stock)
+        self._membership = Membership(address, settings, self._on_membership_change)
         self._following: list[asyncio.Task[None]] = []
         super().__init__(self._membership.pools, obstacle=None)
 
-    def _take_stock(self) -> None:
+    def _on_membership_change(self) -> None:
         self.changes += 1
         self._gpus = [device for device in self.pools if device != "cpu"]
         self._obstacle = None if self._gpus else "no node of the cluster has a GPU"
@@ -46,10 +46,12 @@ class ClusterDevices(Devices):
             raise Problem(Code.STARTING, f"the cluster has no node for {device}")
         return super().pool_of(device)
 
-    def choose(self, wish: str, residents: Mapping[str, Resident], plan: Plan | None = None) -> str:
-        if wish.startswith("cuda") and not self._membership.connected:
+    def choose(
+        self, requested: str, residents: Mapping[str, Resident], plan: Plan | None = None
+    ) -> str:
+        if requested.startswith("cuda") and not self._membership.connected:
             self.pools["cpu"].check_open()
-        return super().choose(wish, residents, plan)
+        return super().choose(requested, residents, plan)
 
     def lanes(self, device: str) -> list[str]:
         """A job waits for a device that is away."""

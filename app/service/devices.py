@@ -13,7 +13,7 @@ from app.pool.local import LocalPool
 from app.pool.placement import Resident
 from app.pool.pool import Pool
 from app.pool.process import LedgerSlot
-from app.pool.shared import SharedBuffer, anonymous_file
+from app.pool.shared_memory import SharedBuffer, anonymous_file
 from app.settings import Settings
 
 # Assumed and never measured while serving: the choice must not follow the load, or the same call
@@ -53,22 +53,24 @@ class Devices:
     def keeps_in_shared_memory(self, device: str) -> bool:
         return self.on_this_machine and device in DEVICES
 
-    def check_room(self, owner: str, wish: str, residents: Mapping[str, Resident]) -> None:
+    def check_room(self, owner: str, requested: str, residents: Mapping[str, Resident]) -> None:
         """Before the body is read. Where `auto` has a choice, only the body can tell."""
-        if wish != "auto" or not self._gpus:
-            self.pool_of(self.choose(wish, residents)).check_room(owner)
+        if requested != "auto" or not self._gpus:
+            self.pool_of(self.choose(requested, residents)).check_room(owner)
 
-    def choose(self, wish: str, residents: Mapping[str, Resident], plan: Plan | None = None) -> str:
+    def choose(
+        self, requested: str, residents: Mapping[str, Resident], plan: Plan | None = None
+    ) -> str:
         usable = [gpu for gpu in self._gpus if not self.pools[gpu].broken]
-        if wish == "auto":
+        if requested == "auto":
             there = any(resident.gpu for resident in residents.values())
             if not (usable and (there or (plan and self._gpu_is_faster(plan, residents)))):
                 return "cpu"
-        elif wish in (*DEVICES, *self._gpus):
-            return wish
-        elif wish != "cuda" or not self._gpus:
+        elif requested in (*DEVICES, *self._gpus):
+            return requested
+        elif requested != "cuda" or not self._gpus:
             reason = self._obstacle or f"this server's GPUs are {', '.join(self._gpus)}"
-            detail = f"device is {excerpt(wish)}, but {reason}"
+            detail = f"device is {excerpt(requested)}, but {reason}"
             raise Problem(Code.DEVICE_UNAVAILABLE, detail, "device")
         return min(usable or self._gpus, key=lambda gpu: self._cost(gpu, residents.values()))
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from app.errors import Code, Problem
 from app.pool.placement import Resident
-from app.service.waiting import on_disk
+from app.service.threads import in_disk_thread
 from app.store.checksums import Damaged, Stored
 from app.store.tensors import TensorStore
 
@@ -25,7 +25,7 @@ class Durable(Resident):
     """
 
     def __init__(self, stored: Stored, store: TensorStore, just_written: bool) -> None:
-        super().__init__(stored.part.spec, stored.part)
+        super().__init__(stored.host.spec, stored.host)
         self.stored, self._store = stored, store
         self._damage: str | None = None
         self._verifying = asyncio.Lock()
@@ -58,7 +58,7 @@ class Durable(Resident):
         async with self._verifying:
             if (version := self._look()) not in (None, self._verified):
                 try:
-                    checksum = await on_disk(self.stored.verify)
+                    checksum = await in_disk_thread(self.stored.verify)
                 except Damaged as damaged:
                     self._note(damaged)
                 else:

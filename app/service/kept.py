@@ -12,9 +12,9 @@ from contextlib import suppress
 from app.errors import Problem
 from app.memory import aligned
 from app.pool import pages
-from app.pool.allowance import Allowance
 from app.pool.buffers import Lease
-from app.pool.placement import Part, Resident
+from app.pool.placement import HostTensor, Resident
+from app.pool.quota import Quota
 
 # Tensors that are deleted one by one can all go within this time, and leave a buffer fit for reuse.
 _TRIM_SECONDS = 0.1
@@ -23,7 +23,7 @@ _SMALL_BYTES, _MERGED_AT_ONCE = 1 << 20, 16
 
 
 class KeptBuffers:
-    def __init__(self, count: Allowance, of_all_users: Allowance) -> None:
+    def __init__(self, count: Quota, of_all_users: Quota) -> None:
         """Both count buffers, and `count` lies within `of_all_users`."""
         self._count, self._of_all_users = count, of_all_users
         # The living tensors in each buffer, with their offsets.
@@ -55,7 +55,7 @@ class KeptBuffers:
         self._count.count(1)
         leave = self._leave
         for resident, offset in offsets.items():
-            resident.part, resident.leave = Part(resident.spec, offset, lease), leave
+            resident.host, resident.leave = HostTensor(resident.spec, offset, lease), leave
         if lease.size <= _SMALL_BYTES:
             self._small.add(lease)
         if with_gaps:

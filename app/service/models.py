@@ -5,12 +5,12 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from app.calls.options import Callee
 from app.errors import Code, Problem, excerpt
 from app.ops import OPS, find_op
-from app.schemas.calls import Callee
 from app.schemas.models import ModelStatistics
-from app.service.moving import Timing
 from app.service.programs import MAX_PROGRAMS, Programs
+from app.service.tensor_io import Timing
 
 # For each user. Past it, the model that was called longest ago is forgotten.
 _MOST_COUNTED = 2 * MAX_PROGRAMS

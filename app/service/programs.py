@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 
 from app.cache import WeighedCache
+from app.calls.programs import Program, parse_program
 from app.engine.program import variables_in
 from app.errors import Code, Problem, excerpt, in_units
-from app.schemas.programs import Program, parse_program
 from app.schemas.stored import ProgramSummary
 from app.service.accounts import Accounts
 from app.service.residents import key_of, unused
-from app.service.waiting import off_the_loop, uninterrupted
+from app.service.threads import in_thread, shielded
 from app.store.programs import ProgramRow, ProgramStore
 
 # Of each user. They are held in memory.
@@ -81,10 +81,10 @@ class Programs:
     async def find(self, reader: str, path: str) -> Program:
         text = self.text(reader, path)
         known = _PARSED.get((path, text))
-        return known or await off_the_loop(lambda: parsed(path, text), SLOWNESS * len(text))
+        return known or await in_thread(lambda: parsed(path, text), SLOWNESS * len(text))
 
     async def put(self, owner: str, name: str, body: bytes, shared: bool) -> Program:
-        program = await off_the_loop(lambda: parse_program(name, body), SLOWNESS * len(body))
+        program = await in_thread(lambda: parse_program(name, body), SLOWNESS * len(body))
         async with self._accounts[owner].lock:
             own = self.of(owner)
             if name not in own and len(own) >= MAX_PROGRAMS:
@@ -96,13 +96,13 @@ class Programs:
                 raise Problem(Code.QUOTA_EXCEEDED, f"{detail}; delete some")
             if (own.get(name), (owner, name) in self._shared) != (program.text, shared):
                 self._accounts[owner].storage.check(len(program.text) - len(own.get(name, "")))
-                await uninterrupted(self._change({(owner, name): ProgramRow(program.text, shared)}))
+                await shielded(self._change({(owner, name): ProgramRow(program.text, shared)}))
         return program
 
     async def delete(self, owner: str, name: str) -> None:
         async with self._accounts[owner].lock:
             self.text(owner, name)
-            await uninterrupted(self._change({(owner, name): None}))
+            await shielded(self._change({(owner, name): None}))
 
     async def hand_over(self, owner: str, heir: str) -> None:
         """The caller holds both locks."""

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Collection, Container, Iterable
 from dataclasses import dataclass, field, replace
 
 from app.errors import Code, Problem, excerpt
-from app.pool.placement import Placed, Resident, arrays_of
+from app.pool.placement import Resident, TensorHandle, arrays_of
 from app.service.accounts import Accounts
 from app.service.durable import Durable
-from app.service.ordering import Ordering, now
-from app.service.waiting import DISK_THREADS, on_disk, uninterrupted
+from app.service.threads import DISK_THREADS, in_disk_thread, shielded
+from app.service.write_order import WriteOrder, now
 from app.store.checksums import Stored
 from app.store.tensors import Key, TensorRow, TensorStore
 
@@ -70,7 +70,7 @@ class Residents:
     def __init__(self, accounts: Accounts, store: TensorStore) -> None:
         self._accounts, self._store = accounts, store
         self._entries: dict[str, dict[str, Entry]] = {}
-        self._ordering = Ordering()
+        self._write_order = WriteOrder()
         # Those of this turn of the event loop, with None for one that is done.
         self._removals: list[Stored | None] = []
 
@@ -98,7 +98,7 @@ class Residents:
         """At once, unless the file is large or many go together: those take a thread."""
         if not self._removals:
             asyncio.get_running_loop().call_soon(self._remove_the_rest)
-        slow = stored.part.spec.nbytes > _SLOW_TO_REMOVE or len(self._removals) >= _REMOVED_AT_ONCE
+        slow = stored.host.spec.nbytes > _SLOW_TO_REMOVE or len(self._removals) >= _REMOVED_AT_ONCE
         self._removals.append(stored if slow else None)
         if not slow:
             self._store.remove(stored)
@@ -184,7 +184,7 @@ class Residents:
     async def store(
         self,
         owner: str,
-        tensors: Mapping[str, Placed],
+        tensors: Mapping[str, TensorHandle],
         shared: bool,
         ttl: float | None,
         arrived: int,
@@ -192,18 +192,18 @@ class Residents:
         """Makes them durable, all or none. `arrived` is the moment of the request."""
 
         async def name_them(entries: dict[Key, Entry]) -> None:
-            newest = {k: e for k, e in entries.items() if self._ordering.may_store(k, arrived)}
+            newest = {k: e for k, e in entries.items() if self._write_order.may_store(k, arrived)}
             await self._change(newest)
             for key in newest:
-                self._ordering.stored(key, arrived)
+                self._write_order.stored(key, arrived)
 
         public = tensors if shared else ()
-        return await uninterrupted(self._write(owner, tensors, public, ttl, name_them))
+        return await shielded(self._write(owner, tensors, public, ttl, name_them))
 
     async def persist(
         self,
         owner: str,
-        tensors: Mapping[str, Placed],
+        tensors: Mapping[str, TensorHandle],
         shared: Container[str],
         old: Mapping[str, Entry],
         go_on: Callable[[], None] = lambda: None,
@@ -213,12 +213,12 @@ class Residents:
         async def name_them(entries: dict[Key, Entry]) -> None:
             await self._change({k: e for k, e in entries.items() if self.names(k, old[k[1]])})
 
-        return await uninterrupted(self._write(owner, tensors, shared, None, name_them, go_on))
+        return await shielded(self._write(owner, tensors, shared, None, name_them, go_on))
 
     async def _write(
         self,
         owner: str,
-        tensors: Mapping[str, Placed],
+        tensors: Mapping[str, TensorHandle],
         shared: Container[str],
         ttl: float | None,
         name_them: Callable[[dict[Key, Entry]], Awaitable[None]],
@@ -228,7 +228,7 @@ class Residents:
         self._check_count(owner, tensors)
         freed = sum(each.nbytes for each in self._replaced(owner, tensors, durable=True))
         with account.storage.reserving(size, freed):
-            files = await on_disk(lambda: self._store.write(arrays_of(tensors), go_on))
+            files = await in_disk_thread(lambda: self._store.write(arrays_of(tensors), go_on))
         residents = {n: self._durable(owner, file, just_written=True) for n, file in files.items()}
         entries = {
             n: Entry(each, n in shared, ttl, expires=_expiry(ttl)) for n, each in residents.items()
@@ -242,10 +242,10 @@ class Residents:
         return entries
 
     def check_room_to_keep(self, owner: str, names: Collection[str], size: int) -> None:
-        for allowance in (self._accounts[owner].kept, self._accounts.totals.kept_bytes):
-            if allowance.used + size > allowance.limit:
+        for quota in (self._accounts[owner].kept, self._accounts.totals.kept_bytes):
+            if quota.used + size > quota.limit:
                 replaced = self._replaced(owner, names, durable=False)
-                allowance.check_replacing(size, sum(each.nbytes for each in replaced))
+                quota.check_replacing(size, sum(each.nbytes for each in replaced))
         self._check_count(owner, names)
 
     def check_buffer_to_keep(self, owner: str, names: Collection[str]) -> None:
@@ -268,13 +268,13 @@ class Residents:
 
         def changes() -> dict[Key, Entry]:
             old, used_at = self._entries.get(owner, {}), time.monotonic()
-            kept = {n: results[n] for n in self._ordering.keepable(owner, results, arrived)}
+            kept = {n: results[n] for n in self._write_order.keepable(owner, results, arrived)}
             self.check_room_to_keep(owner, kept, sum([each.nbytes for each in kept.values()]))
             shared = {n for n in kept if n in old and old[n].shared and not old[n].expired}
             return {(owner, n): Entry(each, n in shared, ttl, used_at) for n, each in kept.items()}
 
         def settle(entries: Mapping[Key, Entry]) -> None:
-            self._ordering.kept(entries, arrived)
+            self._write_order.kept(entries, arrived)
             for _, name in entries:
                 results[name].charge(account.kept)
 
@@ -288,7 +288,7 @@ class Residents:
             self._apply(entries)
             settle(entries)
         else:
-            await uninterrupted(with_the_database())
+            await shielded(with_the_database())
 
     async def delete(self, owner: str, name: str) -> None:
         def only() -> list[str]:
@@ -297,29 +297,29 @@ class Residents:
                 raise Problem(Code.TENSOR_NOT_FOUND, f"there is no tensor {excerpt(name)}")
             return [name]
 
-        await uninterrupted(self._delete(owner, only, now()))
+        await shielded(self._delete(owner, only, now()))
 
     async def delete_group(self, owner: str, prefix: str) -> None:
         """All or none."""
-        await uninterrupted(self._delete(owner, lambda: self.group(owner, prefix), now()))
+        await shielded(self._delete(owner, lambda: self.group(owner, prefix), now()))
 
     async def _delete(self, owner: str, names: Callable[[], Iterable[str]], arrived: int) -> None:
         async with self._accounts[owner].lock:
             keys = [(owner, name) for name in names()]
             await self._change(dict.fromkeys(keys))
             for key in keys:
-                self._ordering.stored(key, arrived)
+                self._write_order.stored(key, arrived)
 
     async def sweep(self, oldest: int) -> None:
         """Lets go of what has expired or was lost. No request in flight is older than `oldest`."""
-        self._ordering.forget_before(oldest)
+        self._write_order.forget_before(oldest)
         for owner, entries in list(self._entries.items()):
             if not any(e.expired or (e.resident and e.lost) for e in entries.values()):
                 continue
             async with self._accounts[owner].lock:
                 gone = {n: replace(e, resident=None) for n, e in entries.items() if e.lost}
                 changes = gone | {name: None for name, entry in entries.items() if entry.expired}
-                await uninterrupted(self._change({(owner, n): e for n, e in changes.items()}))
+                await shielded(self._change({(owner, n): e for n, e in changes.items()}))
 
     async def hand_over(self, owner: str, heir: str) -> None:
         """The caller holds both locks. A name that the heir has already gets a suffix."""

@@ -6,18 +6,18 @@ import time
 from collections.abc import Awaitable, Callable
 
 from app.errors import Code, Problem
-from app.pool.buffers import BufferStock
+from app.pool.buffers import BufferPool
 from app.service.accounts import Accounts
 from app.service.admission import Admission
 from app.service.devices import Devices
 from app.service.jobs import Jobs
 from app.service.models import Models
-from app.service.moving import Mover
-from app.service.ordering import now
 from app.service.programs import Programs
 from app.service.residents import Residents
-from app.service.saving import Saving
-from app.service.waiting import THREAD_SHARE, on_disk, uninterrupted
+from app.service.shutdown import ShutdownSaver
+from app.service.tensor_io import TensorIO
+from app.service.threads import THREAD_SHARE, in_disk_thread, shielded
+from app.service.write_order import now
 from app.settings import Settings
 from app.store.jobs import JobStore
 from app.store.keys import LOCAL_USER, User
@@ -39,8 +39,8 @@ class Service:
         self.keys = state.keys
         self._cleanup = state.cleanup
         self.devices = devices
-        self.buffers = BufferStock(limits.max_buffer_bytes)
-        self.accounts = Accounts(limits, self.buffers.allowance, LimitStore(state))
+        self.buffers = BufferPool(limits.max_buffer_bytes)
+        self.accounts = Accounts(limits, self.buffers.quota, LimitStore(state))
         self.residents = Residents(self.accounts, TensorStore(state))
         self.programs = Programs(self.accounts, ProgramStore(state))
         self.models = Models(self.programs)
@@ -64,23 +64,23 @@ class Service:
     async def drain(self, seconds: float, hurried: Callable[[], bool]) -> None:
         """Lets the calls in flight finish, and saves the kept tensors."""
         began = time.monotonic()
-        saving = Saving(self.residents, self._own_mover, began + seconds, hurried)
+        saver = ShutdownSaver(self.residents, self._internal_io, began + seconds, hurried)
         # Saving starts by half time, so that one slow call cannot cost everyone's tensors.
         for end in (began + seconds / 2, began + seconds):
             while self.in_flight and time.monotonic() < end and not hurried():
                 await asyncio.sleep(0.02)
             idle = not self.in_flight
-            await saving.save_all()
+            await saver.save_all()
             if idle:
                 break
         await self.close()
-        saving.report()
+        saver.report()
 
-    def _own_mover(self, owner: str) -> Mover:
+    def _internal_io(self, owner: str) -> TensorIO:
         """For the server's own work on a user's tensors, which is no call in flight."""
         user, account = User(owner, admin=False), self.accounts[owner]
         admission = Admission(user, "stopping", account, self.buffers, set(), counted=False)
-        return Mover(admission, self.devices, self.limits)
+        return TensorIO(admission, self.devices, self.limits)
 
     async def close(self) -> None:
         for chore in self._chores:
@@ -131,14 +131,14 @@ class Service:
 
         if heir := self.keys.first_admin():
             try:
-                await uninterrupted(hand_over(heir))
+                await shielded(hand_over(heir))
             except Problem as problem:
                 _log.warning("%s cannot inherit yet: %s", heir, problem)
 
     async def _sweep(self) -> None:
         self.buffers.discard_unneeded()
         if self._cleanup.put_off:
-            await on_disk(self._cleanup.catch_up)
+            await in_disk_thread(self._cleanup.catch_up)
         await self.residents.sweep(min((each.arrived for each in self.in_flight), default=now()))
         await self.jobs.sweep()
 

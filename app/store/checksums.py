@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from app.pool.placement import Part
+from app.pool.placement import HostTensor
 
 _BLOCK_BYTES = 1 << 20
 # These say that the process is short of something, and nothing about the file.
@@ -30,14 +30,14 @@ def _as_damage(error: OSError) -> Exception:
 
 
 class Stored(NamedTuple):
-    part: Part
+    host: HostTensor
     # Of its elements. None for what was stored in format 2.
     checksum: int | None = None
 
     @property
     def path(self) -> Path:
-        assert self.part.file is not None
-        return self.part.file
+        assert self.host.file is not None
+        return self.host.file
 
     def stat(self) -> os.stat_result:
         """Raises `Damaged` for what shows without reading."""
@@ -45,19 +45,19 @@ class Stored(NamedTuple):
             status = self.path.stat()
         except OSError as error:
             raise _as_damage(error) from None
-        if self.part.spec.nbytes and status.st_size < self.part.offset + self.part.spec.nbytes:
+        if self.host.spec.nbytes and status.st_size < self.host.offset + self.host.spec.nbytes:
             raise Damaged("has been cut short")
         return status
 
     def verify(self) -> int:
         """Reads all of it, and gives its checksum or raises `Damaged`. For a thread."""
         self.stat()
-        left, found = self.part.spec.nbytes, 0
+        left, found = self.host.spec.nbytes, 0
         # It is read, not mapped, since a bad sector under a mapping is a SIGBUS.
         block = memoryview(bytearray(min(left, _BLOCK_BYTES)))
         try:
             with open(self.path, "rb", buffering=0) as file:
-                file.seek(self.part.offset)
+                file.seek(self.host.offset)
                 while count := file.readinto(block[:left]):
                     left, found = left - count, checksum_of(block[:count], found)
         except OSError as error:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from app.errors import Code, Problem
 from app.formats.common import Piece, bytes_of
 from app.memory import ALIGNMENT
-from app.pool.placement import Part, Placed, arrays_of
+from app.pool.placement import HostTensor, TensorHandle, arrays_of
 from app.store import files
 from app.store.checksums import Stored, checksum_of
 from app.tensors import TensorSpec
@@ -31,7 +31,7 @@ class Manifest(NamedTuple):
 def write_inputs(
     folder: Path,
     request: Mapping[str, Any],
-    tensors: Mapping[str, Placed],
+    tensors: Mapping[str, TensorHandle],
     durable: Mapping[str, Stored],
 ) -> int:
     """`durable` has those of `tensors` that are in files. Gives the manifest's checksum."""
@@ -53,7 +53,7 @@ def write_inputs(
     return checksum_of(manifest)
 
 
-def _laid_out(tensors: Mapping[str, Placed], places: dict[str, list[Any]]) -> Iterator[Piece]:
+def _laid_out(tensors: Mapping[str, TensorHandle], places: dict[str, list[Any]]) -> Iterator[Piece]:
     """The bytes of `inputs`. Each tensor's place goes into `places`."""
     offset = 0
     for name, array in arrays_of(tensors).items():
@@ -64,7 +64,7 @@ def _laid_out(tensors: Mapping[str, Placed], places: dict[str, list[Any]]) -> It
 
 
 def _stored(file: Path, offset: int, spec: Any, checksum: int | None = None) -> Stored:
-    return Stored(Part(TensorSpec.from_json(spec), offset, file=file), checksum)
+    return Stored(HostTensor(TensorSpec.from_json(spec), offset, file=file), checksum)
 
 
 def read_manifest(folder: Path, checksum: int | None) -> Manifest:

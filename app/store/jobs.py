@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from app.errors import Code, Problem
-from app.pool.placement import Placed
+from app.pool.placement import TensorHandle
 from app.store import files, job_files
 from app.store.checksums import Stored
 from app.store.job_files import RESULTS, ItemResults
@@ -141,7 +141,7 @@ class JobStore:
         self,
         row: JobRow,
         request: Mapping[str, Any],
-        tensors: Mapping[str, Placed],
+        tensors: Mapping[str, TensorHandle],
         durable: Mapping[str, Stored],
     ) -> None:
         """Sets the row's checksum. After a failure, the caller removes the folder."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from app.errors import Problem
 from app.formats import npy
 from app.formats.common import Piece
-from app.pool.placement import Part
+from app.pool.placement import HostTensor
 from app.store import files
 from app.store.checksums import Stored, checksum_of
 from app.store.state import State, Statement
@@ -45,7 +45,9 @@ def parsed(rows: Iterable[Any], folder: Path) -> dict[Key, TensorRow]:
     """What `SELECT` gave."""
     found = {}
     for owner, name, file, offset, spec, checksum, shared, ttl, expires in rows:
-        part = file and Part(TensorSpec.from_json(json.loads(spec)), offset, file=folder / file)
+        part = file and HostTensor(
+            TensorSpec.from_json(json.loads(spec)), offset, file=folder / file
+        )
         found[owner, name] = TensorRow(part and Stored(part, checksum), bool(shared), ttl, expires)
     return found
 
@@ -95,7 +97,7 @@ class TensorStore:
 
         self._cleanup.mark(path)
         files.write_new(path, blocks())
-        return Stored(Part(TensorSpec.of(array), len(header), file=path), checksum)
+        return Stored(HostTensor(TensorSpec.of(array), len(header), file=path), checksum)
 
     def remove(self, *unneeded: Stored) -> None:
         for stored in unneeded:

@@ -9,8 +9,8 @@ import pytest
 from tritonclient.http import InferenceServerClient, InferInput, InferRequestedOutput
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from app.calls.options import selection_of
 from app.ops import OPS
-from app.schemas.calls import selection_of
 from app.store.database import connect
 from app.store.keys import Keys
 from app.tensors import BOOL, NUMBERS, dtype_named

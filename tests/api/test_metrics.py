@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from app.api.access_log import RequestRecord
 from app.api.history import STEP_SECONDS, STEPS, History
-from app.api.served import Served
 from tests.support import ROOT
 from tests.support.server import Server, clean_environment, npy, npz, wait_for
 
@@ -120,7 +120,7 @@ def test_the_manual_lists_every_metric(team):
 def test_history_gives_quantiles_and_forgets():
     now = 1000 * STEP_SECONDS
     history = History(lambda: now)
-    call = Served("id", "one", None, "POST", "/", "", True, 200, None, 0, "", 10, 20)
+    call = RequestRecord("id", "one", None, "POST", "/", "", True, 200, None, 0, "", 10, 20)
     for milliseconds in range(1, 101):
         history.add(call._replace(seconds=milliseconds / 1000))
     history.add(call._replace(user="two", status=429, seconds=50))

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from app.api.problems import STATUS
+from app.calls.inference import options_of
 from app.errors import Problem
 from app.formats.common import Selection
 from app.formats.inference import reading
 from app.memory import ALIGNMENT, Memory
 from app.ops import OPS
-from app.schemas.inference import order_of
 from tests.formats.test_mutations import ROUNDS, SEED, with_wrong_bytes
 from tests.support.bodies import LIMITS
 
@@ -43,7 +43,7 @@ def read(body, length):
     else:
         assert all(offset % ALIGNMENT == 0 for _, offset in layout.values())
         tensors = {n: np.ndarray(s.shape, s.dtype, view, at) for n, (s, at) in layout.items()}
-    order_of(OPS["take"], envelope)
+    options_of(OPS["take"], envelope)
     return tensors
 
 

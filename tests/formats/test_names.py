@@ -11,7 +11,7 @@ import safetensors.numpy
 from app.errors import Problem
 from app.formats import reply
 from app.formats.common import Selection
-from app.formats.reply import Format, Wish
+from app.formats.reply import Format, FormatPreference
 from app.memory import Memory
 from app.tensors import TensorSpec
 from tests.formats.files import assert_same, parquet, refused, unpack
@@ -102,7 +102,9 @@ def test_thousands_of_items_read_back(chosen):
 
 def test_items_of_other_lengths_get_a_bundle_or_a_short_refusal():
     results = {f"{n}/out": TensorSpec.of(np.zeros(n)) for n in range(1000)}
-    assert Wish().settle(Format.ARROW, results, shares_rows=False) is Format.ARROW_BUNDLE
+    assert (
+        FormatPreference().choose(Format.ARROW, results, shares_rows=False) is Format.ARROW_BUNDLE
+    )
     for named in (Format.ARROW, Format.NPY, Format.SCIPY):
         with pytest.raises(Problem, match="and 980 more"):
-            Wish(named).settle(Format.ARROW, results, shares_rows=False)
+            FormatPreference(named).choose(Format.ARROW, results, shares_rows=False)

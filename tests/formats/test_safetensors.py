@@ -8,7 +8,7 @@ import torch
 
 from app.errors import Problem
 from app.formats import reply, request
-from app.formats.reply import Format, Wish
+from app.formats.reply import Format, FormatPreference
 from app.tensors import BOOL, NUMBERS, TensorSpec, dtype_named
 from tests.formats.files import ANY_NAMES, assert_same, refused, unpack
 from tests.support.bodies import LIMITS, read
@@ -111,4 +111,4 @@ def test_what_is_written_is_read_by_pytorch_and_is_aligned():
 def test_results_that_it_cannot_hold(results):
     specs = {name: TensorSpec.of(array) for name, array in results.items()}
     with pytest.raises(Problem, match=f"cannot hold {next(iter(results))}.*format=npz"):
-        Wish().settle(Format.SAFETENSORS, specs, shares_rows=False)
+        FormatPreference().choose(Format.SAFETENSORS, specs, shares_rows=False)

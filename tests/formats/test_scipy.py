@@ -7,7 +7,7 @@ import scipy.sparse as sp
 from app.errors import Problem
 from app.formats import reply
 from app.formats.common import Selection
-from app.formats.reply import Format, Wish
+from app.formats.reply import Format, FormatPreference
 from app.memory import Memory
 from app.tensors import TensorSpec
 from tests.formats.files import ANY_NAMES, assert_same, members_of, refused, sparse_file, unpack
@@ -145,6 +145,6 @@ def test_results_that_do_not_fit(changes, shape, words):
 
 def test_the_reply_is_npz_unless_asked_and_a_misfit_shows_in_the_plan():
     results = {"out": TensorSpec.of(DENSE)}
-    assert Wish().settle(Format.SCIPY, results, shares_rows=False) is Format.NPZ
+    assert FormatPreference().choose(Format.SCIPY, results, shares_rows=False) is Format.NPZ
     with pytest.raises(Problem, match="the results are out:"):
-        Wish(Format.SCIPY).settle(Format.SCIPY, results, shares_rows=False)
+        FormatPreference(Format.SCIPY).choose(Format.SCIPY, results, shares_rows=False)

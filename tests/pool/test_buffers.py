@@ -4,62 +4,62 @@ from pathlib import Path
 import pytest
 
 from app.errors import Code, Problem
-from app.pool.buffers import BufferStock, Lease
-from app.pool.shared import SharedBuffer, anonymous_file
+from app.pool.buffers import BufferPool, Lease
+from app.pool.shared_memory import SharedBuffer, anonymous_file
 
 MIB = 1 << 20
 
 
-def leased(stock, size, snug=False):
-    return Lease(stock, stock.allowance, size, snug)
+def leased(buffer_pool, size, tight=False):
+    return Lease(buffer_pool, buffer_pool.quota, size, tight)
 
 
-def used(stock, size):
-    with leased(stock, size) as lease:
+def used(buffer_pool, size):
+    with leased(buffer_pool, size) as lease:
         lease.resize(size)
         lease.view()[-1] = 1
         return lease.buffer
 
 
 def test_the_smallest_buffer_that_fits_is_reused():
-    stock = BufferStock(100 * MIB)
-    small, large = used(stock, MIB), used(stock, 8 * MIB)
+    buffer_pool = BufferPool(100 * MIB)
+    small, large = used(buffer_pool, MIB), used(buffer_pool, 8 * MIB)
     assert small is not large
-    assert used(stock, 100) is small
-    assert used(stock, 2 * MIB) is large
+    assert used(buffer_pool, 100) is small
+    assert used(buffer_pool, 2 * MIB) is large
 
 
 def test_a_small_tensor_that_is_kept_does_not_tie_up_a_large_buffer():
-    stock = BufferStock(100 * MIB)
-    large = used(stock, 8 * MIB)
-    assert leased(stock, MIB, snug=True).buffer is not large
-    assert leased(stock, 7 * MIB, snug=True).buffer is large
+    buffer_pool = BufferPool(100 * MIB)
+    large = used(buffer_pool, 8 * MIB)
+    assert leased(buffer_pool, MIB, tight=True).buffer is not large
+    assert leased(buffer_pool, 7 * MIB, tight=True).buffer is large
 
 
 def test_a_buffer_returns_only_with_its_last_holder():
-    stock = BufferStock(100 * MIB)
-    with leased(stock, 0) as lease:
+    buffer_pool = BufferPool(100 * MIB)
+    with leased(buffer_pool, 0) as lease:
         held, buffer = lease.hold(), lease.buffer
-    assert leased(stock, 0).buffer is not buffer
+    assert leased(buffer_pool, 0).buffer is not buffer
     held.release()
-    assert leased(stock, 0).buffer is buffer
+    assert leased(buffer_pool, 0).buffer is buffer
 
 
 def test_idle_buffers_make_way_and_leased_ones_do_not():
-    stock = BufferStock(10 * MIB)
-    idle = used(stock, 4 * MIB)
-    leased(stock, 8 * MIB).resize(8 * MIB)
+    buffer_pool = BufferPool(10 * MIB)
+    idle = used(buffer_pool, 4 * MIB)
+    leased(buffer_pool, 8 * MIB).resize(8 * MIB)
     assert idle.discarded
     with pytest.raises(Problem) as refusal:
-        leased(stock, 4 * MIB).resize(4 * MIB)
+        leased(buffer_pool, 4 * MIB).resize(4 * MIB)
     assert refusal.value.code == Code.MEMORY_FULL
 
 
 def test_discarding_frees_the_pages_that_a_worker_still_maps():
-    stock = BufferStock(100 * MIB)
-    workers_copy = os.dup(used(stock, 8 * MIB).fd)
+    buffer_pool = BufferPool(100 * MIB)
+    workers_copy = os.dup(used(buffer_pool, 8 * MIB).fd)
     assert os.fstat(workers_copy).st_blocks > 0
-    stock.discard_unneeded(idle_seconds=0)
+    buffer_pool.discard_unneeded(idle_seconds=0)
     assert os.fstat(workers_copy).st_blocks == 0
     os.close(workers_copy)
 

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from app.pool.fair import FairQueue
+from app.pool.fair_queue import FairQueue
 
 
 def serve(queue, costs, turns):

@@ -110,9 +110,10 @@ def test_what_is_kept_stays_on_its_gpu_draws_calls_there_and_moves_when_needed(b
     box.put("one", np.float32([1, 1]))
     box.call("add", {"b": np.float32([0, 1])}, use="a:one", keep="out:w", device="cuda:1")
     assert box.listed()["w"]["device"] == "cuda:1"
-    for wish in ("auto", "cuda"):
+    for device in ("auto", "cuda"):
         assert (
-            device_of(box.call("add", b"", use="a:w,b:one", keep="out:w", device=wish)) == "cuda:1"
+            device_of(box.call("add", b"", use="a:w,b:one", keep="out:w", device=device))
+            == "cuda:1"
         )
     for device in ("cuda:0", "cpu"):
         response = box.call("relu", b"", use="x:w", device=device)

@@ -25,7 +25,7 @@ def test_a_busy_loop_does_not_let_chores_pile_up():
         for number in range(1000):
             backlog.add(done.append, number)
         assert len(done) > 800
-        backlog.work_off()
+        backlog.flush()
         assert done == list(range(1000))
 
     asyncio.run(story())
@@ -36,7 +36,7 @@ def test_a_chore_that_fails_holds_up_no_other(caplog):
         backlog, done = Backlog(), []
         backlog.add(int, "no number")
         backlog.add(done.append, 1)
-        backlog.work_off()
+        backlog.flush()
         assert done == [1]
 
     asyncio.run(story())

@@ -9,7 +9,7 @@ WAITS = (
     # For a worker to give up a cancelled call, before it is killed.
     "app.pool.pool._GRACE_SECONDS",
     # For a client to send the rest of a request that was refused, before it is cut off.
-    "app.api.front._DRAIN_PAUSE",
+    "app.api.middleware._DRAIN_PAUSE",
     "app.api.protocol._LINGER_SECONDS",
 )
 

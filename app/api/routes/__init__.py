@@ -7,9 +7,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 import app as package
 from app.api import openapi
-from app.api.access import DOCS_ASSETS, Gate
-from app.api.front import Front
+from app.api.auth import DOCS_ASSETS, Authenticator
 from app.api.metrics import Metrics
+from app.api.middleware import RequestMiddleware
 from app.api.problems import response_for
 from app.api.routes import calls, inference, jobs, programs, server, status, tensors, users
 from app.errors import Code, Problem, excerpt
@@ -32,7 +32,9 @@ def create_app(service: Service | None) -> FastAPI:
     )
     if service is not None:
         api.state.service, api.state.metrics = service, Metrics(service)
-        api.add_middleware(Front, Gate(service.keys), service, api.state.metrics)
+        api.add_middleware(
+            RequestMiddleware, Authenticator(service.keys), service, api.state.metrics
+        )
     for name in OPS:
         query_model(name)
     calls.add_routes(api)
@@ -46,7 +48,9 @@ def create_app(service: Service | None) -> FastAPI:
 def serving(service: Service) -> ASGIApp:
     """The application, with a short way for calls: FastAPI's layers would add a tenth to one."""
     api = create_app(service)
-    for_calls = Front(calls.Calls(api), Gate(service.keys), service, api.state.metrics)
+    for_calls = RequestMiddleware(
+        calls.Calls(api), Authenticator(service.keys), service, api.state.metrics
+    )
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = api

@@ -10,18 +10,18 @@ from app.api.metrics import Metrics
 from app.api.requests import accepted, continued_query, headers_of, raw_query
 from app.api.routes.jobs import in_full
 from app.api.transfers import Transfer, serve_admitted
+from app.calls.options import Callee, CallOptions
 from app.errors import Code, Problem
 from app.ops import find_op
-from app.schemas.calls import Callee, Order
-from app.service.calls import CallInFlight, refuse_keep
+from app.service.calls import CallDriver, refuse_keep
 from app.service.service import Service
-from app.service.waiting import off_the_loop
+from app.service.threads import in_thread
 
 _PATH = re.compile(r"/v1/(ops/[^/]+|programs/[^/]+(/[^/]+)?)")
 _RESPOND_ASYNC = re.compile(r"(?i)(^|,)\s*respond-async\s*($|[,;])")
 _TRUE = ("true", "1", "yes", "on", "t", "y")
 _LONGEST_IDEMPOTENCY_KEY = 256
-# What ordering a call costs for each input and output, in bytes that take as long to go through.
+# What parsing a query costs for each input and output, in bytes that take as long to go through.
 _BYTES_FOR_A_NAME = 128
 
 
@@ -66,7 +66,7 @@ class _Call:
 
     async def serve(self, transfer: Transfer) -> None:
         if rest := await transfer.rest_of_the_query():
-            self._query = await off_the_loop(lambda: continued_query(self._scope, rest), len(rest))
+            self._query = await in_thread(lambda: continued_query(self._scope, rest), len(rest))
         await (self.as_a_job if self.is_a_job else self.now)(transfer)
 
     @property
@@ -74,20 +74,22 @@ class _Call:
         asked = "prefer" in self._headers and bool(_RESPOND_ASYNC.search(self._headers["prefer"]))
         return asked and self._query.get("dry_run", "").lower() not in _TRUE
 
-    async def _order(self) -> tuple[Callee, Order]:
-        wished = accepted(self._scope)
+    async def _options(self) -> tuple[Callee, CallOptions]:
+        accepted_format = accepted(self._scope)
         if self._op is not None:
-            return self._op, Order.of(self._op, self._query, wished)
+            return self._op, CallOptions.of(self._op, self._query, accepted_format)
         program = await self._service.programs.find(self._owner, self._name)
         names = len(program.source.inputs) + len(program.source.outputs)
         cost = _BYTES_FOR_A_NAME * names + sum(map(len, self._query.values()))
-        return program, await off_the_loop(lambda: Order.of(program, self._query, wished), cost)
+        return program, await in_thread(
+            lambda: CallOptions.of(program, self._query, accepted_format), cost
+        )
 
     async def now(self, transfer: Transfer) -> None:
-        service, (_, order) = self._service, await self._order()
-        call = CallInFlight(order, transfer.mover, service.residents)
-        service.devices.check_room(self._owner, order.device, call.residents)
-        async with transfer.body(order.timeout) as body:
+        service, (_, options) = self._service, await self._options()
+        call = CallDriver(options, transfer.io, service.residents)
+        service.devices.check_room(self._owner, options.device, call.residents)
+        async with transfer.body(options.timeout) as body:
             reply = await call.answer(body)
         await call.commit()
         try:
@@ -103,12 +105,12 @@ class _Call:
         # First, since the program or a resident may have gone meanwhile.
         job = service.jobs.made_before(self._owner, key)
         if job is None:
-            callee, order = await self._order()
-            refuse_keep(order, "a job")
-            transfer.mover.admission.account.jobs.check(1)
-            call = CallInFlight(order, transfer.mover, service.residents)
+            callee, options = await self._options()
+            refuse_keep(options, "a job")
+            transfer.io.admission.account.jobs.check(1)
+            call = CallDriver(options, transfer.io, service.residents)
             async with transfer.body() as body:
                 prepared = await service.jobs.prepare(call, callee, self._query, body)
-            job = await service.jobs.add(transfer.mover, prepared, key)
+            job = await service.jobs.add(transfer.io, prepared, key)
         headers = {"location": f"/v1/jobs/{job.row.id}", "preference-applied": "respond-async"}
         await transfer.send_json(await in_full(service, job), 202, headers)

@@ -9,13 +9,14 @@ from fastapi import APIRouter, Request, Response
 import app as package
 from app.api.metrics import Metrics
 from app.api.requests import query_of, service_of, user_of
-from app.api.transfers import ENCODINGS, Transfer, Transferring
+from app.api.transfers import ENCODINGS, Transfer, TransferResponse
+from app.calls.options import Callee
+from app.calls.signatures import configuration_of, metadata_of
 from app.errors import Code, Problem, excerpt
 from app.formats.compression import Encoding
 from app.formats.inference.header import LENGTH_HEADER
 from app.formats.inference.writing import VERSION
 from app.ops.record import Op
-from app.schemas.calls import Callee
 from app.schemas.models import (
     PLATFORM,
     IndexEntry,
@@ -25,9 +26,9 @@ from app.schemas.models import (
     StatisticsList,
 )
 from app.schemas.query import Strict
-from app.service.inference import Framing, InferenceInFlight
+from app.service.inference import Framing, InferenceCall
 from app.service.models import count_execution
-from app.service.moving import Timing
+from app.service.tensor_io import Timing
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -120,7 +121,7 @@ async def infer(request: Request, name: str) -> Response:
     framing = Framing(name, _header_length(request), _encoding_insisted_on(request))
 
     async def serve(transfer: Transfer) -> None:
-        inference = InferenceInFlight(callee, framing, transfer.mover, service.residents)
+        inference = InferenceCall(callee, framing, transfer.io, service.residents)
         with service.models.counting(owner, name) as statistics:
             service.devices.check_room(owner, "auto", {})
             async with transfer.body(encodings=(*ENCODINGS, "deflate")) as body:
@@ -135,7 +136,7 @@ async def infer(request: Request, name: str) -> Response:
             headers["content-encoding"] = framing.reply_encoding
         await transfer.send(reply, extra=headers)
 
-    return Transferring(request, serve)
+    return TransferResponse(request, serve)
 
 
 @router.get("")
@@ -180,7 +181,7 @@ async def statistics_of_all_models(request: Request) -> StatisticsList:
 @_model_route("GET", "")
 async def model_metadata(request: Request, name: str) -> ModelMetadata:
     """This route and those below it are also served under `/v2/models/{name}/versions/1`."""
-    return ModelMetadata.of(name, await _model(request, name))
+    return metadata_of(name, await _model(request, name))
 
 
 @_model_route("GET", "/ready")
@@ -191,7 +192,7 @@ async def model_ready(request: Request, name: str) -> dict[str, str | bool]:
 
 @_model_route("GET", "/config")
 async def model_configuration(request: Request, name: str) -> ModelConfiguration:
-    return ModelConfiguration.of(name, await _model(request, name))
+    return configuration_of(name, await _model(request, name))
 
 
 @_model_route("GET", "/stats")

@@ -11,9 +11,9 @@ from fastapi import APIRouter, Request, Response
 from app.api import problems
 from app.api.openapi import TENSORS_REPLY, taking
 from app.api.requests import accepted, query_of, require_admin, service_of, user_of
-from app.api.transfers import Transfer, Transferring
+from app.api.transfers import Transfer, TransferResponse
 from app.errors import Problem
-from app.formats.reply import Wish
+from app.formats.reply import FormatPreference
 from app.schemas.query import Strict
 from app.schemas.stored import MAX_WAIT, FetchQuery, JobDescription, JobList, ListQuery, WaitQuery
 from app.service.jobs import Job
@@ -78,7 +78,7 @@ async def describe_job(request: Request, job_id: str) -> Response | JobDescripti
                     await asyncio.wait_for(job.over.wait(), min(end - time.monotonic(), 1))
         await transfer.send_json(await in_full(service, job))
 
-    return Transferring(request, wait)
+    return TransferResponse(request, wait)
 
 
 @router.get(
@@ -90,15 +90,15 @@ async def describe_job(request: Request, job_id: str) -> Response | JobDescripti
 async def fetch_result(request: Request, job_id: str) -> Response:
     """The tensors of the items that succeeded, by default in the format that the call asked for."""
     jobs = service_of(request).jobs
-    wish = Wish(query_of(request, FetchQuery).format, accepted(request.scope))
+    preference = FormatPreference(query_of(request, FetchQuery).format, accepted(request.scope))
 
     async def serve(transfer: Transfer) -> None:
         job = jobs.find(user_of(request).name, job_id)
         async with transfer.body():
-            reply = await jobs.result(job, wish, transfer.mover)
+            reply = await jobs.result(job, preference, transfer.io)
         await transfer.send(reply)
 
-    return Transferring(request, serve)
+    return TransferResponse(request, serve)
 
 
 @router.post("/{job_id}/cancel")

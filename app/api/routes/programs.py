@@ -4,14 +4,15 @@ from fastapi import APIRouter, Request, Response
 
 from app.api.openapi import json_body, taking
 from app.api.requests import query_of, service_of, user_of
-from app.api.transfers import Transfer, Transferring
+from app.api.transfers import Transfer, TransferResponse
+from app.calls.names import check_name
+from app.calls.programs import MAX_PROGRAM_BYTES
 from app.errors import Code, Problem, excerpt
-from app.schemas.names import check_name
-from app.schemas.programs import MAX_PROGRAM_BYTES, ProgramSource
+from app.schemas.programs import ProgramSource
 from app.schemas.query import Strict
 from app.schemas.stored import ListQuery, ProgramList, ProgramSummary, ShareQuery
 from app.service.programs import summary_of
-from app.service.waiting import THREAD_SHARE, off_the_loop
+from app.service.threads import THREAD_SHARE, in_thread
 
 router = APIRouter(prefix="/v1/programs", tags=["programs"])
 
@@ -31,7 +32,7 @@ async def list_programs(request: Request) -> ProgramList:
     reader, whose = user_of(request).name, query_of(request, ListQuery).owner
     THREAD_SHARE.set(service_of(request).accounts[user_of(request).name].threads)
     texts = service_of(request).programs.visible(reader, reader if whose is None else whose)
-    return ProgramList(programs=await off_the_loop(lambda: [summary_of(*t) for t in texts]))
+    return ProgramList(programs=await in_thread(lambda: [summary_of(*t) for t in texts]))
 
 
 @router.put(
@@ -49,7 +50,7 @@ async def store_program(request: Request, name: str) -> Response:
         program = await service_of(request).programs.put(user_of(request).name, name, text, shared)
         await transfer.send_json(summary_of(name, program.text, shared))
 
-    return Transferring(request, serve)
+    return TransferResponse(request, serve)
 
 
 @router.get("/{name}", response_model=ProgramSource)

@@ -7,20 +7,20 @@ from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from app.api.access import DOCS_ASSETS
+from app.api.auth import DOCS_ASSETS
 from app.api.metrics import Metrics
 from app.api.protocol import LONGEST_HEAD
 from app.api.requests import service_of, user_of
 from app.api.routes.status import status_of
 from app.api.routes.users import limits_of
+from app.calls.items import MAX_BATCH_ITEMS, MAX_BATCH_RESULTS
+from app.calls.programs import MAX_PROGRAM_BYTES, MAX_PROGRAM_STEPS
 from app.formats.arrow.framing import MOST_BATCHES
 from app.formats.npz import LARGEST_DIRECTORY
 from app.ops import OPS, find_op
-from app.schemas.calls import MAX_BATCH_ITEMS, MAX_BATCH_RESULTS
 from app.schemas.descriptions import LimitsDescription, OpDescription, OpList
-from app.schemas.programs import MAX_PROGRAM_BYTES, MAX_PROGRAM_STEPS
 from app.schemas.query import MAX_TIMEOUT
-from app.service.jobs.book import MAX_STORED_JOBS
+from app.service.jobs.manager import MAX_STORED_JOBS
 from app.service.programs import MAX_PROGRAMS
 from app.service.residents import MAX_TENSORS
 from app.tensors import MAX_RANK

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
 import app
-from app.api.access import PAGE_ASSETS
+from app.api.auth import PAGE_ASSETS
 from app.api.hardware import model_of
 from app.api.metrics import Metrics
 from app.api.requests import query_of, service_of, user_of
@@ -103,7 +103,7 @@ def _fill(used: int, limit: int) -> Fill:
 
 
 def _memory_of_all(service: Service, users: list[UserUsage]) -> MemoryStatus:
-    buffers, kept = service.buffers.allowance, service.accounts.totals.kept_bytes
+    buffers, kept = service.buffers.quota, service.accounts.totals.kept_bytes
     return MemoryStatus(
         buffers=_fill(buffers.used, buffers.limit),
         kept=_fill(kept.used, kept.limit),

@@ -7,12 +7,12 @@ from fastapi import APIRouter, Request, Response
 
 from app.api.openapi import TENSORS_BODY, TENSORS_REPLY, taking
 from app.api.requests import accepted, query_of, service_of, user_of
-from app.api.transfers import Transfer, Transferring
+from app.api.transfers import Transfer, TransferResponse
+from app.calls.names import check_name
 from app.errors import Code, Problem, excerpt
 from app.formats.common import Selection
-from app.formats.reply import Format, Wish
-from app.pool.placement import Part
-from app.schemas.names import check_name
+from app.formats.reply import Format, FormatPreference
+from app.pool.placement import HostTensor
 from app.schemas.query import Strict
 from app.schemas.stored import (
     DeleteGroupQuery,
@@ -25,8 +25,8 @@ from app.schemas.stored import (
     ResidentList,
     TensorListQuery,
 )
-from app.service.moving import Reply
 from app.service.residents import Entry, key_of
+from app.service.tensor_io import Reply
 from app.tensors import name_of
 
 router = APIRouter(prefix="/v1/tensors", tags=["tensors"])
@@ -95,23 +95,23 @@ def _storing(
     request: Request,
     query: PutQuery,
     unnamed: str,
-    name_them: Callable[[Mapping[str, Part]], dict[str, Part]],
+    name_them: Callable[[Mapping[str, HostTensor]], dict[str, HostTensor]],
     summarise: Callable[[list[ResidentDescription]], Any],
 ) -> Response:
     owner = user_of(request).name
 
     async def serve(transfer: Transfer) -> None:
-        mover, selection = transfer.mover, Selection((unnamed,), None, columns=query.columns)
+        io, selection = transfer.io, Selection((unnamed,), None, columns=query.columns)
         async with transfer.body() as body:
-            _, parts = await mover.unpacked(await mover.outlined(body, selection))
+            _, parts = await io.unpacked(await io.outlined(body, selection))
         if not parts:
             raise Problem(Code.MISSING_TENSOR, "the body holds no tensor")
         residents = service_of(request).residents
-        named, arrived = name_them(parts), mover.admission.arrived
+        named, arrived = name_them(parts), io.admission.arrived
         stored = await residents.store(owner, named, query.share, query.ttl, arrived)
         await transfer.send_json(summarise([_described(owner, owner, *e) for e in stored.items()]))
 
-    return Transferring(request, serve)
+    return TransferResponse(request, serve)
 
 
 @router.post("", response_model=ResidentList, openapi_extra=taking(PostQuery, TENSORS_BODY))
@@ -119,7 +119,7 @@ async def store_tensors(request: Request) -> Response:
     """Store each tensor of the body under its name, on disk: all or none."""
     query = query_of(request, PostQuery)
 
-    def prefixed(parts: Mapping[str, Part]) -> dict[str, Part]:
+    def prefixed(parts: Mapping[str, HostTensor]) -> dict[str, HostTensor]:
         return {check_name(query.prefix + name, "a tensor"): part for name, part in parts.items()}
 
     return _storing(request, query, "arr_0", prefixed, lambda all_: ResidentList(tensors=all_))
@@ -132,7 +132,7 @@ async def store_tensor(request: Request, name: str) -> Response:
     """Store the body's one tensor, on disk."""
     check_name(name, "a tensor")
 
-    def only(parts: Mapping[str, Part]) -> dict[str, Part]:
+    def only(parts: Mapping[str, HostTensor]) -> dict[str, HostTensor]:
         if len(parts) > 1:
             detail = f"the body holds {excerpt(list(parts))}, but PUT stores one tensor: pick it "
             raise Problem(Code.INVALID_VALUE, detail + "with columns=, or POST to /v1/tensors")
@@ -149,20 +149,22 @@ async def store_tensor(request: Request, name: str) -> Response:
 )
 async def fetch_tensor(request: Request, name: str) -> Response:
     """As npy by default. One that another user shares is `owner/name`."""
-    wish = Wish(query_of(request, FetchQuery).format, accepted(request.scope) or Format.NPY)
+    preference = FormatPreference(
+        query_of(request, FetchQuery).format, accepted(request.scope) or Format.NPY
+    )
 
     async def serve(transfer: Transfer) -> None:
-        mover, residents = transfer.mover, service_of(request).residents
-        resident = mover.admission.own(residents.pin(user_of(request).name, name))
+        io, residents = transfer.io, service_of(request).residents
+        resident = io.admission.own(residents.pin(user_of(request).name, name))
         tensors = {name.rpartition("/")[2]: resident}
         specs = dict.fromkeys(tensors, resident.spec)
-        chosen = wish.settle(Format.NPY, specs, shares_rows=resident.spec.rank > 0)
+        chosen = preference.choose(Format.NPY, specs, shares_rows=resident.spec.rank > 0)
         async with transfer.body():
-            await mover.bring_to_host(tensors)
-            pieces = await mover.framed(chosen, tensors)
+            await io.bring_to_host(tensors)
+            pieces = await io.framed(chosen, tensors)
         await transfer.send(Reply(chosen, pieces))
 
-    return Transferring(request, serve)
+    return TransferResponse(request, serve)
 
 
 @router.delete("/{name:path}", status_code=204)
@@ -189,7 +191,7 @@ async def persist_tensor(request: Request, name: str) -> Response:
         (described,) = await _persisted(request, transfer, query, {target: name})
         await transfer.send_json(described)
 
-    return Transferring(request, serve)
+    return TransferResponse(request, serve)
 
 
 @router.post("/persist", response_model=ResidentList, openapi_extra=taking(PersistGroupQuery))
@@ -215,7 +217,7 @@ async def persist_tensors(request: Request) -> Response:
         described = await _persisted(request, transfer, query, sources)
         await transfer.send_json(ResidentList(tensors=described))
 
-    return Transferring(request, serve)
+    return TransferResponse(request, serve)
 
 
 async def _persisted(
@@ -223,7 +225,7 @@ async def _persisted(
 ) -> list[ResidentDescription]:
     """`sources` has, for each name that is to be durable, the tensor that gives its value."""
     owner, residents = user_of(request).name, service_of(request).residents
-    admission, in_place = transfer.mover.admission, query.copy_name is None
+    admission, in_place = transfer.io.admission, query.copy_name is None
     entries = {target: residents.find(owner, source) for target, source in sources.items()}
     for target in sources:
         if in_place and "/" in target:
@@ -231,7 +233,7 @@ async def _persisted(
         check_name(target, "a tensor", "as")
     tensors = {name: admission.own(residents.pin(owner, path)) for name, path in sources.items()}
     async with transfer.body():
-        await transfer.mover.bring_to_host({sources[name]: each for name, each in tensors.items()})
+        await transfer.io.bring_to_host({sources[name]: each for name, each in tensors.items()})
     if in_place:
         shared = {
             n for n, e in entries.items() if (e.shared if query.share is None else query.share)

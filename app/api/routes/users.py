@@ -7,10 +7,11 @@ from pydantic import ValidationError
 
 from app.api.openapi import json_body, taking
 from app.api.requests import query_of, require_admin, service_of, user_of
-from app.api.transfers import Transfer, Transferring
+from app.api.transfers import Transfer, TransferResponse
+from app.calls.query import reason_of
 from app.errors import Code, Problem, excerpt
 from app.schemas.descriptions import UserLimitsDescription
-from app.schemas.query import Strict, reason_of
+from app.schemas.query import Strict
 from app.schemas.stored import LimitChanges, Stopped, StopQuery, Usage, UserUsage
 from app.service.service import Service
 from app.store.keys import LOCAL_USER
@@ -98,7 +99,7 @@ async def set_user_limits(request: Request, name: str) -> Response:
         await transfer.send_json(limits_of(service, name))
 
     # Not counted, or an admin's limit of 0 calls could never be lifted.
-    return Transferring(request, serve, counted=False)
+    return TransferResponse(request, serve, counted=False)
 
 
 def _changes(text: bytes) -> LimitChanges:

@@ -19,7 +19,7 @@ _LITTLE_TO_CONVERT = 1 << 10
 _BYTES_A_TIME = 200
 
 
-class Form(NamedTuple):
+class ReplyHeader(NamedTuple):
     """All of a reply but its tensors."""
 
     model_name: str
@@ -36,18 +36,21 @@ class Form(NamedTuple):
         return self.encoding is not None or converted > _LITTLE_TO_CONVERT
 
 
-def write(form: Form, tensors: Mapping[str, Array], memory: Memory) -> tuple[int, list[Piece]]:
+def write(
+    header: ReplyHeader, tensors: Mapping[str, Array], memory: Memory
+) -> tuple[int, list[Piece]]:
     """The length of the JSON before any compression, and the body."""
     memory.require(sum(a.size for a in tensors.values() if a.dtype.kind == "M") * _BYTES_A_TIME)
     tensors = {name: _times_as_text(array) for name, array in tensors.items()}
     json.require_room(
-        [array for name, array in tensors.items() if name not in form.binary and array.size], memory
+        [array for name, array in tensors.items() if name not in header.binary and array.size],
+        memory,
     )
     outputs, blocks = [], list[Piece]()
     for name, array in tensors.items():
         datatype = DATATYPES[name_of(array.dtype)]
         output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
-        if name in form.binary:
+        if name in header.binary:
             block = joined_strings(name, array, memory) if datatype == BYTES else bytes_of(array)
             blocks.append(block)
             output["parameters"] = {"binary_data_size": len(block)}
@@ -55,11 +58,16 @@ def write(form: Form, tensors: Mapping[str, Array], memory: Memory) -> tuple[int
             output["data"] = orjson.Fragment(json.text_of(_flat(name, array)))
         outputs.append(output)
     header = orjson.dumps(
-        {"model_name": form.model_name, "model_version": VERSION, "id": form.id, "outputs": outputs}
+        {
+            "model_name": header.model_name,
+            "model_version": VERSION,
+            "id": header.id,
+            "outputs": outputs,
+        }
     )
     pieces = [header, *blocks]
-    if form.encoding is not None:
-        pieces = compression.compressed(pieces, form.encoding, memory)
+    if header.encoding is not None:
+        pieces = compression.compressed(pieces, header.encoding, memory)
     return len(header), pieces
 
 

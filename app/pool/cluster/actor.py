@@ -14,12 +14,12 @@ from app.kernels import Resources
 from app.kernels.interface import Signal
 from app.memory import ALIGNMENT, Memory, aligned
 from app.pool import worker
-from app.pool.cluster.messages import Answer, Errand
+from app.pool.cluster.ipc import RemoteResult, RemoteTask
 from app.pool.cluster.packing import Stored, lost
-from app.pool.holdings import Holdings
-from app.pool.messages import SIGNALS, Compute, ComputeItems, Failure, Results, Work
-from app.pool.performing import Performance, Space
-from app.pool.shared import SharedBuffer, anonymous_file
+from app.pool.ipc import SIGNALS, Compute, ComputeItems, Failure, Results, Work
+from app.pool.runner import Arena, TaskRunner
+from app.pool.shared_memory import SharedBuffer, anonymous_file
+from app.pool.worker_cache import WorkerCache
 from app.settings import Limits
 from app.tensors import Array
 
@@ -33,7 +33,7 @@ class Actor:
             raise SetupError(f"the server is gradwire {version}, but this node {app.__version__}")
         worker.prepare(device)
         self._device, self._limits = device, limits
-        self._holdings = Holdings(limits.max_call_bytes // worker.MEMO_SHARE)
+        self._cache = WorkerCache(limits.max_call_bytes // worker.MEMO_SHARE)
         self._signals = np.zeros(SIGNALS, np.int64)
         # For the reply, and for the kept tensors. Ray copies out of them.
         self._buffers: list[SharedBuffer] = []
@@ -42,23 +42,26 @@ class Actor:
         self._switching = threading.Lock()
         self._current = self._cancelled = -1
 
-    def perform(self, pickled: bytes, pieces: Sequence[Array | Stored]) -> object:
+    def run_task(self, pickled: bytes, pieces: Sequence[Array | Stored]) -> object:
         """Gives the answer with the reply's bytes, and then those of each tensor kept on a CPU."""
-        errand: Errand = pickle.loads(pickled)
+        remote_task: RemoteTask = pickle.loads(pickled)
         with self._switching:
-            self._current = errand.number
-            self._signals[Signal.CANCEL] = self._cancelled == errand.number
-        work = self._in_own_terms(errand.work)
+            self._current = remote_task.number
+            self._signals[Signal.CANCEL] = self._cancelled == remote_task.number
+        work = self._in_own_terms(remote_task.work)
         while len(self._buffers) <= _KEPT:
             self._buffers.append(SharedBuffer(anonymous_file()))
-        reply, space = _Tail(self._buffers[0], errand.reply_start), _Tail(self._buffers[_KEPT], 0)
-        inputs = _Pieces(errand, pieces)
+        reply, space = (
+            _Tail(self._buffers[0], remote_task.reply_start),
+            _Tail(self._buffers[_KEPT], 0),
+        )
+        inputs = _Pieces(remote_task, pieces)
         outcome = worker.outcome_of(
-            lambda: self._compute(work, errand.threads, inputs, reply, {_KEPT: space}),
-            errand.caller,
+            lambda: self._compute(work, remote_task.threads, inputs, reply, {_KEPT: space}),
+            remote_task.caller,
         )
         data = reply.written()[: 0 if isinstance(outcome, Failure) else None]
-        answer = (pickle.dumps(Answer(outcome, self._faults.take())), data)
+        answer = (pickle.dumps(RemoteResult(outcome, self._faults.take())), data)
         names = work.keep.residents if isinstance(work, Compute) and self._device == "cpu" else {}
         if not names:
             return answer
@@ -69,22 +72,22 @@ class Actor:
 
     def _in_own_terms(self, work: Work) -> Work:
         if self._device != "cpu" and isinstance(work, Compute | ComputeItems):
-            return work._replace(order=work.order.on(self._device))
+            return work._replace(options=work.options.on(self._device))
         if isinstance(work, Compute):
             return work._replace(keep=work.keep._replace(lease=_KEPT))
         return work
 
     def _compute(
-        self, work: Work, threads: int, inputs: "_Pieces", reply: Space, keeps: Mapping[int, Space]
+        self, work: Work, threads: int, inputs: "_Pieces", reply: Arena, keeps: Mapping[int, Arena]
     ) -> object:
         memory = Memory(self._limits.max_call_bytes)
-        resources = Resources(memory, threads, self._signals, self._holdings.memos)
-        return Performance(
-            self._device, self._holdings, resources, self._limits, inputs, reply, keeps
-        ).of(work)
+        resources = Resources(memory, threads, self._signals, self._cache.memos)
+        return TaskRunner(
+            self._device, self._cache, resources, self._limits, inputs, reply, keeps
+        ).run(work)
 
-    def forget(self, residents: list[int]) -> None:
-        self._holdings.forget(residents)
+    def evict(self, residents: list[int]) -> None:
+        self._cache.evict(residents)
 
     def rest(self) -> None:
         while self._buffers:
@@ -92,11 +95,11 @@ class Actor:
         worker.give_back_memory(self._device)
 
     @ray.method(concurrency_group="control")
-    def cancel(self, errand: int) -> bool:
-        """It may overtake its errand. Tells whether a kernel is being compiled."""
+    def cancel(self, remote_task: int) -> bool:
+        """It may overtake its task. Tells whether a kernel is being compiled."""
         with self._switching:
-            self._cancelled = errand
-            if errand == self._current:
+            self._cancelled = remote_task
+            if remote_task == self._current:
                 self._signals[Signal.CANCEL] = True
         return bool(self._signals[Signal.COMPILING])
 
@@ -106,7 +109,7 @@ class Actor:
         threading.Event().wait()
 
 
-class _Tail(Space):
+class _Tail(Arena):
     """The end of a buffer on the server's machine, whose offsets it gives."""
 
     def __init__(self, buffer: SharedBuffer, start: int) -> None:
@@ -129,8 +132,8 @@ class _Tail(Space):
 class _Pieces(Mapping[int, memoryview]):
     """Each is fetched when it is first read, and so not at all if the GPU has it already."""
 
-    def __init__(self, errand: Errand, pieces: Sequence[Array | Stored]) -> None:
-        self._errand, self._pieces = errand, pieces
+    def __init__(self, remote_task: RemoteTask, pieces: Sequence[Array | Stored]) -> None:
+        self._remote_task, self._pieces = remote_task, pieces
         self._opened: dict[int, memoryview] = {}
 
     def __len__(self) -> int:
@@ -143,7 +146,7 @@ class _Pieces(Mapping[int, memoryview]):
         if place not in self._opened:
             data = self._fetched(place)
             # Ray's arrays are read-only, and the small ones lie at any address.
-            if place in self._errand.bodies or data.ctypes.data % ALIGNMENT:
+            if place in self._remote_task.bodies or data.ctypes.data % ALIGNMENT:
                 block = np.empty(len(data) + ALIGNMENT, np.uint8)
                 copy = block[-block.ctypes.data % ALIGNMENT :][: len(data)]
                 copy[:], data = data, copy
@@ -153,9 +156,9 @@ class _Pieces(Mapping[int, memoryview]):
     def _fetched(self, place: int) -> Array:
         piece = self._pieces[place]
         try:
-            data: Array = ray.get(piece) if place in self._errand.names else piece
+            data: Array = ray.get(piece) if place in self._remote_task.names else piece
         except ray.exceptions.ObjectLostError:
-            raise lost(self._errand.names[place]) from None
+            raise lost(self._remote_task.names[place]) from None
         return data
 
 

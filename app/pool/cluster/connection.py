@@ -9,8 +9,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from app.pool.cluster.messages import LONGEST_REQUEST, NodeInfo, Open
-from app.pool.messages import LENGTH, Forget
+from app.pool.cluster.ipc import LONGEST_REQUEST, NodeInfo, Open
+from app.pool.ipc import LENGTH, Evict
 from app.pool.process import ENTRY_POINT
 from app.settings import Limits
 
@@ -22,10 +22,10 @@ class Connection:
     def __init__(self) -> None:
         self._requests, self._their_requests = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._requests.settimeout(_SEND_SECONDS)
-        self._census, self._their_census = socket.socketpair()
+        self._heartbeats, self._their_census = socket.socketpair()
         self._process: asyncio.subprocess.Process | None = None
         self._writer: asyncio.StreamWriter | None = None
-        self._forgotten: set[int] = set()
+        self._evicted: set[int] = set()
 
     async def open(self, address: str, limits: Limits, environment: Mapping[str, str]) -> None:
         fds = (self._their_requests.fileno(), self._their_census.fileno())
@@ -42,7 +42,7 @@ class Connection:
         )  # fmt: skip
         self._their_requests.close()
         self._their_census.close()
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._census)
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._heartbeats)
 
     async def next_census(self) -> list[NodeInfo]:
         """Raises EOFError once the relay has ended."""
@@ -50,22 +50,22 @@ class Connection:
         nodes: list[NodeInfo] = pickle.loads(await self._reader.readexactly(length))
         return nodes
 
-    def request(self, message: Open | Forget, fds: Sequence[int] = ()) -> None:
+    def request(self, message: Open | Evict, fds: Sequence[int] = ()) -> None:
         """If the relay is gone, `next_census` will say so."""
         try:
             socket.send_fds(self._requests, [pickle.dumps(message)], fds)
         except OSError:
             self._kill()
 
-    def forget(self, resident: int) -> None:
-        if not self._forgotten:
-            asyncio.get_running_loop().call_soon(self._tell_what_ended)
-        self._forgotten.add(resident)
+    def evict(self, resident: int) -> None:
+        if not self._evicted:
+            asyncio.get_running_loop().call_soon(self._send_evictions)
+        self._evicted.add(resident)
 
-    def _tell_what_ended(self) -> None:
-        numbers, self._forgotten = list(self._forgotten), set()
+    def _send_evictions(self) -> None:
+        numbers, self._evicted = list(self._evicted), set()
         for start in range(0, len(numbers), _FORGOTTEN_AT_ONCE):
-            self.request(Forget(numbers[start : start + _FORGOTTEN_AT_ONCE]))
+            self.request(Evict(numbers[start : start + _FORGOTTEN_AT_ONCE]))
 
     def _kill(self) -> None:
         if self._process is not None:
@@ -75,7 +75,7 @@ class Connection:
     async def close(self) -> None:
         """Ray then ends the relay's actors, and frees its objects."""
         self._kill()
-        (self._writer or self._census).close()
+        (self._writer or self._heartbeats).close()
         for end in (self._requests, self._their_requests, self._their_census):
             end.close()
         if self._process is not None:

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable, Sequence
 
 from app.pool.cluster.connection import Connection
+from app.pool.cluster.ipc import NodeInfo
 from app.pool.cluster.launcher import ray_environment
-from app.pool.cluster.messages import NodeInfo
 from app.pool.cluster.pool import ClusterPool
 from app.pool.cluster.worker import Node
 from app.settings import Settings

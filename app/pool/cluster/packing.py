@@ -9,16 +9,16 @@ import ray
 
 from app.errors import Code, Problem
 from app.pool.files import arrays_in_files
-from app.pool.messages import (
+from app.pool.ipc import (
     Compute,
     ComputeItems,
+    Decode,
+    DecodeInference,
+    Encode,
+    EncodeInference,
     Export,
-    ReadInference,
     Ref,
-    Render,
-    Unpack,
     Work,
-    WriteInference,
 )
 from app.tensors import Array
 
@@ -44,13 +44,13 @@ class Store:
                 self._sent[resident] = ray.put(data)
             return self._sent[resident]
 
-    def forget(self, residents: Iterable[int]) -> None:
+    def evict(self, residents: Iterable[int]) -> None:
         for number in residents:
             self.computed.pop(number, None)
             self._sent.pop(number, None)
 
 
-class Parcel:
+class TaskPacker:
     """Only the bytes that one task reads, each of them once."""
 
     def __init__(self, leases: Mapping[int, memoryview], store: Store, for_gpu: bool) -> None:
@@ -68,11 +68,11 @@ class Parcel:
             case ComputeItems():
                 shared, *items = self._tensors([work.shared, *work.items])
                 return work._replace(shared=shared, items=items)
-            case Unpack(packed):
-                return Unpack(packed._replace(lease=self._body(packed.lease)))
-            case Render() | WriteInference() | Export():
+            case Decode(packed):
+                return Decode(packed._replace(lease=self._body(packed.lease)))
+            case Encode() | EncodeInference() | Export():
                 return work._replace(tensors=self._tensors([work.tensors])[0])
-            case ReadInference():
+            case DecodeInference():
                 return work._replace(lease=self._body(work.lease))
 
     def _add(self, piece: Array | Stored) -> int:

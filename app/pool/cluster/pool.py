@@ -4,7 +4,7 @@ from collections import Counter
 
 from app.errors import Code, Problem
 from app.pool.cluster.worker import ClusterWorker, Node
-from app.pool.link import Home
+from app.pool.handle import Home
 from app.pool.placement import Resident
 from app.pool.pool import Pool
 from app.pool.tasks import Task

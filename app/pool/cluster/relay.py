@@ -11,17 +11,17 @@ import time
 import ray
 
 from app import logs
-from app.pool.cluster.courier import Courier
-from app.pool.cluster.messages import CENSUS_SECONDS, LONGEST_REQUEST, NodeInfo, Open
+from app.pool.cluster.ipc import HEARTBEAT_SECONDS, LONGEST_REQUEST, NodeInfo, Open
 from app.pool.cluster.packing import Store
-from app.pool.messages import Forget, framed
+from app.pool.cluster.proxy import ActorProxy
+from app.pool.ipc import Evict, framed
 from app.settings import Limits
 
 _log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
-    requests, census = (socket.socket(fileno=int(fd)) for fd in arguments[:2])
+    requests, heartbeats = (socket.socket(fileno=int(fd)) for fd in arguments[:2])
     limits, address = Limits(**json.loads(arguments[2])), arguments[3]
     logs.set_up_worker()
     threading.Thread(target=_serve, args=(requests, limits), daemon=True).start()
@@ -29,8 +29,8 @@ def main(arguments: list[str]) -> None:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         own_node = ray.get_runtime_context().get_node_id()
         while (nodes := _living_nodes()) and own_node in {node.id for node in nodes}:
-            census.sendall(framed(nodes))
-            time.sleep(CENSUS_SECONDS)
+            heartbeats.sendall(framed(nodes))
+            time.sleep(HEARTBEAT_SECONDS)
         _log.error("the Ray node on the server's machine is gone")
     except Exception as error:
         _log.error("Ray failed: %s", error)
@@ -57,12 +57,12 @@ def _serve(requests: socket.socket, limits: Limits) -> None:
     try:
         while True:
             data, fds, _, _ = socket.recv_fds(requests, LONGEST_REQUEST, 3)
-            request: Open | Forget = pickle.loads(data)
-            if isinstance(request, Forget):
-                store.forget(request.residents)
+            request: Open | Evict = pickle.loads(data)
+            if isinstance(request, Evict):
+                store.evict(request.residents)
             else:
-                courier = Courier(request, fds, store, limits)
-                threading.Thread(target=courier.serve, daemon=True).start()
+                proxy = ActorProxy(request, fds, store, limits)
+                threading.Thread(target=proxy.serve, daemon=True).start()
     except (EOFError, ConnectionError):
         os._exit(0)
     except Exception:

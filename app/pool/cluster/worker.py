@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from app.pool.cluster.connection import Connection
-from app.pool.cluster.messages import Died, NodeInfo, Open
-from app.pool.link import Home, Worker, WorkerLost
-from app.pool.messages import Report
+from app.pool.cluster.ipc import Died, NodeInfo, Open
+from app.pool.handle import Home, WorkerHandle, WorkerLost
+from app.pool.ipc import Report
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Node:
     workers: set["ClusterWorker"] = field(default_factory=set)
 
 
-class ClusterWorker(Worker):
+class ClusterWorker(WorkerHandle):
     def __init__(self, device: str, node: Node) -> None:
         super().__init__(device)
         self.node = node
@@ -44,10 +44,10 @@ class ClusterWorker(Worker):
         request = Open(self.node.info.id, gpu=self.device != "cpu")
         self.node.connection.request(request, (tasks, reports, signals))
 
-    def forget(self, resident: int) -> None:
-        super().forget(resident)
+    def evict(self, resident: int) -> None:
+        super().evict(resident)
         # The object store outlasts this worker.
-        self.node.connection.forget(resident)
+        self.node.connection.evict(resident)
 
     async def receive(self) -> Report | None:
         message: Report | Died | None = await super().receive()
@@ -57,11 +57,11 @@ class ClusterWorker(Worker):
         return message
 
     def kill(self) -> None:
-        """Its courier sees the line close."""
+        """Its proxy sees the line close."""
         with suppress(OSError):
             self._tasks.shutdown(socket.SHUT_RDWR)
 
-    async def _wait_for_the_end(self) -> str | None:
+    async def _wait_for_exit(self) -> str | None:
         self.node.workers.discard(self)
         if self._writer is not None:
             with suppress(ConnectionError):

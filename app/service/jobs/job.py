@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from app.calls.options import CallOptions
 from app.errors import Problem
-from app.formats.reply import Format, Wish
+from app.formats.reply import Format, FormatPreference
 from app.ops import find_op
-from app.schemas.calls import Order
 from app.service.programs import parsed
 from app.store.jobs import JobRow, Progress
 
@@ -21,7 +21,7 @@ State = Literal["queued", "running", "done", "failed", "cancelled"]
 ERRORS_IN_MEMORY = 10
 
 
-class Heading(NamedTuple):
+class JobHeader(NamedTuple):
     """What is needed of a job's request after its end too."""
 
     # The op's or the program's.
@@ -31,11 +31,13 @@ class Heading(NamedTuple):
     body_format: str
 
     @property
-    def wish(self) -> Wish:
-        return Wish(*(Format(each) if each else None for each in (self.format, self.accepted)))
+    def preference(self) -> FormatPreference:
+        return FormatPreference(
+            *(Format(each) if each else None for each in (self.format, self.accepted))
+        )
 
 
-class Request(NamedTuple):
+class JobRequest(NamedTuple):
     """It is stored as the caller put it, which every later release still reads."""
 
     program: str | None
@@ -43,9 +45,9 @@ class Request(NamedTuple):
     # As chosen when the job was made, so that a resumed job gives the same bits.
     device: str
 
-    def order(self, name: str) -> Order:
+    def options(self, name: str) -> CallOptions:
         callee = find_op(name) if self.program is None else parsed(name, self.program)
-        return Order.of(callee, self.query, None).on(self.device)
+        return CallOptions.of(callee, self.query, None).on(self.device)
 
 
 @dataclass(eq=False)
@@ -78,8 +80,8 @@ class Job:
         return "done" if self.finished > self.failed else "failed"
 
     @cached_property
-    def heading(self) -> Heading:
-        return Heading(**json.loads(self.row.heading))
+    def heading(self) -> JobHeader:
+        return JobHeader(**json.loads(self.row.heading))
 
     @property
     def bytes_held(self) -> int:

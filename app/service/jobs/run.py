@@ -6,65 +6,71 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
+from app.calls.items import Items, items_of
+from app.calls.options import CallOptions
 from app.errors import Code, Problem
 from app.formats.common import item_of
 from app.memory import aligned
-from app.pool.buffers import BufferStock, Lease
-from app.pool.messages import Caller, Results
-from app.pool.placement import Placed, Resident
+from app.pool.buffers import BufferPool, Lease
+from app.pool.ipc import Caller, Results
+from app.pool.placement import Resident, TensorHandle
 from app.pool.tasks import Task, WorkerDied
-from app.schemas.calls import Items, Order, items_of
 from app.service.accounts import Accounts
+from app.service.batching import Chunks, run_concurrently
 from app.service.devices import Devices
-from app.service.items import Chunks, side_by_side
-from app.service.jobs.job import ERRORS_IN_MEMORY, Job, Request
-from app.service.waiting import BYTES_FOR_A_STEP, off_the_loop, on_disk, uninterrupted
+from app.service.jobs.job import ERRORS_IN_MEMORY, Job, JobRequest
+from app.service.threads import BYTES_FOR_A_STEP, in_disk_thread, in_thread, shielded
 from app.store import job_files
 from app.store.checksums import Stored, checksum_of
 from app.store.job_files import ItemResults
 from app.store.jobs import JobStore
 
 # These say nothing about the item, so it waits and is tried again.
-PASSING = (Code.STARTING, Code.DRAINING, Code.MEMORY_FULL, Code.DISK_FULL)
+TRANSIENT = (Code.STARTING, Code.DRAINING, Code.MEMORY_FULL, Code.DISK_FULL)
 PAUSE_SECONDS = 0.5
 _DEATHS_AN_ITEM_MAY_CAUSE = 2
 
 
 class JobRun:
     def __init__(
-        self, job: Job, store: JobStore, accounts: Accounts, devices: Devices, stock: BufferStock
+        self,
+        job: Job,
+        store: JobStore,
+        accounts: Accounts,
+        devices: Devices,
+        buffer_pool: BufferPool,
     ) -> None:
         self._job, self._store, self._accounts = job, store, accounts
-        self._devices, self._stock = devices, stock
+        self._devices, self._buffer_pool = devices, buffer_pool
         self._deaths: Counter[str] = Counter()
 
-    async def to_the_end(self) -> None:
+    async def run(self) -> None:
         job, folder = self._job, self._store.folder_of(self._job.row.id)
-        request, stored = await on_disk(
+        request, stored = await in_disk_thread(
             lambda: job_files.read_manifest(folder, job.row.manifest_checksum)
         )
         if job.resumed:
             self._deaths = await self._store.deaths(job.row.id)
             await self._fail_damaged(stored)
             job.resumed = False
-        parts = {name: each.part for name, each in stored.items()}
-        inputs = dict[str, Placed](parts)
+        parts = {name: each.host for name, each in stored.items()}
+        inputs = dict[str, TensorHandle](parts)
         with ExitStack() as held:
             # As residents, the inputs that all items share are mapped, sent and sorted once.
             for name in [name for name in parts if "/" not in name]:
                 inputs[name] = Resident(parts[name].spec, parts[name])
                 held.callback(inputs[name].release)
-            items = await off_the_loop(lambda: items_of(inputs), BYTES_FOR_A_STEP * len(inputs))
+            items = await in_thread(lambda: items_of(inputs), BYTES_FOR_A_STEP * len(inputs))
             try:
-                order = await off_the_loop(lambda: Request(**request).order(job.heading.name))
+                options = await in_thread(lambda: JobRequest(**request).options(job.heading.name))
                 async with asyncio.timeout(
-                    order.timeout and job.row.created + order.timeout - time.time()
+                    options.timeout and job.row.created + options.timeout - time.time()
                 ):
                     while pending := await self._pending(items.own):
-                        await self._spread(order, items, pending)
+                        await self._spread(options, items, pending)
                 return
             except TimeoutError:
-                detail = f"the job was not done within its deadline of {order.timeout:g} s"
+                detail = f"the job was not done within its deadline of {options.timeout:g} s"
                 reason = Problem(Code.DEADLINE_EXCEEDED, detail, "timeout")
             except Problem as problem:
                 reason = problem
@@ -72,7 +78,7 @@ class JobRun:
 
     async def _fail_damaged(self, inputs: Mapping[str, Stored]) -> None:
         """Damage to an input that the items share is the whole job's problem."""
-        damaged = await on_disk(lambda: job_files.damaged_inputs(inputs))
+        damaged = await in_disk_thread(lambda: job_files.damaged_inputs(inputs))
         problems = {item_of(name)[0]: problem for name, problem in damaged.items()}
         if "" in problems:
             raise problems[""]
@@ -82,36 +88,38 @@ class JobRun:
         finished = await self._store.finished_items(self._job.row.id)
         return [item for item in items if item not in finished]
 
-    async def _spread(self, order: Order, items: Items[Placed], pending: list[str]) -> None:
+    async def _spread(
+        self, options: CallOptions, items: Items[TensorHandle], pending: list[str]
+    ) -> None:
         """Until all are done, or the workers of a cluster are no longer the same."""
-        lanes, changes = self._devices.lanes(order.device), self._devices.changes
+        lanes, changes = self._devices.lanes(options.device), self._devices.changes
         # One more than there are workers, so that writing to disk idles none.
         lanes = [*lanes, lanes[0]][: len(pending)]
         chunks = Chunks(items, pending, len(lanes))
-        await side_by_side(self._lane(order.on(d), chunks, changes) for d in lanes)
+        await run_concurrently(self._lane(options.on(d), chunks, changes) for d in lanes)
 
-    async def _lane(self, order: Order, chunks: Chunks, changes: int) -> None:
+    async def _lane(self, options: CallOptions, chunks: Chunks, changes: int) -> None:
         while changes == self._devices.changes and (chunk := chunks.take()):
             try:
-                chunks.settle(chunk, await self._compute(order, chunks, chunk))
+                chunks.settle(chunk, await self._compute(options, chunks, chunk))
                 self._job.obstacle = None
             except Problem as problem:
-                if problem.code not in PASSING:
+                if problem.code not in TRANSIENT:
                     raise
                 self._job.obstacle = problem
                 chunks.put_back(chunk)
                 await asyncio.sleep(PAUSE_SECONDS)
 
-    async def _compute(self, order: Order, chunks: Chunks, chunk: list[str]) -> int:
+    async def _compute(self, options: CallOptions, chunks: Chunks, chunk: list[str]) -> int:
         """Gives the number of items, from the front, that are now finished. It may reorder them."""
         row = self._job.row
-        work, reads = chunks.work(order, chunk)
-        allowance = self._accounts[row.owner].allowance_of_a_call()
-        with Lease(self._stock, allowance, None) as space:
+        work, reads = chunks.work(options, chunk)
+        quota = self._accounts[row.owner].call_quota()
+        with Lease(self._buffer_pool, quota, None) as space:
             task = Task(Caller(row.owner, f"job {row.id}"), work, space, reads, job=row.id)
             try:
-                outcomes = (await self._devices.pool_of(order.device).run(task)).outcome
-                outcomes = _before_passing_faults(outcomes)
+                outcomes = (await self._devices.pool_of(options.device).run(task)).outcome
+                outcomes = _before_transient_faults(outcomes)
                 await self._record(dict(zip(chunk, outcomes, strict=False)), space)
                 return len(outcomes)
             except WorkerDied as death:
@@ -122,11 +130,11 @@ class JobRun:
                 self._deaths[chunk[0]] += 1
                 if self._deaths[chunk[0]] < _DEATHS_AN_ITEM_MAY_CAUSE:
                     deaths = self._deaths[chunk[0]]
-                    await uninterrupted(self._store.set_deaths(row.id, chunk[0], deaths))
+                    await shielded(self._store.set_deaths(row.id, chunk[0], deaths))
                     return 0
                 reason = Problem(death.code, f"a worker died on this item twice: {death}")
             except Problem as problem:
-                if problem.code in PASSING:
+                if problem.code in TRANSIENT:
                     raise
                 # It may be the fault of any, or of all together, so they are tried one by one.
                 if len(chunk) > 1:
@@ -136,7 +144,7 @@ class JobRun:
         return 1
 
     async def _record(self, outcomes: Mapping[str, Results | Problem], space: Lease | None) -> None:
-        await uninterrupted(self._write(outcomes, space.view() if space else memoryview(b"")))
+        await shielded(self._write(outcomes, space.view() if space else memoryview(b"")))
 
     async def _write(self, outcomes: Mapping[str, Results | Problem], data: memoryview) -> None:
         job = self._job
@@ -153,7 +161,7 @@ class JobRun:
                 }
 
             with self._accounts[job.row.owner].storage.reserving(end - job.results_end):
-                stored = await on_disk(write)
+                stored = await in_disk_thread(write)
             await self._store.finish_items(job.row.id, stored, end)
             self._accounts[job.row.owner].storage.count(end - job.results_end)
             job.results_end, job.finished = end, job.finished + len(outcomes)
@@ -164,9 +172,9 @@ class JobRun:
                     job.errors[item] = Problem(each.code, each.detail, each.field)
 
 
-def _before_passing_faults(outcomes: Sequence[Results | Problem]) -> Sequence[Results | Problem]:
+def _before_transient_faults(outcomes: Sequence[Results | Problem]) -> Sequence[Results | Problem]:
     for place, outcome in enumerate(outcomes):
-        if isinstance(outcome, Problem) and outcome.code in PASSING:
+        if isinstance(outcome, Problem) and outcome.code in TRANSIENT:
             if place == 0:
                 raise outcome
             return outcomes[:place]

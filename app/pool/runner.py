@@ -6,6 +6,9 @@ from typing import cast
 
 import numpy as np
 
+from app.calls.checks import checked_plan, reply_format
+from app.calls.items import joined
+from app.calls.options import CallOptions
 from app.engine import Plan, execute, profiled
 from app.errors import Code, Problem
 from app.formats import reply as replies
@@ -15,27 +18,26 @@ from app.formats.inference import reading, writing
 from app.kernels import Backend, Resources, gpu_number, open_backend, rest
 from app.kernels.interface import GpuBackend
 from app.memory import aligned
-from app.pool.holdings import Holdings
-from app.pool.messages import (
+from app.pool.ipc import (
     INDEX_KINDS,
     ITEM_SIGNAL,
     Compute,
     ComputeItems,
+    Decode,
+    DecodeInference,
+    Encode,
+    EncodeInference,
     Export,
-    Keep,
-    Packed,
-    ReadInference,
+    KeepTarget,
+    RawBody,
     Ref,
-    Render,
     Results,
     UnknownProgram,
-    Unpack,
     Unpacked,
     Work,
-    WriteInference,
 )
-from app.pool.shared import SharedBuffer
-from app.schemas.calls import Order, checked_plan, joined, reply_format
+from app.pool.shared_memory import SharedBuffer
+from app.pool.worker_cache import WorkerCache
 from app.settings import Limits
 from app.tensors import Array, TensorSpec
 
@@ -43,7 +45,7 @@ from app.tensors import Array, TensorSpec
 _TURN_SECONDS = 0.02
 
 
-class Space:
+class Arena:
     """Hands out consecutive parts of a buffer."""
 
     def __init__(self, buffer: SharedBuffer, start: int = 0) -> None:
@@ -61,51 +63,51 @@ class Space:
         return start, np.ndarray(spec.shape, spec.dtype, part)
 
 
-class Performance:
+class TaskRunner:
     def __init__(
         self,
         device: str,
-        holdings: Holdings,
+        cache: WorkerCache,
         resources: Resources,
         limits: Limits,
         inputs: Mapping[int, memoryview],
-        reply: Space,
-        keeps: Mapping[int, Space],
+        reply: Arena,
+        keeps: Mapping[int, Arena],
     ) -> None:
         """`inputs` and `keeps` are by the number of their lease."""
-        self._device, self._holdings, self._limits = device, holdings, limits
+        self._device, self._cache, self._limits = device, cache, limits
         self._resources, self._memory = resources, resources.memory
         self._inputs, self._reply, self._keeps = inputs, reply, keeps
         self._result_bytes = 0
 
-    def of(self, work: Work) -> object:
-        if isinstance(work, Compute | ComputeItems) and not work.order.is_of_an_op:
-            if (order := work.order.completed(self._holdings.programs)) is None:
+    def run(self, work: Work) -> object:
+        if isinstance(work, Compute | ComputeItems) and not work.options.is_of_an_op:
+            if (options := work.options.completed(self._cache.programs)) is None:
                 return UnknownProgram()
-            work = work._replace(order=order)
+            work = work._replace(options=options)
         match work:
             case Compute():
                 return self._call(work)
             case ComputeItems():
                 return self._items(work)
-            case Unpack():
+            case Decode():
                 return self._copied_out(self._unpack(work.packed))
-            case Render():
-                tensors = self._holdings.on_host(work.tensors, self._inputs)
+            case Encode():
+                tensors = self._cache.on_host(work.tensors, self._inputs)
                 return self._append(replies.render(work.format, tensors, {}, self._memory))
             case Export():
                 return self._export(work.tensors)
-            case ReadInference(lease, length, selection):
+            case DecodeInference(lease, length, selection):
                 envelope, tensors = reading.unpack(
                     self._inputs[lease], length, selection, self._limits, self._memory
                 )
                 return envelope, self._copied_out(request.Unpacked(replies.Format.NPZ, tensors))
-            case WriteInference():
-                tensors = self._holdings.on_host(work.tensors, self._inputs)
-                json_length, pieces = writing.write(work.form, tensors, self._memory)
+            case EncodeInference():
+                tensors = self._cache.on_host(work.tensors, self._inputs)
+                json_length, pieces = writing.write(work.header, tensors, self._memory)
                 return json_length, self._append(*pieces)
 
-    def _unpack(self, packed: Packed) -> request.Unpacked:
+    def _unpack(self, packed: RawBody) -> request.Unpacked:
         body = self._inputs[packed.lease]
         return request.unpack(body, packed.outline, packed.selection, self._limits, self._memory)
 
@@ -137,7 +139,7 @@ class Performance:
         return offsets
 
     def _call(self, work: Compute) -> Results | Unpacked:
-        order, body = work.order, request.Unpacked(work.body_format, {})
+        options, body = work.options, request.Unpacked(work.body_format, {})
         if work.packed is not None:
             body = self._unpack(work.packed)
             if any(item_of(name)[0] for name in body.tensors):
@@ -146,15 +148,15 @@ class Performance:
             {name: TensorSpec.of(array) for name, array in body.tensors.items()},
             {name: ref.spec for name, ref in work.inputs.items()},
         )
-        plan = checked_plan(order, specs, self._limits, self._resources.stop_if_cancelled)
-        chosen = reply_format(order, body.format, plan)
-        if order.dry_run:
+        plan = checked_plan(options, specs, self._limits, self._resources.stop_if_cancelled)
+        chosen = reply_format(options, body.format, plan)
+        if options.dry_run:
             return Results(plan.results, {}, plan.shares_rows)
-        results, returned = self._compute(order, plan, work.inputs, body.tensors, work.keep)
+        results, returned = self._compute(options, plan, work.inputs, body.tensors, work.keep)
         if chosen is None or not replies.is_rendered(chosen):
             return results._replace(format=chosen)
         on_host = {n: ref for n, ref in work.inputs.items() if ref.on_host}
-        inputs = body.tensors | self._holdings.on_host(on_host, self._inputs)
+        inputs = body.tensors | self._cache.on_host(on_host, self._inputs)
         text = self._append(replies.render(chosen, returned, inputs, self._memory))
         return results._replace(format=chosen, text=text)
 
@@ -168,12 +170,14 @@ class Performance:
             try:
                 specs = {name: ref.spec for name, ref in refs.items()}
                 plan = checked_plan(
-                    work.order, specs, self._limits, self._resources.stop_if_cancelled
+                    work.options, specs, self._limits, self._resources.stop_if_cancelled
                 )
-                if work.order.dry_run:
+                if work.options.dry_run:
                     outcomes.append(Results(plan.results, {}, plan.shares_rows))
                 else:
-                    outcomes.append(self._compute(work.order, plan, refs, {}, Keep(None, {}))[0])
+                    outcomes.append(
+                        self._compute(work.options, plan, refs, {}, KeepTarget(None, {}))[0]
+                    )
             except Problem as problem:
                 # A copy, whose traceback holds no tensors.
                 outcomes.append(Problem(*problem.args))
@@ -184,39 +188,39 @@ class Performance:
 
     def _compute(
         self,
-        order: Order,
+        options: CallOptions,
         plan: Plan,
         refs: Mapping[str, Ref],
         unpacked: Mapping[str, Array],
-        keep: Keep,
+        keep: KeepTarget,
     ) -> tuple[Results, dict[str, Array]]:
         """With the results that are returned."""
         self._resources.stop_if_cancelled()
         spaces = (self._reply, *self._keeps.values())
         sizes = [space.size for space in spaces]
         try:
-            return self._attempt(order, plan, refs, unpacked, keep)
+            return self._attempt(options, plan, refs, unpacked, keep)
         except Problem as problem:
             if problem.code is not Code.DEVICE_MEMORY_FULL:
                 raise
-        self._holdings.make_room_on_gpu(spared=refs.values())
+        self._cache.make_room_on_gpu(spared=refs.values())
         rest(self._device)
         for space, size in zip(spaces, sizes, strict=True):
             space.size = size
-        return self._attempt(order, plan, refs, unpacked, keep)
+        return self._attempt(options, plan, refs, unpacked, keep)
 
     def _attempt(
         self,
-        order: Order,
+        options: CallOptions,
         plan: Plan,
         refs: Mapping[str, Ref],
         unpacked: Mapping[str, Array],
-        keep: Keep,
+        keep: KeepTarget,
     ) -> tuple[Results, dict[str, Array]]:
         # Each item, and each attempt, has the whole limit.
         self._memory.refund(self._result_bytes)
         self._result_bytes = 0
-        backend = open_backend(order.device, self._resources)
+        backend = open_backend(options.device, self._resources)
         tensors = {**unpacked, **self._resolved(refs, backend)}
         offsets: dict[str, int] = {}
         kept: dict[str, int] = {}
@@ -236,11 +240,11 @@ class Performance:
             places[name], array = space.place(spec)
             return array
 
-        run = profiled if order.call.debug == "profile" else execute
+        run = profiled if options.call.debug == "profile" else execute
         results = run(plan, tensors, backend, place)
         if keep.lease is None:
             for name, resident in keep.residents.items():
-                self._holdings.keep_on_gpu(resident, results[name])
+                self._cache.keep_on_gpu(resident, results[name])
         returned = {name: results[name] for name in plan.returned}
         offsets = {name: offsets[name] for name in returned}
         spec_of = {name: spec_of[name] for name in results}
@@ -248,11 +252,11 @@ class Performance:
 
     def _resolved(self, refs: Mapping[str, Ref], backend: Backend) -> dict[str, Array]:
         if gpu_number(self._device) is None:
-            arrays = self._holdings.on_host(refs, self._inputs)
+            arrays = self._cache.on_host(refs, self._inputs)
         else:
             with backend.session():
-                arrays = self._holdings.for_gpu(refs, self._inputs, backend)
+                arrays = self._cache.for_gpu(refs, self._inputs, backend)
         for name, ref in refs.items():
             if ref.resident is not None and ref.spec.dtype.kind in INDEX_KINDS:
-                self._holdings.memos.watch(ref.resident, arrays[name])
+                self._cache.memos.watch(ref.resident, arrays[name])
         return arrays

@@ -17,21 +17,21 @@ import app
 from app.errors import Code, Problem
 from app.kernels.interface import Signal
 from app.pool.cluster.actor import Actor
-from app.pool.cluster.messages import Died, Errand, Open
-from app.pool.cluster.packing import Parcel, Store, Stored
+from app.pool.cluster.ipc import Died, Open, RemoteTask
+from app.pool.cluster.packing import Store, Stored, TaskPacker
 from app.pool.inbox import Inbox
-from app.pool.messages import (
+from app.pool.ipc import (
     ACKNOWLEDGED,
     SIGNALS,
     TAKEN_SIGNAL,
     Assignment,
     Compute,
+    Evict,
     Failure,
-    Forget,
     Report,
     framed,
 )
-from app.pool.shared import IDLE_SECONDS, SharedBuffer
+from app.pool.shared_memory import IDLE_SECONDS, SharedBuffer
 from app.settings import Limits
 
 _BUSY_POLL_SECONDS = 0.05
@@ -44,7 +44,7 @@ _RemoteActor = ray.remote(concurrency_groups={"control": 2})(Actor)
 _probe = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
 
 
-class Courier:
+class ActorProxy:
     def __init__(self, request: Open, fds: Sequence[int], store: Store, limits: Limits) -> None:
         tasks, reports, signals = fds
         self._inbox = Inbox(socket.socket(fileno=tasks))
@@ -85,14 +85,14 @@ class Courier:
     def _pass_tasks_on(self) -> None:
         idle_polls = 0
         while not self._death.done():
-            if not self._inbox.stirs_within(_IDLE_POLL_SECONDS):
+            if not self._inbox.poll(_IDLE_POLL_SECONDS):
                 idle_polls += 1
                 if idle_polls == IDLE_SECONDS // _IDLE_POLL_SECONDS:
                     self._actor.rest.remote()
                 continue
             idle_polls, message = 0, self._inbox.receive()
-            if isinstance(message, Forget):
-                self._actor.forget.remote(message.residents)
+            if isinstance(message, Evict):
+                self._actor.evict.remote(message.residents)
             elif not self._death.done():
                 buffers = self._inbox.buffers_of(message)
                 self._signals[TAKEN_SIGNAL] = True
@@ -101,7 +101,7 @@ class Courier:
     def _report_on(self, task: Assignment, buffers: Mapping[int, SharedBuffer]) -> Report | Died:
         started, end = time.perf_counter(), task.reply_start
         try:
-            outcome, end = self._carry_out(task, buffers)
+            outcome, end = self._run_remotely(task, buffers)
         except Problem as problem:
             outcome = Failure(Problem(*problem.args))
         except _STORE_FULL:
@@ -124,23 +124,25 @@ class Courier:
         written = {task.reply: (end, buffers[task.reply].committed)}
         return Report(outcome, time.perf_counter() - started, written)
 
-    def _carry_out(
+    def _run_remotely(
         self, task: Assignment, buffers: Mapping[int, SharedBuffer]
     ) -> tuple[object, int]:
         """Gives the outcome, and where the reply now ends."""
         leases = {
             n: buffers[n].view(size) for n, (_, size, _) in task.buffers.items() if n != task.reply
         }
-        parcel = Parcel(leases, self._store, self._request.gpu)
-        work, number = parcel.pack(task.work), next(self._numbers)
-        errand = Errand(
-            number, task.caller, work, task.threads, task.reply_start, parcel.bodies, parcel.names
+        packer = TaskPacker(leases, self._store, self._request.gpu)
+        work, number = packer.pack(task.work), next(self._numbers)
+        remote_task = RemoteTask(
+            number, task.caller, work, task.threads, task.reply_start, packer.bodies, packer.names
         )
         keeps = work.keep.residents if isinstance(work, Compute) and not self._request.gpu else {}
         # Each kept tensor is an object of its own, which stays on the node.
-        perform = self._actor.perform
-        perform = perform.options(num_returns=1 + len(keeps)) if keeps else perform
-        returned = perform.remote(pickle.dumps(errand, pickle.HIGHEST_PROTOCOL), parcel.pieces)
+        run_task = self._actor.run_task
+        run_task = run_task.options(num_returns=1 + len(keeps)) if keeps else run_task
+        returned = run_task.remote(
+            pickle.dumps(remote_task, pickle.HIGHEST_PROTOCOL), packer.pieces
+        )
         answered, *kept = returned if keeps else [returned]
         pickled, data = self._result_of(answered, number)
         outcome, faults = pickle.loads(pickled)
@@ -151,17 +153,17 @@ class Courier:
         np.frombuffer(buffers[task.reply].view(end), np.uint8)[task.reply_start :] = data
         return outcome, end
 
-    def _result_of(self, promised: Stored, errand: int | None = None) -> Any:
+    def _result_of(self, promised: Stored, remote_task: int | None = None) -> Any:
         """Meanwhile it passes a cancel on, and the answer to it back."""
         asked = None
         while not ray.wait([promised], timeout=_BUSY_POLL_SECONDS)[0]:
             # The front process sends nothing to a busy worker, so this is the line closing.
-            if self._inbox.stirs_within(0):
+            if self._inbox.poll(0):
                 raise EOFError
-            if errand is not None and self._signals[Signal.CANCEL]:
+            if remote_task is not None and self._signals[Signal.CANCEL]:
                 if asked is not None and asked.done() and not asked.exception():
                     self._signals[Signal.COMPILING] = asked.result()
                 if asked is None or asked.done():
-                    asked = self._actor.cancel.remote(errand).future()
+                    asked = self._actor.cancel.remote(remote_task).future()
         self._signals[Signal.COMPILING] = False
         return ray.get(promised)

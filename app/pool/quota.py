@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from app.errors import Problem
 
 
-class Allowance:
+class Quota:
     def __init__(
         self,
         limit: int,
-        refusal: Callable[["Allowance", int], Problem],
-        within: "Allowance | None" = None,
+        refusal: Callable[["Quota", int], Problem],
+        within: "Quota | None" = None,
     ) -> None:
         self.limit = limit
         self.used = 0
@@ -47,7 +47,7 @@ class Allowance:
 
     def count(self, more: int) -> None:
         """For what is there already, whatever the limit."""
-        level: Allowance | None = self
+        level: Quota | None = self
         while level is not None:
             level.used += more
             level = level._within

@@ -1,10 +1,10 @@
-"""What a request of the Open Inference Protocol asks for, as the order of a call."""
+"""What a request of the Open Inference Protocol asks for, as the options of a call."""
 
+from app.calls.options import Callee, CallOptions
 from app.errors import Code, Problem, excerpt
 from app.formats.common import item_of
 from app.formats.inference.header import Envelope
 from app.ops.record import Op
-from app.schemas.calls import Callee, Order
 from app.schemas.query import MAX_TIMEOUT
 
 _OF_EVERY_CALL = ("device", "use", "keep", "ttl", "debug")
@@ -23,7 +23,7 @@ _RESERVED_PREFIX = "triton_"
 _MICROSECONDS = 1_000_000
 
 
-def order_of(callee: Callee, envelope: Envelope) -> Order:
+def options_of(callee: Callee, envelope: Envelope) -> CallOptions:
     own = callee.defaults if isinstance(callee, Op) else callee.variables
     query = {}
     for name, value in envelope.parameters.items():
@@ -36,7 +36,7 @@ def order_of(callee: Callee, envelope: Envelope) -> Order:
     if envelope.outputs:
         query["outputs"] = ",".join(dict.fromkeys(item_of(name)[1] for name in envelope.outputs))
     timeout = _seconds(envelope.parameters.get("timeout", "0"))
-    return Order.of(callee, query | ({"timeout": str(timeout)} if timeout else {}), None)
+    return CallOptions.of(callee, query | ({"timeout": str(timeout)} if timeout else {}), None)
 
 
 def _seconds(microseconds: str) -> float:

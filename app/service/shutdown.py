@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from app.errors import Code, Problem
-from app.service.moving import Mover
 from app.service.residents import Entry, Residents
+from app.service.tensor_io import TensorIO
 from app.store.tensors import Key
 
 # So that small tensors wait for the disk together.
@@ -16,17 +16,17 @@ _AT_ONCE = 4
 _log = logging.getLogger(__name__)
 
 
-class Saving:
-    """`mover_for` gives a mover of that user's, for what lies on a GPU or another node."""
+class ShutdownSaver:
+    """`io_for` gives that user's `TensorIO`, for what lies on a GPU or another node."""
 
     def __init__(
         self,
         residents: Residents,
-        mover_for: Callable[[str], Mover],
+        io_for: Callable[[str], TensorIO],
         deadline: float,
         hurried: Callable[[], bool],
     ) -> None:
-        self._residents, self._mover_for = residents, mover_for
+        self._residents, self._io_for = residents, io_for
         self._deadline, self._hurried = deadline, hurried
         self._saved = 0
         self._obstacles: dict[Entry, str] = {}
@@ -57,11 +57,11 @@ class Saving:
                 self._obstacles.setdefault(entry, self._obstacle() or str(error))
 
     async def _save(self, owner: str, name: str, entry: Entry) -> None:
-        mover = self._mover_for(owner)
-        with mover.admission as admission:
+        io = self._io_for(owner)
+        with io.admission as admission:
             tensors = {name: admission.own(self._residents.pin(owner, name))}
             with admission.deadline.within(self._deadline - time.monotonic()):
-                await mover.bring_to_host(tensors)
+                await io.bring_to_host(tensors)
             shared = tensors if entry.shared else ()
             await self._residents.persist(owner, tensors, shared, {name: entry}, self._go_on)
 

@@ -9,8 +9,8 @@ from typing import Protocol
 
 from app import machine
 from app.kernels.interface import Signal
-from app.pool.buffers import Lease, StockedBuffer
-from app.pool.messages import (
+from app.pool.buffers import Lease, PooledBuffer
+from app.pool.ipc import (
     DESCRIPTORS_AT_ONCE,
     ITEM_SIGNAL,
     LENGTH,
@@ -20,13 +20,13 @@ from app.pool.messages import (
     Caller,
     Compute,
     ComputeItems,
-    Forget,
+    Evict,
     Report,
     UnknownProgram,
     Work,
     framed,
 )
-from app.pool.shared import SharedBuffer, anonymous_file
+from app.pool.shared_memory import SharedBuffer, anonymous_file
 
 _SEND_SECONDS = 5
 # Each costs the worker a descriptor.
@@ -44,7 +44,7 @@ class Home(Protocol):
     ended: bool
 
 
-class Worker(ABC):
+class WorkerHandle(ABC):
     def __init__(self, device: str) -> None:
         self.device = device
         self.ended = False
@@ -55,9 +55,9 @@ class Worker(ABC):
         self._signals = self._signal_page.integers(SIGNALS)
         self._writer: asyncio.StreamWriter | None = None
         # The least recently used first.
-        self._mapped: dict[StockedBuffer, None] = {}
+        self._mapped: dict[PooledBuffer, None] = {}
         self._most_mapped = min(_MOST_MAPPED, machine.open_files() // 4)
-        self._forgotten: list[int] = []
+        self._evicted: list[int] = []
         self._busy = False
         self._assigned: Assignment | None = None
         # Whether it holds on to every resident that it meets, and not only to indices and files.
@@ -71,7 +71,7 @@ class Worker(ABC):
     def kill(self) -> None: ...
 
     @abstractmethod
-    async def _wait_for_the_end(self) -> str | None: ...
+    async def _wait_for_exit(self) -> str | None: ...
 
     @property
     def home(self) -> Home:
@@ -88,7 +88,7 @@ class Worker(ABC):
         return int(self._signals[ITEM_SIGNAL])
 
     @property
-    def took_up_its_task(self) -> bool:
+    def started_its_task(self) -> bool:
         return bool(self._signals[TAKEN_SIGNAL])
 
     async def start(self) -> None:
@@ -105,12 +105,12 @@ class Worker(ABC):
         caller: Caller,
         work: Work,
         threads: int,
-        buffers: Mapping[Lease, StockedBuffer],
+        buffers: Mapping[Lease, PooledBuffer],
         reply: Lease,
         reply_start: int,
     ) -> None:
         """If the worker is gone, `receive` will say so."""
-        self._tell_what_ended()
+        self._send_evictions()
         new, dropped = self._remap(buffers.values())
         refs = {
             lease.number: (buffer.number, lease.size, buffer.committed)
@@ -122,12 +122,12 @@ class Worker(ABC):
         self._assigned = task = Assignment(
             str(caller), work, threads, refs, reply.number, reply_start, numbers, dropped
         )
-        if isinstance(work, Compute | ComputeItems) and not work.order.is_of_an_op:
+        if isinstance(work, Compute | ComputeItems) and not work.options.is_of_an_op:
             # A program may have megabytes, so it follows only if the worker asks for it.
-            task = task._replace(work=work._replace(order=work.order.abridged()))
+            task = task._replace(work=work._replace(options=work.options.without_program()))
         self._send(task, [buffer.fd for buffer in new])
 
-    def _remap(self, needed: Collection[StockedBuffer]) -> tuple[list[StockedBuffer], list[int]]:
+    def _remap(self, needed: Collection[PooledBuffer]) -> tuple[list[PooledBuffer], list[int]]:
         new = [buffer for buffer in needed if buffer not in self._mapped]
         for buffer in needed:
             self._mapped[buffer] = self._mapped.pop(buffer, None)
@@ -137,7 +137,7 @@ class Worker(ABC):
             del self._mapped[buffer]
         return new, [buffer.number for buffer in dropped]
 
-    def _send(self, message: Assignment | Forget, fds: Sequence[int] = ()) -> None:
+    def _send(self, message: Assignment | Evict, fds: Sequence[int] = ()) -> None:
         try:
             self._tasks.sendall(framed(message))
             for start in range(0, len(fds), DESCRIPTORS_AT_ONCE):
@@ -145,17 +145,17 @@ class Worker(ABC):
         except OSError:
             self.kill()
 
-    def forget(self, resident: int) -> None:
+    def evict(self, resident: int) -> None:
         """It hears of this before its next task, and if it is idle at once."""
         if not self.ended:
-            self._forgotten.append(resident)
-            if len(self._forgotten) == 1:
-                asyncio.get_running_loop().call_soon(self._tell_what_ended)
+            self._evicted.append(resident)
+            if len(self._evicted) == 1:
+                asyncio.get_running_loop().call_soon(self._send_evictions)
 
-    def _tell_what_ended(self) -> None:
-        if self._forgotten and not self._busy and not self.ended:
-            self._send(Forget(self._forgotten))
-            self._forgotten = []
+    def _send_evictions(self) -> None:
+        if self._evicted and not self._busy and not self.ended:
+            self._send(Evict(self._evicted))
+            self._evicted = []
 
     async def receive(self) -> Report | None:
         """The next report, or None if the worker has only taken up its task."""
@@ -172,7 +172,7 @@ class Worker(ABC):
             self._send(task._replace(new_buffers=[], dropped_buffers=[]))
             return None
         self._busy = False
-        self._tell_what_ended()
+        self._send_evictions()
         return report
 
     def cancel(self) -> None:
@@ -186,7 +186,7 @@ class Worker(ABC):
         self.ended = True
         self.kill()
         try:
-            return await self._wait_for_the_end()
+            return await self._wait_for_exit()
         finally:
             (self._writer or self._reports).close()
             for end in (self._tasks, self._their_tasks, self._their_reports):

@@ -15,7 +15,7 @@ _NOTABLE = (401, 403, 500)
 _LONGEST_NAME = 300
 
 
-class Served(NamedTuple):
+class RequestRecord(NamedTuple):
     id: str
     # None if no valid key was given, or none was needed.
     user: str | None
@@ -35,25 +35,25 @@ class Served(NamedTuple):
     bytes_out: int
 
 
-def log(served: Served, ended: float) -> None:
+def log(record: RequestRecord, ended: float) -> None:
     """`ended` is in seconds since 1970."""
-    status = served.status
-    if served.route in _POLLED and status not in _NOTABLE:
+    status = record.status
+    if record.route in _POLLED and status not in _NOTABLE:
         return
     fields = {
-        "id": served.id,
-        "user": served.user,
-        "client": served.client,
-        "method": served.method,
-        "route": served.route,
-        "name": served.name[:_LONGEST_NAME] or None,
+        "id": record.id,
+        "user": record.user,
+        "client": record.client,
+        "method": record.method,
+        "route": record.route,
+        "name": record.name[:_LONGEST_NAME] or None,
         "status": status,
-        "code": served.code,
-        "total_ms": round(1000 * served.seconds, 3),
+        "code": record.code,
+        "total_ms": round(1000 * record.seconds, 3),
     }
-    for phase in served.phases.split(", ") if served.phases else ():
+    for phase in record.phases.split(", ") if record.phases else ():
         name, _, milliseconds = phase.partition(";dur=")
         fields[f"{name}_ms"] = float(milliseconds)
-    fields["bytes_in"], fields["bytes_out"] = served.bytes_in, served.bytes_out
+    fields["bytes_in"], fields["bytes_out"] = record.bytes_in, record.bytes_out
     level = "info" if status < 400 else "warning" if status < 500 else "error"
     logs.write_request(level, fields, ended)

@@ -7,21 +7,23 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from app.calls.checks import reply_format
+from app.calls.items import check_result_count
+from app.calls.options import Callee
 from app.errors import Code, Problem, excerpt, reporting_a_shortage
 from app.formats.common import in_item
-from app.formats.reply import Format, Wish
+from app.formats.reply import Format, FormatPreference
 from app.ops.record import Op
-from app.pool.buffers import BufferStock, Lease
-from app.pool.placement import Part, Placed
-from app.schemas.calls import Callee, check_result_count, reply_format
+from app.pool.buffers import BufferPool, Lease
+from app.pool.placement import HostTensor, TensorHandle
 from app.service.accounts import Accounts
-from app.service.calls import CallInFlight, specs_of
+from app.service.calls import CallDriver, specs_of
 from app.service.devices import Devices
 from app.service.durable import Durable
-from app.service.jobs.job import ERRORS_IN_MEMORY, Heading, Job, Request, State
-from app.service.jobs.run import PASSING, PAUSE_SECONDS, JobRun
-from app.service.moving import Mover, Reply
-from app.service.waiting import BYTES_FOR_A_STEP, THREAD_SHARE, off_the_loop, on_disk, uninterrupted
+from app.service.jobs.job import ERRORS_IN_MEMORY, Job, JobHeader, JobRequest, State
+from app.service.jobs.run import PAUSE_SECONDS, TRANSIENT, JobRun
+from app.service.tensor_io import Reply, TensorIO
+from app.service.threads import BYTES_FOR_A_STEP, THREAD_SHARE, in_disk_thread, in_thread, shielded
 from app.store import job_files
 from app.store.jobs import JobRow, JobStore
 
@@ -31,10 +33,10 @@ MAX_STORED_JOBS = 10_000
 _log = logging.getLogger(__name__)
 
 
-class Prepared(NamedTuple):
-    heading: Heading
-    request: Request
-    inputs: dict[str, Placed]
+class PreparedJob(NamedTuple):
+    heading: JobHeader
+    request: JobRequest
+    inputs: dict[str, TensorHandle]
     items: list[str]
 
 
@@ -44,10 +46,15 @@ class Jobs:
         accounts: Accounts,
         store: JobStore,
         devices: Devices,
-        stock: BufferStock,
+        buffer_pool: BufferPool,
         retention: float,
     ) -> None:
-        self._accounts, self._store, self._devices, self._stock = accounts, store, devices, stock
+        self._accounts, self._store, self._devices, self._buffer_pool = (
+            accounts,
+            store,
+            devices,
+            buffer_pool,
+        )
         self.retention = retention
         # The oldest first, and by owner too.
         self._jobs: dict[str, Job] = {}
@@ -93,14 +100,14 @@ class Jobs:
         return job.errors if job.failed <= len(job.errors) else await self._store.errors(job.row.id)
 
     async def prepare(
-        self, call: CallInFlight, callee: Callee, query: Mapping[str, str], lease: Lease
-    ) -> Prepared:
+        self, call: CallDriver, callee: Callee, query: Mapping[str, str], lease: Lease
+    ) -> PreparedJob:
         """Checks what concerns the whole job."""
-        order, mover = call.order, call.mover
-        if (order.wish.named or order.wish.accepted) is Format.SCIPY:
+        options, io = call.options, call.io
+        if (options.preference.named or options.preference.accepted) is Format.SCIPY:
             detail = "a job's results cannot be a SciPy file; ask for npz, or make a plain call"
             raise Problem(Code.INVALID_PARAMETER, detail, "format")
-        body_format, parts = await mover.unpacked(await mover.outlined(lease, order.selection))
+        body_format, parts = await io.unpacked(await io.outlined(lease, options.selection))
         (items, largest), plan = await call.items(parts), None
         try:
             plan = await call.plan(largest, specs_of(items.of(largest)))
@@ -109,21 +116,21 @@ class Jobs:
             if not largest:
                 raise
         if plan is not None and not largest:
-            reply_format(order, body_format, plan)
+            reply_format(options, body_format, plan)
         check_result_count(len(items.own) * len(plan.results) if plan else 0)
         device = call.device_for_items(plan)
-        await mover.bring_to_host(call.residents)
-        return Prepared(
-            Heading(callee.name, *order.wish, body_format),
-            Request(None if isinstance(callee, Op) else callee.text, query, device),
+        await io.bring_to_host(call.residents)
+        return PreparedJob(
+            JobHeader(callee.name, *options.preference, body_format),
+            JobRequest(None if isinstance(callee, Op) else callee.text, query, device),
             {**parts, **call.residents},
             list(items.own),
         )
 
-    async def add(self, mover: Mover, prepared: Prepared, key: str | None) -> Job:
+    async def add(self, io: TensorIO, prepared: PreparedJob, key: str | None) -> Job:
         """Returns once the job is on disk. `key` is its idempotency key."""
         heading, request, inputs, items = prepared
-        user, account = mover.admission.user, mover.admission.account
+        user, account = io.admission.user, io.admission.account
         size = len(request.program or "") + sum(tensor.spec.nbytes for tensor in inputs.values())
         text, now = json.dumps(heading._asdict()), time.time()
         row = JobRow(
@@ -135,7 +142,7 @@ class Jobs:
         async def write_and_enter() -> Job:
             try:
                 with account.storage.reserving(size):
-                    await on_disk(
+                    await in_disk_thread(
                         lambda: self._store.write_inputs(row, request._asdict(), inputs, durable)
                     )
                 async with account.lock:
@@ -148,9 +155,9 @@ class Jobs:
                     return job
             finally:
                 if row.id not in self._jobs:
-                    await on_disk(lambda: self._store.remove_folder(row.id))
+                    await in_disk_thread(lambda: self._store.remove_folder(row.id))
 
-        return await uninterrupted(write_and_enter())
+        return await shielded(write_and_enter())
 
     def _enter(self, job: Job) -> Job:
         row, account = job.row, self._accounts[job.row.owner]
@@ -174,22 +181,22 @@ class Jobs:
         self.unfinished.discard(job)
 
     def _start(self, job: Job) -> None:
-        job.runner = asyncio.create_task(self._see_through(job))
+        job.runner = asyncio.create_task(self._run_with_retries(job))
 
-    async def _see_through(self, job: Job) -> None:
+    async def _run_with_retries(self, job: Job) -> None:
         THREAD_SHARE.set(self._accounts[job.row.owner].threads)
-        run = JobRun(job, self._store, self._accounts, self._devices, self._stock)
+        run = JobRun(job, self._store, self._accounts, self._devices, self._buffer_pool)
         while True:
             try:
                 try:
                     async with self._accounts[job.row.owner].running_jobs:
                         with reporting_a_shortage():
-                            await run.to_the_end()
+                            await run.run()
                 except Problem as problem:
-                    if problem.code in PASSING:
+                    if problem.code in TRANSIENT:
                         raise
-                    await uninterrupted(self._fail_the_rest(job, problem))
-                await uninterrupted(self._end(job, job.outcome))
+                    await shielded(self._fail_the_rest(job, problem))
+                await shielded(self._end(job, job.outcome))
                 return
             except Problem as problem:
                 job.obstacle = problem
@@ -210,7 +217,7 @@ class Jobs:
                 return
             row, now = job.row, time.time()
             await self._store.end(row.id, state, now)
-            await on_disk(lambda: self._store.remove_inputs(row.id))
+            await in_disk_thread(lambda: self._store.remove_inputs(row.id))
             account = self._accounts[row.owner]
             account.storage.count(-row.input_bytes)
             account.jobs.count(-1)
@@ -233,7 +240,7 @@ class Jobs:
                 if job in self.unfinished and job.runner is not None and job.runner.done():
                     self._start(job)
 
-        await uninterrupted(halt_and_end())
+        await shielded(halt_and_end())
 
     async def delete(self, job: Job) -> None:
         async def remove() -> None:
@@ -241,10 +248,10 @@ class Jobs:
                 if job.row.id in self._jobs:
                     await self._store.delete(job.row.id)
                     self._leave(job)
-                    await on_disk(lambda: self._store.remove_folder(job.row.id))
+                    await in_disk_thread(lambda: self._store.remove_folder(job.row.id))
 
         await self.cancel(job)
-        await uninterrupted(remove())
+        await shielded(remove())
 
     async def sweep(self) -> None:
         border = time.time() - self.retention
@@ -261,7 +268,7 @@ class Jobs:
             job.row.owner = heir
             self._enter(job)
 
-    async def result(self, job: Job, wish: Wish, mover: Mover) -> Reply:
+    async def result(self, job: Job, preference: FormatPreference, io: TensorIO) -> Reply:
         if job.row.ended is None:
             detail = f"the job is {self.state_of(job)}, with {job.finished} of {job.row.items} "
             detail += f"items finished; wait with GET /v1/jobs/{job.row.id}?wait=60"
@@ -272,25 +279,25 @@ class Jobs:
                 if item == "" or problem.code is Code.TENSOR_LOST:
                     raise Problem(*problem.args)
         folder = self._store.folder_of(job.row.id)
-        if lost := await on_disk(lambda: job_files.lost_results(folder, stored)):
+        if lost := await in_disk_thread(lambda: job_files.lost_results(folder, stored)):
             # The caller took these for done, so the rest alone would pass for the whole.
-            await uninterrupted(self._lose(job, lost))
+            await shielded(self._lose(job, lost))
             detail = (
                 f"{next(iter(lost.values()))}, so {len(lost)} more of its {job.row.items} items"
             )
             raise Problem(Code.TENSOR_LOST, f"{detail} have failed; fetch again for any others")
 
-        def locate() -> tuple[dict[str, Part], bool]:
-            tensors, shares_rows = dict[str, Part](), False
+        def locate() -> tuple[dict[str, HostTensor], bool]:
+            tensors, shares_rows = dict[str, HostTensor](), False
             for item, text in stored:
                 results, shares_rows = job_files.results_of(folder, text)
-                tensors |= {in_item(item, name): each.part for name, each in results.items()}
+                tensors |= {in_item(item, name): each.host for name, each in results.items()}
             return tensors, shares_rows and stored[0][0] == ""
 
-        tensors, shares_rows = await off_the_loop(locate, BYTES_FOR_A_STEP * len(stored))
-        wish = wish if any(wish) else job.heading.wish
-        chosen = wish.settle(Format(job.heading.body_format), specs_of(tensors), shares_rows)
-        return Reply(chosen, await mover.framed(chosen, tensors))
+        tensors, shares_rows = await in_thread(locate, BYTES_FOR_A_STEP * len(stored))
+        preference = preference if any(preference) else job.heading.preference
+        chosen = preference.choose(Format(job.heading.body_format), specs_of(tensors), shares_rows)
+        return Reply(chosen, await io.framed(chosen, tensors))
 
     async def _lose(self, job: Job, lost: Mapping[str, Problem]) -> None:
         async with job.lock:

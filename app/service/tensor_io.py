@@ -10,13 +10,13 @@ from app.formats.common import Piece, Selection
 from app.formats.reply import Format
 from app.memory import aligned
 from app.pool.buffers import Lease
-from app.pool.messages import Export, Packed, Render, Unpack, Unpacked, Work
-from app.pool.placement import Part, Placed, Resident, arrays_of
+from app.pool.ipc import Decode, Encode, Export, RawBody, Unpacked, Work
+from app.pool.placement import HostTensor, Resident, TensorHandle, arrays_of
 from app.pool.tasks import Completed, Task
 from app.service.admission import Admission
 from app.service.devices import Devices
 from app.service.durable import Durable
-from app.service.waiting import off_the_loop, on_disk
+from app.service.threads import in_disk_thread, in_thread
 from app.settings import Limits
 from app.tensors import INT64, TensorSpec
 
@@ -52,25 +52,29 @@ class Body(NamedTuple):
     selection: Selection
 
     @property
-    def parts(self) -> dict[str, Part] | None:
+    def parts(self) -> dict[str, HostTensor] | None:
         """None if a worker has to unpack it."""
         offsets, specs = request.offsets_in_place(self.outline), self.outline.specs
         if offsets is None or specs is None:
             return None
-        return {name: Part(specs[name], offset, self.lease) for name, offset in offsets.items()}
+        return {
+            name: HostTensor(specs[name], offset, self.lease) for name, offset in offsets.items()
+        }
 
     @property
-    def packed(self) -> Packed:
-        return Packed(self.lease.number, self.outline, self.selection)
+    def packed(self) -> RawBody:
+        return RawBody(self.lease.number, self.outline, self.selection)
 
     @property
-    def whole(self) -> Part:
+    def whole(self) -> HostTensor:
         """For a task to hold the body by."""
-        return Part(UNKNOWN, 0, self.lease)
+        return HostTensor(UNKNOWN, 0, self.lease)
 
 
-def parts_of(unpacked: Unpacked, lease: Lease) -> dict[str, Part]:
-    return {name: Part(spec, offset, lease) for name, (spec, offset) in unpacked.tensors.items()}
+def parts_of(unpacked: Unpacked, lease: Lease) -> dict[str, HostTensor]:
+    return {
+        name: HostTensor(spec, offset, lease) for name, (spec, offset) in unpacked.tensors.items()
+    }
 
 
 def _in_portions(tensors: Mapping[str, Resident]) -> Iterator[dict[str, Resident]]:
@@ -84,7 +88,7 @@ def _in_portions(tensors: Mapping[str, Resident]) -> Iterator[dict[str, Resident
     yield portion
 
 
-class Mover:
+class TensorIO:
     """For one request. It adds up the time that its tasks take."""
 
     def __init__(self, admission: Admission, devices: Devices, limits: Limits) -> None:
@@ -96,7 +100,7 @@ class Mover:
         device: str,
         work: Work,
         reply: Lease,
-        reads: Iterable[Placed],
+        reads: Iterable[TensorHandle],
         keeps: Lease | Collection[Resident] = (),
         reply_start: int = 0,
     ) -> Completed:
@@ -108,16 +112,14 @@ class Mover:
 
     async def outlined(self, lease: Lease, selection: Selection) -> Body:
         view = lease.view()
-        outline = await off_the_loop(
-            lambda: request.outline(view, selection, self.limits), lease.size
-        )
+        outline = await in_thread(lambda: request.outline(view, selection, self.limits), lease.size)
         return Body(lease, outline, selection)
 
-    async def unpacked(self, body: Body) -> tuple[Format, dict[str, Part]]:
+    async def unpacked(self, body: Body) -> tuple[Format, dict[str, HostTensor]]:
         if (parts := body.parts) is not None:
             return body.outline.format, parts
         space = self.admission.lease(None)
-        completed = await self.run("cpu", Unpack(body.packed), space, [body.whole])
+        completed = await self.run("cpu", Decode(body.packed), space, [body.whole])
         return completed.outcome.format, parts_of(completed.outcome, space)
 
     async def bring_to_host(
@@ -131,7 +133,7 @@ class Mover:
         for name, resident in residents.items():
             if isinstance(resident, Durable):
                 await resident.verify(name)
-            elif resident.part is None:
+            elif resident.host is None:
                 if (device := resident.device) is None:
                     raise Problem(Code.TENSOR_LOST, f"{name} was lost with its worker", name)
                 if device != but:
@@ -148,23 +150,23 @@ class Mover:
         work = Export({name: each.ref for name, each in tensors.items()})
         offsets = (await self.run(device, work, space, tensors.values())).outcome
         # Another call may have copied some of them meanwhile.
-        placed = {each: offsets[name] for name, each in tensors.items() if each.part is None}
+        placed = {each: offsets[name] for name, each in tensors.items() if each.host is None}
         buffers.add(space, placed, with_gaps=len(placed) < len(tensors))
 
     def lease_to_keep(self, size: int | None) -> Lease:
-        return self.admission.lease(size, snug=True)
+        return self.admission.lease(size, tight=True)
 
-    async def framed(self, chosen: Format, tensors: Mapping[str, Placed]) -> list[Piece]:
+    async def framed(self, chosen: Format, tensors: Mapping[str, TensorHandle]) -> list[Piece]:
         """For tensors that are on the host."""
         if replies.is_rendered(chosen):
             space, refs = self.admission.lease(None), {n: t.ref for n, t in tensors.items()}
-            completed = await self.run("cpu", Render(chosen, refs), space, tensors.values())
+            completed = await self.run("cpu", Encode(chosen, refs), space, tensors.values())
             return [space.view()[completed.outcome]]
 
         def write() -> list[Piece]:
             return replies.write(chosen, arrays_of(tensors))
 
         if not all(tensor.lease for tensor in tensors.values()):
-            return await on_disk(write)
+            return await in_disk_thread(write)
         size = sum(tensor.spec.nbytes + _BYTES_FOR_A_HEADER for tensor in tensors.values())
-        return await off_the_loop(write, size)
+        return await in_thread(write, size)

@@ -10,7 +10,7 @@ from app.errors import Code, Problem
 from app.kernels import Backend
 from app.kernels.memos import Memos
 from app.pool.files import arrays_in_files
-from app.pool.messages import Ref
+from app.pool.ipc import Ref
 from app.tensors import Array
 
 # Linux allows a process 65,530 mappings.
@@ -18,7 +18,7 @@ _MOST_MAPPED_FILES = 1 << 14
 _PROGRAM_BYTES = 1 << 25
 
 
-class Holdings:
+class WorkerCache:
     def __init__(self, memo_bytes: int) -> None:
         self.memos = Memos(memo_bytes)
         # By their digests.
@@ -29,7 +29,7 @@ class Holdings:
         # Those on the GPU that the host has too.
         self._copies: set[int] = set()
 
-    def forget(self, residents: Iterable[int]) -> None:
+    def evict(self, residents: Iterable[int]) -> None:
         for number in residents:
             self._mapped.pop(number, None)
             self._on_gpu.pop(number, None)
@@ -93,5 +93,5 @@ class Holdings:
 
     def make_room_on_gpu(self, spared: Iterable[Ref]) -> None:
         """Drops what can be sent or worked out again."""
-        self.forget(self._copies.difference(ref.resident for ref in spared))
+        self.evict(self._copies.difference(ref.resident for ref in spared))
         self.memos.clear()

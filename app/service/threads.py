@@ -32,7 +32,7 @@ class ThreadShare:
 THREAD_SHARE: ContextVar[ThreadShare | None] = ContextVar("thread_share", default=None)
 
 
-async def uninterrupted(work: Awaitable[Outcome]) -> Outcome:
+async def shielded(work: Awaitable[Outcome]) -> Outcome:
     """A cancel takes effect only once the work has ended, so what it uses is not let go early."""
     future = asyncio.ensure_future(work)
     cancel = None
@@ -51,14 +51,16 @@ async def uninterrupted(work: Awaitable[Outcome]) -> Outcome:
         del future, work
 
 
-async def off_the_loop(work: Callable[[], Outcome], nbytes: int | None = None) -> Outcome:
+async def in_thread(work: Callable[[], Outcome], nbytes: int | None = None) -> Outcome:
     if nbytes is not None and nbytes <= _INLINE_BYTES:
         return work()
     async with (THREAD_SHARE.get() or ThreadShare()).general:
         return await _on_a_thread(_THREADS, work)
 
 
-async def until_cancelled(work: Callable[[Callable[[], None]], Outcome], nbytes: int) -> Outcome:
+async def in_cancellable_thread(
+    work: Callable[[Callable[[], None]], Outcome], nbytes: int
+) -> Outcome:
     """`work` gets a function to call now and then, which raises once this task is cancelled."""
     task = asyncio.current_task()
     assert task is not None
@@ -69,17 +71,17 @@ async def until_cancelled(work: Callable[[Callable[[], None]], Outcome], nbytes:
             # The cancel is raised in its place.
             raise InterruptedError
 
-    return await off_the_loop(lambda: work(stop), nbytes)
+    return await in_thread(lambda: work(stop), nbytes)
 
 
-async def on_disk(work: Callable[[], Outcome]) -> Outcome:
+async def in_disk_thread(work: Callable[[], Outcome]) -> Outcome:
     async with (THREAD_SHARE.get() or ThreadShare()).disk:
         return await _on_a_thread(DISK_THREADS, work)
 
 
 async def _on_a_thread(threads: ThreadPoolExecutor, work: Callable[[], Outcome]) -> Outcome:
     with reporting_a_shortage():
-        return await uninterrupted(_submit(threads, work))
+        return await shielded(_submit(threads, work))
 
 
 def _submit(threads: ThreadPoolExecutor, work: Callable[[], Outcome]) -> Awaitable[Outcome]:

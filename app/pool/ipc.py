@@ -9,13 +9,13 @@ import struct
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from app.calls.options import CallOptions
 from app.errors import Problem
 from app.formats.common import Selection
-from app.formats.inference.writing import Form
+from app.formats.inference.writing import ReplyHeader
 from app.formats.reply import Format
 from app.formats.request import Outline
 from app.kernels.interface import Signal
-from app.schemas.calls import Order
 from app.tensors import TensorSpec
 
 LENGTH = struct.Struct("<I")
@@ -62,7 +62,7 @@ class Ref(NamedTuple):
         return self.lease is not None or self.file is not None
 
 
-class Packed(NamedTuple):
+class RawBody(NamedTuple):
     """A body that has to be unpacked."""
 
     lease: int
@@ -70,7 +70,7 @@ class Packed(NamedTuple):
     selection: Selection
 
 
-class Keep(NamedTuple):
+class KeepTarget(NamedTuple):
     """Where a call's kept results go: one after another into a lease, or else onto the GPU."""
 
     lease: int | None
@@ -81,38 +81,40 @@ class Keep(NamedTuple):
 class Compute(NamedTuple):
     """A plain call. Gives `Results`, or `Unpacked` if the body turns out to be a batch."""
 
-    order: Order
+    options: CallOptions
     body_format: Format
     inputs: dict[str, Ref]
-    packed: Packed | None
-    keep: Keep
+    packed: RawBody | None
+    keep: KeepTarget
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain tuples take a fifth of the time that named ones do."""
         refs = [*map(tuple, self.inputs.values())]
-        return _compute, (self.order, self.body_format.value, [*self.inputs], refs, *self[3:])
+        return _compute, (self.options, self.body_format.value, [*self.inputs], refs, *self[3:])
 
 
-def _compute(order: Order, body: str, names: list[str], refs: list[Any], *rest: Any) -> Compute:
+def _compute(
+    options: CallOptions, body: str, names: list[str], refs: list[Any], *rest: Any
+) -> Compute:
     inputs = dict(zip(names, map(tuple.__new__, repeat(Ref), refs), strict=True))
-    return Compute(order, Format(body), inputs, *rest)
+    return Compute(options, Format(body), inputs, *rest)
 
 
 class ComputeItems(NamedTuple):
     """Gives `Results` or a `Problem` for each of the first items: those done in its turn."""
 
-    order: Order
+    options: CallOptions
     shared: dict[str, Ref]
     items: list[dict[str, Ref]]
 
 
-class Unpack(NamedTuple):
+class Decode(NamedTuple):
     """Gives `Unpacked`."""
 
-    packed: Packed
+    packed: RawBody
 
 
-class Render(NamedTuple):
+class Encode(NamedTuple):
     """Gives the `slice` of the reply that holds the text."""
 
     format: Format
@@ -125,7 +127,7 @@ class Export(NamedTuple):
     tensors: dict[str, Ref]
 
 
-class ReadInference(NamedTuple):
+class DecodeInference(NamedTuple):
     """Unpacks a request of the Open Inference Protocol. Gives its `Envelope`, and `Unpacked`."""
 
     lease: int
@@ -133,14 +135,14 @@ class ReadInference(NamedTuple):
     selection: Selection
 
 
-class WriteInference(NamedTuple):
+class EncodeInference(NamedTuple):
     """Gives the length of the JSON, and the `slice` of the reply that holds the whole body."""
 
-    form: Form
+    header: ReplyHeader
     tensors: dict[str, Ref]
 
 
-Work = Compute | ComputeItems | Unpack | Render | Export | ReadInference | WriteInference
+Work = Compute | ComputeItems | Decode | Encode | Export | DecodeInference | EncodeInference
 
 
 class Unpacked(NamedTuple):
@@ -158,12 +160,12 @@ class Results(NamedTuple):
     format: Format | None = None
     # For a format that the worker writes itself: the whole reply.
     text: slice | None = None
-    # Where each that is kept lies in the lease of `Keep`.
+    # Where each that is kept lies in the lease of `KeepTarget`.
     kept: dict[str, int] | None = None
 
 
 class UnknownProgram(NamedTuple):
-    """The outcome if a worker does not have the program that an order names by its digest."""
+    """The outcome if a worker does not have the program that a task names by its digest."""
 
 
 # A buffer's number, the bytes that are used of it, and those committed.
@@ -185,7 +187,7 @@ class Assignment(NamedTuple):
     dropped_buffers: list[int]
 
 
-class Forget(NamedTuple):
+class Evict(NamedTuple):
     """These residents no longer exist. It has no answer."""
 
     residents: list[int]

@@ -4,11 +4,12 @@ import threading
 import numpy as np
 import pytest
 
+from app.calls.checks import checked_plan
+from app.calls.options import CallOptions
+from app.calls.programs import parse_program
 from app.errors import Code, Problem
-from app.schemas.calls import Order, checked_plan
-from app.schemas.programs import parse_program
 from app.service.deadline import Deadline
-from app.service.waiting import until_cancelled
+from app.service.threads import in_cancellable_thread
 from app.settings import Limits
 from app.tensors import TensorSpec
 
@@ -16,17 +17,17 @@ from app.tensors import TensorSpec
 def test_planning_stops_at_the_deadline():
     text = b"""{"inputs": ["x"], "outputs": {"late": "e"},
         "steps": [{"name": "e", "op": "exp", "inputs": {"x": "x"}}]}"""
-    order, planned = Order.of(parse_program("p", text), {}, None), []
+    options, planned = CallOptions.of(parse_program("p", text), {}, None), []
     specs, expired = {"x": TensorSpec.of(np.ones(3))}, threading.Event()
 
     def work(stop):
         assert expired.wait(30)
-        planned.append(checked_plan(order, specs, Limits(), stop))
+        planned.append(checked_plan(options, specs, Limits(), stop))
 
     async def call():
         with Deadline().within(0.01):
             asyncio.get_running_loop().call_later(0.02, expired.set)
-            await until_cancelled(work, 1 << 30)
+            await in_cancellable_thread(work, 1 << 30)
 
     with pytest.raises(Problem) as stopped:
         asyncio.run(call())

@@ -48,7 +48,7 @@ def _refuse_other_sites(headers: Headers) -> None:
     )
 
 
-class Gate:
+class Authenticator:
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self._locked = keys.any_ever_made()

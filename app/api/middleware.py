@@ -1,4 +1,4 @@
-"""What every request passes through: an id, the gate, errors turned into replies, and the records.
+"""What every request passes through: an id, authentication, errors as replies, and the log.
 
 Plain ASGI, since Starlette's middleware class halves the throughput and hides disconnects.
 """
@@ -16,12 +16,12 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.api import served
-from app.api.access import Gate
-from app.api.direct import Direct
+from app.api import access_log
+from app.api.auth import Authenticator
 from app.api.metrics import Metrics
 from app.api.problems import response_for
 from app.api.requests import HEAD_KEY, Headers, outside_path, read_headers
+from app.api.zero_copy import RawSocket
 from app.errors import Code, Problem, Shortage, reporting_a_shortage
 from app.service.service import Service
 from app.store.keys import LOCAL_USER
@@ -49,7 +49,9 @@ def _plain_templates(app: Starlette) -> dict[object, str]:
 def _template_of(scope: Scope) -> str:
     """FastAPI's own routes put themselves in the scope, and the others only their endpoint."""
     template: str | None = scope.get("template") or getattr(scope.get("route"), "path_format", None)
-    return template or _plain_templates(scope["app"]).get(scope.get("endpoint"), served.NO_ROUTE)
+    return template or _plain_templates(scope["app"]).get(
+        scope.get("endpoint"), access_log.NO_ROUTE
+    )
 
 
 class _Exchange:
@@ -58,7 +60,7 @@ class _Exchange:
     def __init__(self, method: str, headers: Headers, receive: Receive, send: Send) -> None:
         self.id = os.urandom(12).hex()
         self.responded = False
-        self.status = served.HUNG_UP
+        self.status = access_log.HUNG_UP
         self.code: Code | None = None
         self._method, self._headers = method, headers
         self._started = time.perf_counter()
@@ -104,12 +106,12 @@ class _Exchange:
                     async with asyncio.timeout(_DRAIN_PAUSE):
                         await self.receive()
 
-    def summary(self, scope: Scope) -> served.Served:
+    def summary(self, scope: Scope) -> access_log.RequestRecord:
         user, client = scope.get("user"), scope.get("client")
-        if direct := Direct.of(scope):
-            self._bytes_in += direct.received
-            self._bytes_out += direct.sent
-        return served.Served(
+        if raw_socket := RawSocket.of(scope):
+            self._bytes_in += raw_socket.received
+            self._bytes_out += raw_socket.sent
+        return access_log.RequestRecord(
             id=self.id,
             user=user.name if user else None,
             client=client[0] if client else None,
@@ -126,10 +128,12 @@ class _Exchange:
         )
 
 
-class Front:
-    def __init__(self, app: ASGIApp, gate: Gate, service: Service, metrics: Metrics) -> None:
+class RequestMiddleware:
+    def __init__(
+        self, app: ASGIApp, authenticator: Authenticator, service: Service, metrics: Metrics
+    ) -> None:
         self._app = app
-        self._gate = gate
+        self._authenticator = authenticator
         self._service = service
         self._metrics = metrics
 
@@ -144,21 +148,21 @@ class Front:
         finally:
             self._metrics.backlog.add(self._record, exchange.summary(scope), time.time())
 
-    def _record(self, summary: served.Served, ended: float) -> None:
+    def _record(self, summary: access_log.RequestRecord, ended: float) -> None:
         self._metrics.count_request(summary)
-        served.log(summary, ended)
+        access_log.log(summary, ended)
 
     async def _answer(self, scope: Scope, headers: Headers, exchange: _Exchange) -> None:
         try:
             scope["request_id"] = exchange.id
-            scope["user"] = self._gate.admit(scope["path"], headers)
+            scope["user"] = self._authenticator.admit(scope["path"], headers)
             if scope["user"] is not LOCAL_USER:
                 await self._service.settle_inheritance()
             with reporting_a_shortage():
                 await self._app(scope, exchange.receive, exchange.send)
             return
         except ClientDisconnect:
-            exchange.status = served.HUNG_UP
+            exchange.status = access_log.HUNG_UP
             return
         except Problem as refusal:
             if "op" in scope:

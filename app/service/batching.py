@@ -5,9 +5,10 @@ from collections import deque
 from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any
 
-from app.pool.messages import ComputeItems
-from app.pool.placement import Placed
-from app.schemas.calls import Items, Order
+from app.calls.items import Items
+from app.calls.options import CallOptions
+from app.pool.ipc import ComputeItems
+from app.pool.placement import TensorHandle
 from app.tensors import pieces
 
 _FIRST_SIZE, _LARGEST_SIZE = 32, 256
@@ -15,14 +16,14 @@ _FIRST_SIZE, _LARGEST_SIZE = 32, 256
 _MOST_TENSORS = 1024
 
 
-def largest_of(items: Items[Placed]) -> str:
+def largest_of(items: Items[TensorHandle]) -> str:
     return max(items.own, key=lambda item: sum(t.spec.nbytes for t in items.own[item].values()))
 
 
 class Chunks:
     """A worker does as many of a chunk as fit in its turn. The next size follows from that."""
 
-    def __init__(self, items: Items[Placed], pending: Iterable[str], lanes: int) -> None:
+    def __init__(self, items: Items[TensorHandle], pending: Iterable[str], lanes: int) -> None:
         self._items, self._lanes = items, lanes
         self._pending = deque(pending)
         self._size = _FIRST_SIZE
@@ -44,15 +45,17 @@ class Chunks:
     def put_back(self, items: Sequence[str]) -> None:
         self._pending.extendleft(reversed(items))
 
-    def work(self, order: Order, chunk: Sequence[str]) -> tuple[ComputeItems, list[Placed]]:
+    def work(
+        self, options: CallOptions, chunk: Sequence[str]
+    ) -> tuple[ComputeItems, list[TensorHandle]]:
         """With all that it refers to."""
         inputs = [self._items.shared, *(self._items.own[item] for item in chunk)]
         shared, *own = ({name: tensor.ref for name, tensor in each.items()} for each in inputs)
         reads = [tensor for each in inputs for tensor in each.values()]
-        return ComputeItems(order, shared, own), reads
+        return ComputeItems(options, shared, own), reads
 
 
-async def side_by_side(lanes: Iterable[Coroutine[Any, Any, None]]) -> None:
+async def run_concurrently(lanes: Iterable[Coroutine[Any, Any, None]]) -> None:
     """The first failure stops the others, and is raised as it is."""
     try:
         async with asyncio.TaskGroup() as group:

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from app.pool.messages import Work
+from app.pool.ipc import Work
 
 # The relay lists the nodes this often, which also shows that the cluster answers.
-CENSUS_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 LONGEST_REQUEST = 1 << 16
 
 
@@ -29,7 +29,7 @@ class Died(NamedTuple):
     cause: str
 
 
-class Errand(NamedTuple):
+class RemoteTask(NamedTuple):
     """A task as an actor gets it. Where `work` names a lease, it means a piece sent along."""
 
     number: int
@@ -43,7 +43,7 @@ class Errand(NamedTuple):
     names: dict[int, str]
 
 
-class Answer(NamedTuple):
+class RemoteResult(NamedTuple):
     outcome: object
     # For the server's log.
     faults: list[str]

@@ -17,12 +17,12 @@ from starlette.types import Scope
 
 SCOPE_KEY = "gradwire.direct"
 # For less, a second descriptor costs more than the copies.
-WORTH_IT = 1 << 20
+ZERO_COPY_BYTES = 1 << 20
 
 _FILLER = memoryview(bytes(1 << 17))
 
 
-class Direct:
+class RawSocket:
     """For one request. `protocol` and `cycle` are uvicorn's, which are kept in step."""
 
     def __init__(self, protocol: Any) -> None:
@@ -33,9 +33,9 @@ class Direct:
         self._socket: socket.socket
 
     @staticmethod
-    def of(scope: Scope) -> "Direct | None":
-        direct: Direct | None = scope.get(SCOPE_KEY)
-        return direct
+    def of(scope: Scope) -> "RawSocket | None":
+        raw_socket: RawSocket | None = scope.get(SCOPE_KEY)
+        return raw_socket
 
     @property
     def body_has_come(self) -> bool:

@@ -16,7 +16,7 @@ def now() -> int:
     return next(_ticks)
 
 
-class Ordering:
+class WriteOrder:
     """Of two keeps, or two stores, the one that arrived later wins. A delete is a store.
 
     A store wins over every keep that it overlaps, even one that arrived later: that call may have

@@ -1,0 +1,115 @@
+"""Reads a program's JSON, and checks it."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Container, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from app import engine
+from app.calls.names import check_name
+from app.calls.query import reason_of
+from app.engine.defaults import DEFAULT
+from app.errors import Code, Problem, excerpt
+from app.schemas.programs import ProgramSource
+from app.schemas.query import CallQuery
+
+MAX_PROGRAM_BYTES = 1 << 23
+# Of steps, and of inputs and outputs each.
+MAX_PROGRAM_STEPS = 20_000
+
+
+def parse_program(name: str, text: bytes) -> "Program":
+    try:
+        document = json.loads(
+            text,
+            parse_float=_finite_or_named,
+            parse_constant=str,
+            object_pairs_hook=_without_repeats,
+        )
+    except (ValueError, RecursionError) as error:
+        raise Problem(Code.DAMAGED_BODY, f"the program is not valid JSON: {error}") from None
+    try:
+        return Program(name, ProgramSource.model_validate(document))
+    except ValidationError as error:
+        fault = error.errors()[0]
+    place = [str(part)[:80] for part in fault["loc"]]
+    if place[:1] == ["steps"] and len(place) > 2:
+        place[:2] = [f"step {excerpt(document['steps'][int(place[1])].get('name', place[1]))}"]
+    detail = f"{', '.join(place) or 'the program'}: {reason_of(fault['msg'])}"
+    raise Problem(Code.INVALID_PROGRAM, detail.replace(" or instance of ProgramSource", ""))
+
+
+def _finite_or_named(text: str) -> float | str:
+    """JSON has no way to write back a number that has overflowed."""
+    number = float(text)
+    return number if math.isfinite(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise Problem(Code.INVALID_PROGRAM, f"an object has {excerpt(name)} twice", name[:80])
+    return members
+
+
+class Program:
+    """A checked program, with its name."""
+
+    def __init__(self, name: str, source: ProgramSource) -> None:
+        self.name, self.source = name, source
+        self._check_names()
+        self.text = json.dumps(source.model_dump(exclude_unset=True))
+        self._program = engine.Program(self.text)
+        self.variables, self.digest = self._program.variables, self._program.digest
+        for variable, step in self.variables.items():
+            with self._program.naming(step):
+                _check_variable(variable)
+        self.integral_inputs, self.defaults = self._program.integral_inputs, self._program.defaults
+
+    def bound(self, values: Mapping[str, str]) -> engine.Call:
+        return engine.Call(self._program, self._program.bind(self.name, values))
+
+    def default_residents(self, used: Container[str]) -> dict[str, str]:
+        """As in `use`. Names are the author's, and are then read with the caller's rights."""
+        owner, slash, _ = self.name.rpartition("/")
+        return {
+            DEFAULT + name: path if "/" in path else owner + slash + path
+            for name, path in self.defaults.residents.items()
+            if name not in used
+        }
+
+    def _check_names(self) -> None:
+        source = self.source
+        steps = [step.name for step in source.steps]
+        for what, names in (
+            ("input", source.inputs),
+            ("step", steps),
+            ("output", [*source.outputs]),
+        ):
+            if len(names) > MAX_PROGRAM_STEPS:
+                extra = names[MAX_PROGRAM_STEPS]
+                detail = f"{what} {excerpt(extra)} is past the limit of {MAX_PROGRAM_STEPS} {what}s"
+                raise Problem(Code.PROGRAM_TOO_LARGE, detail, extra[:80])
+            for name in names:
+                _check_own_name(name, f"a program's {what}")
+        for name, count in Counter([*source.inputs, *steps]).items():
+            if count > 1:
+                detail = f"{name} names more than one input or step"
+                raise Problem(Code.INVALID_PROGRAM, detail, name)
+
+
+def _check_own_name(name: str, what: str) -> str:
+    if check_name(name, what).startswith("grad_"):
+        detail = f"{name} cannot name {what}, as names that start with grad_ are for gradients"
+        raise Problem(Code.INVALID_NAME, detail, name)
+    return name
+
+
+def _check_variable(name: str) -> None:
+    # Programs that are older than the parameter `debug` may have a variable of that name.
+    if _check_own_name(name, "a variable") in CallQuery.model_fields and name != "debug":
+        detail = f"${name} cannot be a variable, as every call has a parameter {name}"
+        raise Problem(Code.INVALID_NAME, detail, name)
