@@ -57,7 +57,7 @@ def test_a_step_with_a_thousand_weights_and_their_state(ann, client):
     found = program(w, m, v, rate=0)
     for key, value in values.items():
         assert [group[key].tolist() for group in found] == [
-            each.tolist() for each in (value + 7, 3 * value, 2 * value)
+            each.tolist() for each in (value + 7, 2 * value, 3 * value)
         ]
 
 
