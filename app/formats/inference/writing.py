@@ -57,7 +57,7 @@ def write(
         else:
             output["data"] = orjson.Fragment(json.text_of(_flat(name, array)))
         outputs.append(output)
-    header = orjson.dumps(
+    text = orjson.dumps(
         {
             "model_name": header.model_name,
             "model_version": VERSION,
@@ -65,10 +65,10 @@ def write(
             "outputs": outputs,
         }
     )
-    pieces = [header, *blocks]
+    pieces = [text, *blocks]
     if header.encoding is not None:
         pieces = compression.compressed(pieces, header.encoding, memory)
-    return len(header), pieces
+    return len(text), pieces
 
 
 def _times_as_text(array: Array) -> Array:
