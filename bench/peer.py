@@ -96,8 +96,9 @@ def check(
     dtype: str,
     device: str = "cpu",
 ) -> None:
-    # In half types PyTorch's long sums are too far off to check against.
-    exact = dtype if dtype == "float64" else "float32"
+    # PyTorch's sums and variances in narrower types are too far off to check against. A layer stays
+    # in float32, since a wider product can land on the other side of a ReLU's corner.
+    exact = "float64" if dtype == "float64" or isinstance(workload.op, str) else "float32"
     expected = prepare(workload, workload.peers[0], grad_out, exact, device)()
     _compare(ours, expected, dtype, "gradwire")
 
