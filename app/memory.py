@@ -13,6 +13,9 @@ from app.tensors import Array, DType, Shape, span_of
 ALIGNMENT = 64
 _TINY = 256
 _WORTH_SHARING = 1 << 20
+_BYTE = np.dtype(np.uint8)
+_HEADER_BYTES = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
 
 
 def aligned(offset: int) -> int:
@@ -22,7 +25,7 @@ def aligned(offset: int) -> int:
 
 def host_address(array: Array) -> int:
     """`array.ctypes.data`, several times as fast: in NumPy's ABI it follows the object's header."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
 class Ledger(NamedTuple):
@@ -76,10 +79,14 @@ class Memory:
 
     def empty(self, shape: Shape, dtype: DType, field: str | None = None) -> Array:
         """An uninitialised array on a cache-line border, counted for as long as it lives."""
-        if 0 < math.prod(shape) * dtype.itemsize < _TINY:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if 0 < nbytes < _TINY:
             return np.empty(shape, dtype)
-        nbytes = self.charge(shape, dtype, field)
-        block = np.empty(nbytes + ALIGNMENT, np.uint8)
+        if 0 < nbytes < _WORTH_SHARING and self.used + nbytes <= self.limit:
+            self.used += nbytes
+        else:
+            self.charge(shape, dtype, field)
+        block = np.empty(nbytes + ALIGNMENT, _BYTE)
         reference = weakref.ref(block, self._freed)
         self._living[id(reference)] = reference, nbytes
         return np.ndarray(shape, dtype, block, -host_address(block) % ALIGNMENT)
