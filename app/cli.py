@@ -59,6 +59,7 @@ _FLAGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "log_format": (_one_of(*logs.FORMATS), "auto|json|text", "auto is text on a terminal"),
     "log_requests": (_one_of("on", "off"), "on|off", "a line in the log for each request"),
     "workers": (_integer(1, 1024), "N", "CPU worker processes, each with one call at a time"),
+    "spare_workers": (_integer(0, 1024), "N", "the most extra ones, for users who have none"),
     "threads": (_integer(1, 1024), "N", "threads that the running calls share"),
     "ray": (_address, "HOST:PORT", "compute on this Ray cluster, with --workers on each node"),
     "max_body_bytes": (_integer(1), "N", "the largest request body, packed or unpacked"),

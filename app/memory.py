@@ -3,6 +3,7 @@
 import ctypes
 import math
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -52,11 +53,14 @@ class Memory:
         self.limit = limit
         self.used = 0
         self._ledger = ledger
+        # It raises once the call is cancelled. Long work that has only this object calls it too.
+        self.stop_if_cancelled: Callable[[], None] = lambda: None
         # By the id of a weak reference to each living array: that reference, and the array's size.
         self._living: dict[int, tuple[object, int]] = {}
 
     def require(self, nbytes: int, field: str | None = None, what: str = "working memory") -> None:
         """Refuse the call unless this much more fits, for the tensor `field` or else for `what`."""
+        self.stop_if_cancelled()
         if self.used + nbytes > self.limit:
             raise Problem(
                 Code.RESULT_TOO_LARGE,

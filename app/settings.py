@@ -8,7 +8,7 @@ from app import machine
 from app.errors import SetupError
 
 GIB = 1 << 30
-_MOST_DEFAULT_WORKERS = 8
+_MOST_DEFAULT_WORKERS, _MOST_DEFAULT_SPARES = 8, 4
 # What the front process and two workers take while they are idle.
 _IDLE_BYTES = GIB // 2
 # The descriptors of the front process itself, and those for each of its workers.
@@ -24,6 +24,10 @@ def _memory() -> int:
 def _workers() -> int:
     """At least two, so that one long call does not hold up all others."""
     return max(min(machine.cores(), machine.memory() // GIB, _MOST_DEFAULT_WORKERS), 2)
+
+
+def _spare_workers() -> int:
+    return max(min(machine.memory() // (2 * GIB), _MOST_DEFAULT_SPARES), 1)
 
 
 def default_state_dir() -> Path:
@@ -63,6 +67,8 @@ class Settings:
     port: int = 8000
     state_dir: Path = field(default_factory=default_state_dir)
     workers: int = field(default_factory=_workers)
+    # The most that are started beside those, for users who have no worker.
+    spare_workers: int = field(default_factory=_spare_workers)
     threads: int = field(default_factory=machine.threads)
     # The address of a Ray cluster's head, whose nodes then do the work.
     ray: str | None = None

@@ -90,8 +90,10 @@ def tensor_of(
     memory: Memory,
     integral: bool = False,
 ) -> Array:
+    memory.stop_if_cancelled()
     shape, items = items_of(name, value, claimed)
     kinds = set(map(type, items))
+    memory.stop_if_cancelled()
     if dtype is None:
         dtype = _natural_dtype(items, kinds, integral, bare=not shape)
     check_shape(name, shape, dtype)

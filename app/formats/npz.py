@@ -200,6 +200,7 @@ def _inflate_step(name: str, inflater: "zlib_ng._Decompress", packed: Piece, mos
 
 
 def load(name: str, member: Member, body: memoryview, memory: Memory) -> Array:
+    memory.stop_if_cancelled()
     data = body[member.offset : member.offset + member.size]
     if member.crc is not None:
         data = _inflated(name, member, data, memory)
@@ -213,6 +214,7 @@ def _inflated(name: str, member: Member, packed: memoryview, memory: Memory) -> 
     file = bytes_of(block)[lead:]
     inflater, read, written, crc = zlib_ng.decompressobj(-15), 0, 0, 0
     while not inflater.eof:
+        memory.stop_if_cancelled()
         source: Piece = inflater.unconsumed_tail
         if not source:
             source, read = packed[read : read + _STEP], read + _STEP

@@ -8,7 +8,16 @@ from functools import cache, partial
 
 from app.kernels.interface import Backend, Resources
 
-__all__ = ["DEVICES", "Backend", "Resources", "gpu_number", "open_backend", "rest", "warm_up"]
+__all__ = [
+    "DEVICES",
+    "Backend",
+    "Resources",
+    "bind_thread",
+    "gpu_number",
+    "open_backend",
+    "rest",
+    "warm_up",
+]
 
 # Those that every machine has.
 DEVICES = ("cpu", "numpy")
@@ -51,6 +60,14 @@ def warm_up(device: str) -> None:
         from app.kernels import cpu
 
         cpu.warm_up()
+
+
+def bind_thread(device: str) -> None:
+    """Each new thread needs this before it uses the device."""
+    if (number := gpu_number(device)) is not None:
+        from app.kernels.cuda.gpu import context_of
+
+        context_of(number).device.use()
 
 
 def rest(device: str) -> None:

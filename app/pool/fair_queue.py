@@ -7,7 +7,7 @@ and waits only for what is running.
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import pairwise
 from typing import Generic, TypeVar
 
@@ -46,7 +46,7 @@ class FairQueue(Generic[Task]):
     def __iter__(self) -> Iterator[Task]:
         return iter([task for task in self._paths if task not in self._root.started])
 
-    def push(self, task: Task, path: Sequence[str], first: bool = False) -> None:
+    def push(self, task: Task, path: Sequence[str]) -> None:
         flows = [self._root]
         for key in path:
             parent = flows[-1]
@@ -56,14 +56,23 @@ class FairQueue(Generic[Task]):
             flows.append(flow)
         for flow in flows:
             flow.waiting += 1
-        (flows[-1].tasks.appendleft if first else flows[-1].tasks.append)(task)
+        flows[-1].tasks.append(task)
         self._paths[task] = flows
 
-    def pop(self) -> Task:
-        """The task counts as running until `finish`."""
+    @property
+    def users(self) -> list[str]:
+        """Those who have a task waiting."""
+        return [user for user, flow in self._root.flows.items() if flow.waiting]
+
+    def pop(self, users: Container[str] | None = None) -> Task:
+        """The next task, of one of `users` if given. It counts as running until `finish`."""
         now, parent = time.perf_counter(), self._root
         while not parent.tasks:
-            chosen, *others = [flow for flow in parent.flows.values() if flow.waiting]
+            chosen, *others = [
+                flow
+                for key, flow in parent.flows.items()
+                if flow.waiting and (users is None or parent is not self._root or key in users)
+            ]
             if others:
                 chosen = min(chosen, *others, key=lambda flow: flow.reading(now))
             parent.floor = max(parent.floor, chosen.clock)
@@ -81,6 +90,14 @@ class FairQueue(Generic[Task]):
         for flow in flows:
             flow.waiting -= 1
         self._settle(flows)
+
+    def put_back(self, task: Task, seconds: float) -> None:
+        """A task that has run for a while waits again, at the head of its stream."""
+        for flow in self._paths[task]:
+            del flow.started[task]
+            flow.clock += seconds
+            flow.waiting += 1
+        self._paths[task][-1].tasks.appendleft(task)
 
     def finish(self, task: Task, seconds: float) -> None:
         flows = self._paths.pop(task)

@@ -21,6 +21,7 @@ from app.pool.ipc import (
     Compute,
     ComputeItems,
     Evict,
+    Paused,
     Report,
     UnknownProgram,
     Work,
@@ -60,6 +61,11 @@ class WorkerHandle(ABC):
         self._evicted: list[int] = []
         self._busy = False
         self._assigned: Assignment | None = None
+        # The buffers of the running task, and of each that is paused.
+        self._in_use: Collection[PooledBuffer] = ()
+        self._paused: dict[Paused, Collection[PooledBuffer]] = {}
+        # Whose task it had last. That user's plans and kernels are likely in its caches.
+        self.last_owner: str | None = None
         # Whether it holds on to every resident that it meets, and not only to indices and files.
         self.holds_copies = device != "cpu"
 
@@ -111,7 +117,8 @@ class WorkerHandle(ABC):
     ) -> None:
         """If the worker is gone, `receive` will say so."""
         self._send_evictions()
-        new, dropped = self._remap(buffers.values())
+        self._in_use, self.last_owner = [*buffers.values()], caller.owner
+        new, dropped = self._remap({*self._in_use}.union(*self._paused.values()))
         refs = {
             lease.number: (buffer.number, lease.size, buffer.committed)
             for lease, buffer in buffers.items()
@@ -127,6 +134,15 @@ class WorkerHandle(ABC):
             task = task._replace(work=work._replace(options=work.options.without_program()))
         self._send(task, [buffer.fd for buffer in new])
 
+    def ask_to_give_way(self, asked: bool) -> None:
+        self._signals[Signal.GIVE_WAY] = asked
+
+    def resume(self, paused: Paused) -> None:
+        self._send_evictions()
+        self._in_use, self._busy = self._paused.pop(paused), True
+        self._signals[Signal.CANCEL] = False
+        self._send(paused)
+
     def _remap(self, needed: Collection[PooledBuffer]) -> tuple[list[PooledBuffer], list[int]]:
         new = [buffer for buffer in needed if buffer not in self._mapped]
         for buffer in needed:
@@ -137,7 +153,7 @@ class WorkerHandle(ABC):
             del self._mapped[buffer]
         return new, [buffer.number for buffer in dropped]
 
-    def _send(self, message: Assignment | Evict, fds: Sequence[int] = ()) -> None:
+    def _send(self, message: Assignment | Evict | Paused, fds: Sequence[int] = ()) -> None:
         try:
             self._tasks.sendall(framed(message))
             for start in range(0, len(fds), DESCRIPTORS_AT_ONCE):
@@ -157,7 +173,7 @@ class WorkerHandle(ABC):
             self._send(Evict(self._evicted))
             self._evicted = []
 
-    async def receive(self) -> Report | None:
+    async def receive(self) -> Report | Paused | None:
         """The next report, or None if the worker has only taken up its task."""
         try:
             (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
@@ -166,12 +182,14 @@ class WorkerHandle(ABC):
             raise WorkerLost from None
         if not data:
             return None
-        report: Report = pickle.loads(data)
+        report: Report | Paused = pickle.loads(data)
         task, self._assigned = self._assigned, None
         if task and isinstance(report, Report) and isinstance(report.outcome, UnknownProgram):
             self._send(task._replace(new_buffers=[], dropped_buffers=[]))
             return None
-        self._busy = False
+        if isinstance(report, Paused):
+            self._paused[report] = self._in_use
+        self._busy, self._in_use = False, ()
         self._send_evictions()
         return report
 
@@ -195,3 +213,5 @@ class WorkerHandle(ABC):
             self._signals = self._signals.copy()
             self._signal_page.close()
             self._mapped.clear()
+            self._paused.clear()
+            self._in_use = ()

@@ -4,7 +4,7 @@ import pickle
 import select
 import socket
 
-from app.pool.ipc import DESCRIPTORS_AT_ONCE, LENGTH, Assignment, Evict
+from app.pool.ipc import DESCRIPTORS_AT_ONCE, LENGTH, Assignment, Evict, Paused
 from app.pool.shared_memory import SharedBuffer
 
 
@@ -21,9 +21,9 @@ class Inbox:
     def poll(self, seconds: float) -> bool:
         return bool(self._waiting.poll(1000 * seconds))
 
-    def receive(self) -> Assignment | Evict:
+    def receive(self) -> Assignment | Evict | Paused:
         (length,) = LENGTH.unpack(self._exactly(LENGTH.size))
-        message: Assignment | Evict = pickle.loads(self._exactly(length))
+        message: Assignment | Evict | Paused = pickle.loads(self._exactly(length))
         return message
 
     def buffers_of(self, assignment: Assignment) -> dict[int, SharedBuffer]:

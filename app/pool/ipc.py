@@ -32,6 +32,8 @@ DESCRIPTORS_AT_ONCE = 250
 ITEM_SIGNAL = len(Signal)
 TAKEN_SIGNAL = ITEM_SIGNAL + 1
 SIGNALS = TAKEN_SIGNAL + 1
+# A task on a GPU runs for this long before it gives way.
+TIME_SLICE_SECONDS = 0.02
 
 
 def framed(message: object) -> bytes:
@@ -193,6 +195,12 @@ class Evict(NamedTuple):
     residents: list[int]
 
 
+class Paused(NamedTuple):
+    """The task has given way, and the worker takes others. Sending this back resumes it."""
+
+    number: int
+
+
 class Failure(NamedTuple):
     # None if the task was cancelled.
     problem: Problem | None
@@ -203,3 +211,5 @@ class Report(NamedTuple):
     seconds: float
     # For each lease that was written to: the bytes used, and those committed.
     written: dict[int, tuple[int, int]]
+    # The part of `seconds` that came before it was last resumed.
+    seconds_before_a_pause: float = 0

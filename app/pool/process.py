@@ -23,7 +23,10 @@ ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_
 
 
 class LedgerSlot(NamedTuple):
-    """A worker's place in the page where all count their memory."""
+    """A worker's place in the page where all count their memory.
+
+    The page's second half has the same places again, for the memory of tasks that are paused.
+    """
 
     page: SharedBuffer
     slot: int
@@ -33,14 +36,14 @@ class LedgerSlot(NamedTuple):
 class WorkerProcess(WorkerHandle):
     def __init__(self, device: str, ledger: LedgerSlot, limits: Limits) -> None:
         super().__init__(device)
-        self._ledger, self._limits = ledger, limits
+        self.ledger, self._limits = ledger, limits
         self._process: asyncio.subprocess.Process | None = None
 
     def __str__(self) -> str:
         return f"worker {self._process.pid if self._process else None}"
 
     async def _launch(self, tasks: int, reports: int, signals: int) -> None:
-        page, slot, slots = self._ledger
+        page, slot, slots = self.ledger
         fds = (tasks, reports, signals, page.fd)
         self._process = await asyncio.create_subprocess_exec(
             sys.executable, "-P", ENTRY_POINT, "worker", *map(str, (*fds, slot, slots)),
@@ -61,7 +64,8 @@ class WorkerProcess(WorkerHandle):
         try:
             return _cause_of_death(await self._process.wait() if self._process else None)
         finally:
-            self._ledger.page.integers(self._ledger.slots)[self._ledger.slot] = 0
+            page, slot, slots = self.ledger
+            page.integers(2 * slots)[slot::slots] = 0
 
 
 def _cause_of_death(status: int | None) -> str:

@@ -36,6 +36,7 @@ from app.pool.ipc import (
     Unpacked,
     Work,
 )
+from app.pool.preemption import Preemption
 from app.pool.shared_memory import SharedBuffer
 from app.pool.worker_cache import WorkerCache
 from app.settings import Limits
@@ -73,12 +74,16 @@ class TaskRunner:
         inputs: Mapping[int, memoryview],
         reply: Arena,
         keeps: Mapping[int, Arena],
+        preemption: Preemption | None = None,
     ) -> None:
         """`inputs` and `keeps` are by the number of their lease."""
         self._device, self._cache, self._limits = device, cache, limits
         self._resources, self._memory = resources, resources.memory
         self._inputs, self._reply, self._keeps = inputs, reply, keeps
+        self._preemption = preemption
         self._result_bytes = 0
+        # Unpacking counts its memory step by step, and so can stop at each.
+        self._memory.stop_if_cancelled = resources.stop_if_cancelled
 
     def run(self, work: Work) -> object:
         if isinstance(work, Compute | ComputeItems) and not work.options.is_of_an_op:
@@ -116,6 +121,7 @@ class TaskRunner:
         placed = {}
         for name, array in body.tensors.items():
             offset, copy = self._reply.place(TensorSpec.of(array))
+            self._resources.stop_if_cancelled()
             copy[...] = array
             placed[name] = (TensorSpec.of(array), offset)
         return Unpacked(body.format, placed)
@@ -148,7 +154,7 @@ class TaskRunner:
             {name: TensorSpec.of(array) for name, array in body.tensors.items()},
             {name: ref.spec for name, ref in work.inputs.items()},
         )
-        plan = checked_plan(options, specs, self._limits, self._resources.stop_if_cancelled)
+        plan = checked_plan(options, specs, self._limits, self._resources.give_way)
         chosen = reply_format(options, body.format, plan)
         if options.dry_run:
             return Results(plan.results, {}, plan.shares_rows)
@@ -169,9 +175,7 @@ class TaskRunner:
             size = self._reply.size
             try:
                 specs = {name: ref.spec for name, ref in refs.items()}
-                plan = checked_plan(
-                    work.options, specs, self._limits, self._resources.stop_if_cancelled
-                )
+                plan = checked_plan(work.options, specs, self._limits, self._resources.give_way)
                 if work.options.dry_run:
                     outcomes.append(Results(plan.results, {}, plan.shares_rows))
                 else:
@@ -203,6 +207,8 @@ class TaskRunner:
         except Problem as problem:
             if problem.code is not Code.DEVICE_MEMORY_FULL:
                 raise
+        if self._preemption is not None:
+            self._preemption.let_others_finish(self._resources.stop_if_cancelled)
         self._cache.make_room_on_gpu(spared=refs.values())
         rest(self._device)
         for space, size in zip(spaces, sizes, strict=True):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from app.errors import Code, Problem
 from app.pool.buffers import Lease
 from app.pool.handle import WorkerHandle
-from app.pool.ipc import INDEX_KINDS, Caller, Failure, Report, Work
+from app.pool.ipc import INDEX_KINDS, Caller, Failure, Paused, Report, Work
 from app.pool.placement import Resident, TensorHandle
 
 
@@ -46,10 +46,13 @@ class Ticket:
     """It holds the task's tensors for as long as a worker may touch them."""
 
     def __init__(self, task: Task) -> None:
-        self.task = task
+        self.task, self.owner = task, task.caller.owner
         self.future: asyncio.Future[Completed] = asyncio.get_running_loop().create_future()
         self.worker: WorkerHandle | None = None
         self.started = self.closed = False
+        self.paused: Paused | None = None
+        # Ends its worker, if that does not heed a cancel.
+        self.grace: asyncio.TimerHandle | None = None
         self.queued_at = self.handed_at = time.perf_counter()
         keeps = task.keeps
         self._written = [task.reply, keeps] if isinstance(keeps, Lease) else [task.reply]
@@ -59,6 +62,10 @@ class Ticket:
             each.hold()
 
     def hand_to(self, worker: WorkerHandle, threads: int) -> None:
+        if self.paused is not None:
+            worker.resume(self.paused)
+            self.worker, self.handed_at, self.paused = worker, time.perf_counter(), None
+            return
         task, leases = self.task, set(self._written)
         for each in self._tensors:
             if (lease := each.lease) is not None:
@@ -69,6 +76,19 @@ class Ticket:
         buffers = {lease: lease.buffer for lease in leases}
         self.worker, self.handed_at = worker, time.perf_counter()
         worker.assign(task.caller, task.work, threads, buffers, task.reply, task.reply_start)
+
+    def pause(self, paused: Paused) -> None:
+        self.paused, self.started = paused, True
+        self._stop_grace()
+
+    def start_over(self) -> None:
+        """Its worker ended while it was paused."""
+        self.paused, self.started = None, False
+        self.taint()
+
+    def _stop_grace(self) -> None:
+        if self.grace is not None:
+            self.grace.cancel()
 
     def taint(self) -> None:
         """Its buffers may have grown past what was counted for them."""
@@ -90,11 +110,12 @@ class Ticket:
             self.taint()
             self.close(no_room)
             return
-        queued = self.handed_at - self.queued_at
+        queued = self.handed_at - self.queued_at - report.seconds_before_a_pause
         self.close(Completed(report.outcome, queued, report.seconds, self.worker))
 
     def close(self, outcome: Completed | Problem | None) -> None:
         self.worker, self.closed = None, True
+        self._stop_grace()
         for each in self._held:
             each.release()
         if self.future.done() or outcome is None:

@@ -27,9 +27,11 @@ from app.pool.ipc import (
     Compute,
     Evict,
     Failure,
+    Paused,
     Report,
     framed,
 )
+from app.pool.preemption import Preemption
 from app.pool.runner import Arena, TaskRunner
 from app.pool.shared_memory import IDLE_SECONDS, SharedBuffer
 from app.pool.worker_cache import WorkerCache
@@ -49,21 +51,13 @@ def main(arguments: list[str]) -> None:
     threading.Thread(target=_exit_with_the_server, args=(reports,), daemon=True).start()
     prepare(device)
 
-    ledger = Ledger(SharedBuffer(ledger_fd).integers(slots), slot, limits.max_work_bytes)
+    ledger = Ledger(SharedBuffer(ledger_fd).integers(2 * slots), slot, limits.max_work_bytes)
     signals = SharedBuffer(signals_fd).integers(SIGNALS)
-    worker = _Worker(device, limits, signals, ledger, inbox)
-    with suppress(EOFError, ConnectionError):
+    with suppress(ConnectionError):
         reports.sendall(ACKNOWLEDGED)
-        while True:
-            if not inbox.poll(IDLE_SECONDS):
-                give_back_memory(device)
-            message = inbox.receive()
-            if isinstance(message, Evict):
-                worker.cache.evict(message.residents)
-                continue
-            buffers = inbox.buffers_of(message)
-            signals[TAKEN_SIGNAL] = True
-            reports.sendall(framed(worker.run(message, buffers)))
+    _Worker(device, limits, signals, ledger, inbox, reports).serve()
+    # Another thread has the loop now, and will end the process.
+    threading.Event().wait()
 
 
 def _exit_with_the_server(reports: socket.socket) -> None:
@@ -117,14 +111,47 @@ def outcome_of(run_task: Callable[[], object], caller: str) -> object:
 
 class _Worker:
     def __init__(
-        self, device: str, limits: Limits, signals: Array, ledger: Ledger, inbox: Inbox
+        self,
+        device: str,
+        limits: Limits,
+        signals: Array,
+        ledger: Ledger,
+        inbox: Inbox,
+        reports: socket.socket,
     ) -> None:
-        self._inbox = inbox
+        self._inbox, self._reports = inbox, reports
         self.cache = WorkerCache(limits.max_call_bytes // MEMO_SHARE)
         self._device, self._limits, self._signals, self._ledger = device, limits, signals, ledger
+        self._preemption = Preemption(device, signals, ledger, self.serve, self._report)
 
-    def run(self, assignment: Assignment, buffers: dict[int, SharedBuffer]) -> Report:
-        started = time.perf_counter()
+    def serve(self) -> None:
+        """Returns when a paused task is resumed, whose thread then goes on serving."""
+        try:
+            while not isinstance(message := self._next_message(), Paused):
+                if isinstance(message, Evict):
+                    self.cache.evict(message.residents)
+                    continue
+                buffers = self._inbox.buffers_of(message)
+                self._signals[TAKEN_SIGNAL] = True
+                self._report(self._run(message, buffers))
+            self._preemption.resume(message)
+        except (EOFError, ConnectionError):
+            os._exit(0)
+        except BaseException:
+            # On any thread but the main one, the process would live on and serve nothing.
+            _log.exception("the worker failed")
+            os._exit(1)
+
+    def _next_message(self) -> Assignment | Evict | Paused:
+        if not self._inbox.poll(IDLE_SECONDS):
+            give_back_memory(self._device)
+        return self._inbox.receive()
+
+    def _report(self, report: Report | Paused) -> None:
+        self._reports.sendall(framed(report))
+
+    def _run(self, assignment: Assignment, buffers: dict[int, SharedBuffer]) -> Report:
+        self._preemption.begin()
         starts = {assignment.reply: assignment.reply_start}
         if isinstance(work := assignment.work, Compute) and work.keep.lease is not None:
             starts[work.keep.lease] = 0
@@ -137,7 +164,9 @@ class _Worker:
         outcome = outcome_of(lambda: self._making_room(attempt), assignment.caller)
         self._ledger.used[self._ledger.slot] = 0
         written = {lease: (space.size, space.buffer.committed) for lease, space in spaces.items()}
-        return Report(outcome, time.perf_counter() - started, written)
+        earlier = self._preemption.earlier_seconds
+        seconds = earlier + time.perf_counter() - self._preemption.resumed_at
+        return Report(outcome, seconds, written, earlier)
 
     def _making_room(self, attempt: Callable[[], object]) -> object:
         """What is cached from earlier calls must not be the reason that this one fails."""
@@ -155,7 +184,9 @@ class _Worker:
         self, assignment: Assignment, buffers: dict[int, SharedBuffer], spaces: dict[int, Arena]
     ) -> object:
         memory = Memory(self._limits.max_call_bytes, self._ledger)
-        resources = Resources(memory, assignment.threads, self._signals, self.cache.memos)
+        resources = Resources(
+            memory, assignment.threads, self._signals, self.cache.memos, self._preemption.pause
+        )
         inputs = {}
         for lease, (_, size, _) in assignment.buffers.items():
             if lease == assignment.reply:
@@ -165,5 +196,12 @@ class _Worker:
                 inputs[lease] = buffers[lease].view(size)
         reply = spaces[assignment.reply]
         return TaskRunner(
-            self._device, self.cache, resources, self._limits, inputs, reply, spaces
+            self._device,
+            self.cache,
+            resources,
+            self._limits,
+            inputs,
+            reply,
+            spaces,
+            self._preemption,
         ).run(assignment.work)

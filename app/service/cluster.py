@@ -38,7 +38,7 @@ class ClusterDevices(Devices):
     def check_ready(self) -> None:
         """A GPU may have left for good, so only the CPUs count."""
         self.pools["cpu"].check_open()
-        if not self.pools["cpu"].live:
+        if not self.pools["cpu"].ready:
             raise Problem(Code.STARTING, "no worker of the cluster can compute yet")
 
     def pool_of(self, device: str) -> Pool[Any, Any]:

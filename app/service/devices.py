@@ -44,7 +44,7 @@ class Devices:
         await asyncio.gather(*(pool.close() for pool in self.pools.values()))
 
     def check_ready(self) -> None:
-        if down := [device for device, pool in self.pools.items() if not pool.live]:
+        if down := [device for device, pool in self.pools.items() if not pool.ready]:
             raise Problem(Code.STARTING, f"no worker can compute yet on {', '.join(down)}")
 
     def pool_of(self, device: str) -> Pool[Any, Any]:
@@ -106,10 +106,11 @@ class Devices:
 
 
 def local_devices(settings: Settings, gpus: Gpus) -> Devices:
-    page, count = SharedBuffer(anonymous_file()), settings.workers + gpus.usable
-    page.integers(count)
+    regular = gpus.usable + settings.workers
+    page, count = SharedBuffer(anonymous_file()), regular + settings.spare_workers
+    page.integers(2 * count)
     slots = [LedgerSlot(page, slot, count) for slot in range(count)]
-    pools = {"cpu": LocalPool(settings, "cpu", slots[gpus.usable :])}
+    pools = {"cpu": LocalPool(settings, "cpu", slots[gpus.usable : regular], slots[regular:])}
     for number in range(gpus.usable):
         pools[f"cuda:{number}"] = LocalPool(settings, f"cuda:{number}", [slots[number]])
     return Devices(pools, gpus.obstacle)

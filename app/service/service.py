@@ -27,8 +27,8 @@ from app.store.tensors import TensorStore
 from app.store.users import LimitStore
 
 _SWEEP_SECONDS = 1
-# Keys are revoked by another process, so the database has to be asked.
-_REVOCATION_SECONDS = 0.2
+# Keys are made and revoked by another process, so the database has to be asked.
+_KEY_SECONDS = 0.2
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class Service:
         self.jobs = Jobs(
             self.accounts, JobStore(state), self.devices, self.buffers, limits.job_retention
         )
+        self._has_spares = settings.spare_workers > 0
         self.draining = False
         self.in_flight: set[Admission] = set()
         self._chores: list[asyncio.Task[None]] = []
@@ -58,8 +59,11 @@ class Service:
         self.jobs.resume()
         self._chores = [
             asyncio.create_task(_every(_SWEEP_SECONDS, self._sweep)),
-            asyncio.create_task(_every(_REVOCATION_SECONDS, self._stop_what_is_revoked)),
+            asyncio.create_task(_every(_KEY_SECONDS, self._stop_what_is_revoked)),
         ]
+        if self._has_spares:
+            await self._keep_a_spare()
+            self._chores.append(asyncio.create_task(_every(_KEY_SECONDS, self._keep_a_spare)))
 
     async def drain(self, seconds: float, hurried: Callable[[], bool]) -> None:
         """Lets the calls in flight finish, and saves the kept tensors."""
@@ -141,6 +145,11 @@ class Service:
             await in_disk_thread(self._cleanup.catch_up)
         await self.residents.sweep(min((each.arrived for each in self.in_flight), default=now()))
         await self.jobs.sweep()
+
+    async def _keep_a_spare(self) -> None:
+        """A server with no keys has one user, and so nobody to keep it for."""
+        if self.keys.any_ever_made():
+            self.devices.pools["cpu"].keep_a_spare()
 
     async def _stop_what_is_revoked(self) -> None:
         if not (self.in_flight or self.jobs.unfinished) or not (revoked := self.keys.revoked()):

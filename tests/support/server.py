@@ -64,6 +64,8 @@ class Server:
         self.state_dir = Path(folder, "state")
         self._log = Path(folder, "server.log")
         environment = clean_environment(GRADWIRE_PORT="0", GRADWIRE_STATE_DIR=str(self.state_dir))
+        # Most tests count the workers, or hold them all. A flag overrides this.
+        environment["GRADWIRE_SPARE_WORKERS"] = "0"
         if self.cluster and "--ray" not in flags:
             environment |= self.cluster.env | {"GRADWIRE_RAY": self.cluster.address}
         with self._log.open("w") as log:

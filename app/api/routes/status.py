@@ -71,7 +71,7 @@ def status_of(request: Request) -> Status:
             DeviceStatus(
                 name=name,
                 model=model_of(name) if service.devices.on_this_machine else None,
-                workers=pool.size,
+                workers=pool.workers,
                 live=pool.live,
                 busy=pool.busy,
                 restarts=pool.restarts,

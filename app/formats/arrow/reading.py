@@ -41,6 +41,18 @@ def _open(body: memoryview) -> Any:
     return opener(pa.py_buffer(body), options=_OPTIONS)
 
 
+def _table(body: memoryview, memory: Memory) -> Any:
+    """A batch at a time, as each may have to be decompressed."""
+    reader, batches = _open(body), []
+    in_order = (
+        map(reader.get_batch, range(reader.num_record_batches)) if framing.is_file(body) else reader
+    )
+    for batch in in_order:
+        memory.stop_if_cancelled()
+        batches.append(batch)
+    return pa.Table.from_batches(batches, reader.schema)
+
+
 def _pandas_index(schema: Any) -> set[str] | None:
     """The columns that hold a DataFrame's index; None if pandas did not write this."""
     try:
@@ -97,7 +109,7 @@ def read(
     check_unpacked(extent.unpacked_bytes, max_unpacked)
     memory.require(extent.unpacked_bytes - len(body), what="the unpacked body")
     with damage_reported("Arrow"):
-        table = _open(body).read_all()
+        table = _table(body, memory)
         places, bundled = choose(table.schema, selection)
         table.validate()
         columns = {place: table.column(place) for place in places.values()}
@@ -111,6 +123,7 @@ def tensors_of(
     from_pandas = _pandas_index(schema) is not None
     tensors = {}
     for name, place in places.items():
+        memory.stop_if_cancelled()
         field, chunks = schema.field(place), columns[place]
         chunks.validate(full=True)
         column = Column(name, field.name, chunks, from_pandas, memory)

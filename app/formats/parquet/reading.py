@@ -64,11 +64,12 @@ def _open(body: memoryview, **options: Any) -> Any:
     return pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True, **options)
 
 
-def _column(reader: Any, field: Any, leaves: list[_Leaf]) -> Any:
+def _column(reader: Any, field: Any, leaves: list[_Leaf], memory: Memory) -> Any:
     """A row group at a time: only so is the decoder's own memory that of one."""
-    numbers, groups = [leaf.number for leaf in leaves], range(reader.num_row_groups)
-    tables = (reader.read_row_group(group, numbers, use_threads=False) for group in groups)
-    chunks = [chunk for table in tables for chunk in table.column(0).chunks]
+    numbers, chunks = [leaf.number for leaf in leaves], []
+    for group in range(reader.num_row_groups):
+        memory.stop_if_cancelled()
+        chunks += reader.read_row_group(group, numbers, use_threads=False).column(0).chunks
     return pa.chunked_array(chunks, None if chunks else field.type)
 
 
@@ -99,7 +100,7 @@ def read(
         # As a dictionary, a long text that fills many rows is not repeated.
         texts = [leaf.number for each in leaves.values() for leaf in each if leaf.is_text]
         reader = _open(body, metadata=metadata, read_dictionary=texts).reader
-        columns = {at: _column(reader, schema.field(at), leaves[at]) for at in leaves}
+        columns = {at: _column(reader, schema.field(at), leaves[at], memory) for at in leaves}
         for place, column in columns.items():
             if len(column) != metadata.num_rows:
                 raise damaged(

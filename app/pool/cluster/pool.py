@@ -22,9 +22,15 @@ class ClusterPool(Pool[Node, ClusterWorker]):
             self._slots.append(node)
             self._fill(node)
 
+    def keep_a_spare(self) -> None:
+        """One serves the whole cluster."""
+        if self._slots and not self._spares:
+            self._add_spare(self._slots[0])
+
     def keep_living_nodes(self, otherwise: str) -> None:
         """With none left, calls are refused for that reason."""
         self._slots = [node for node in self._slots if not node.ended]
+        self._spares = [node for node in self._spares if not node.ended]
         self._idle = [worker for worker in self._idle if not worker.node.ended]
         if not self._slots:
             self.broken = True
@@ -48,5 +54,6 @@ class ClusterPool(Pool[Node, ClusterWorker]):
 
         chosen = min(reversed(self._idle), key=cost)
         neighbours = sum(worker.node is chosen.node for worker in self._idle) - 1
+        neighbours = max(neighbours - self._spares.count(chosen.node), 0)
         together = busy[chosen.node] + 1 + min(self.waiting, neighbours)
         return chosen, max(chosen.node.info.cpus // together, 1)

@@ -94,6 +94,8 @@ class ActorProxy:
             if isinstance(message, Evict):
                 self._actor.evict.remote(message.residents)
             elif not self._death.done():
+                # An actor never pauses a task.
+                assert isinstance(message, Assignment)
                 buffers = self._inbox.buffers_of(message)
                 self._signals[TAKEN_SIGNAL] = True
                 self._reports.sendall(framed(self._report_on(message, buffers)))

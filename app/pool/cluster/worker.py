@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from app.pool.cluster.connection import Connection
 from app.pool.cluster.ipc import Died, NodeInfo, Open
 from app.pool.handle import Home, WorkerHandle, WorkerLost
-from app.pool.ipc import Report
+from app.pool.ipc import Paused, Report
 
 
 @dataclass(eq=False)
@@ -49,8 +49,8 @@ class ClusterWorker(WorkerHandle):
         # The object store outlasts this worker.
         self.node.connection.evict(resident)
 
-    async def receive(self) -> Report | None:
-        message: Report | Died | None = await super().receive()
+    async def receive(self) -> Report | Paused | None:
+        message: Report | Paused | Died | None = await super().receive()
         if isinstance(message, Died):
             self._cause_of_death = message.cause
             raise WorkerLost
