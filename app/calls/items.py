@@ -1,6 +1,6 @@
 """A batch's items, told apart by their tensors' names: `0/x`, `1/x` and so on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from app.errors import Code, Problem
@@ -30,7 +30,13 @@ class Items(NamedTuple, Generic[Thing]):
         return self.shared | self.own[item]
 
 
+def is_a_batch(names: Collection[str]) -> bool:
+    return "/" in "".join(names) and any(item_of(name)[0] for name in names)
+
+
 def items_of(tensors: Mapping[str, Thing]) -> Items[Thing]:
+    if not is_a_batch(tensors):
+        return Items(dict(tensors), {"": {}})
     items: dict[str, dict[str, Thing]] = {}
     for whole, tensor in tensors.items():
         item, name = item_of(whole)
@@ -40,7 +46,7 @@ def items_of(tensors: Mapping[str, Thing]) -> Items[Thing]:
         detail = f"the batch has {len(items)} items, but the limit is {MAX_BATCH_ITEMS}"
         raise Problem(Code.BATCH_TOO_LARGE, detail)
     numbered = sorted(items, key=lambda item: (len(item), item))
-    return Items(shared, {item: items[item] for item in numbered} or {"": {}})
+    return Items(shared, {item: items[item] for item in numbered})
 
 
 def check_result_count(count: int) -> None:

@@ -184,8 +184,8 @@ def outline(body: memoryview, selection: Selection, limits: Limits) -> Outline:
     return Outline(Format.ARROW_BUNDLE if bundled else Format.ARROW, specs)
 
 
-def offsets_in_place(known: Outline) -> dict[str, int] | None:
-    """Where each tensor lies in the body, if all can be used just as they are."""
+def layout_in_place(known: Outline) -> dict[str, tuple[TensorSpec, int]] | None:
+    """Each tensor's spec and its offset in the body, if all can be used just as they are."""
     if known.members is None:
         return None
     for header, offset, _, crc in known.members.values():
@@ -193,7 +193,7 @@ def offsets_in_place(known: Outline) -> dict[str, int] | None:
         needs_work = crc is not None or header.swapped or header.fortran or dtype.kind in "UM"
         if needs_work or offset % dtype.alignment:
             return None
-    return {name: member.offset for name, member in known.members.items()}
+    return {name: (each.header.spec, each.offset) for name, each in known.members.items()}
 
 
 class Unpacked(NamedTuple):

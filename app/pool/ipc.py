@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from app.calls.options import CallOptions
 from app.errors import Problem
 from app.formats.common import Selection
+from app.formats.inference.header import Envelope
 from app.formats.inference.writing import ReplyHeader
 from app.formats.reply import Format
 from app.formats.request import Outline
@@ -72,6 +73,14 @@ class RawBody(NamedTuple):
     selection: Selection
 
 
+class RawInference(NamedTuple):
+    """Such a body in the Open Inference Protocol."""
+
+    lease: int
+    header_length: int | None
+    selection: Selection
+
+
 class KeepTarget(NamedTuple):
     """Where a call's kept results go: one after another into a lease, or else onto the GPU."""
 
@@ -80,46 +89,42 @@ class KeepTarget(NamedTuple):
     residents: dict[str, int]
 
 
+class Decode(NamedTuple):
+    """Gives `Unpacked`."""
+
+    raw: RawBody | RawInference
+
+
 class Compute(NamedTuple):
-    """A plain call. Gives `Results`, or `Unpacked` if the body turns out to be a batch."""
-
-    options: CallOptions
-    body_format: Format
-    inputs: dict[str, Ref]
-    packed: RawBody | None
-    keep: KeepTarget
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Plain tuples take a fifth of the time that named ones do."""
-        refs = [*map(tuple, self.inputs.values())]
-        return _compute, (self.options, self.body_format.value, [*self.inputs], refs, *self[3:])
-
-
-def _compute(
-    options: CallOptions, body: str, names: list[str], refs: list[Any], *rest: Any
-) -> Compute:
-    inputs = dict(zip(names, map(tuple.__new__, repeat(Ref), refs), strict=True))
-    return Compute(options, Format(body), inputs, *rest)
-
-
-class ComputeItems(NamedTuple):
     """Gives `Results` or a `Problem` for each of the first items: those done in its turn."""
 
     options: CallOptions
     shared: dict[str, Ref]
     items: list[dict[str, Ref]]
+    # The rest is for a plain call, which is also decoded and encoded in this one trip.
+    body_format: Format | None = None
+    keep: KeepTarget = KeepTarget(None, {})
+    # If it turns out to hold a batch, the task only gives `Unpacked`.
+    raw: RawBody | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples take a fifth of the time that named ones do."""
+        refs = [([*each], [*map(tuple, each.values())]) for each in (self.shared, *self.items)]
+        body = self.body_format and self.body_format.value
+        return _compute, (self.options, refs, body, tuple(self.keep), self.raw)
 
 
-class Decode(NamedTuple):
-    """Gives `Unpacked`."""
-
-    packed: RawBody
+def _compute(options: CallOptions, refs: list[Any], body: str, keep: Any, raw: Any) -> Compute:
+    shared, *items = [
+        dict(zip(names, map(tuple.__new__, repeat(Ref), each), strict=True)) for names, each in refs
+    ]
+    return Compute(options, shared, items, Format(body) if body else None, KeepTarget(*keep), raw)
 
 
 class Encode(NamedTuple):
-    """Gives the `slice` of the reply that holds the text."""
+    """Gives the `slice` of the reply that holds the body, and the length of an inference's JSON."""
 
-    format: Format
+    format: Format | ReplyHeader
     tensors: dict[str, Ref]
 
 
@@ -129,28 +134,14 @@ class Export(NamedTuple):
     tensors: dict[str, Ref]
 
 
-class DecodeInference(NamedTuple):
-    """Unpacks a request of the Open Inference Protocol. Gives its `Envelope`, and `Unpacked`."""
-
-    lease: int
-    header_length: int | None
-    selection: Selection
-
-
-class EncodeInference(NamedTuple):
-    """Gives the length of the JSON, and the `slice` of the reply that holds the whole body."""
-
-    header: ReplyHeader
-    tensors: dict[str, Ref]
-
-
-Work = Compute | ComputeItems | Decode | Encode | Export | DecodeInference | EncodeInference
+Work = Decode | Compute | Encode | Export
 
 
 class Unpacked(NamedTuple):
     format: Format
     # Each one's spec and its offset in the reply.
     tensors: dict[str, tuple[TensorSpec, int]]
+    envelope: Envelope | None = None
 
 
 class Results(NamedTuple):

@@ -124,6 +124,14 @@ class Resident:
 TensorHandle = HostTensor | Resident
 
 
+def refs_of(tensors: Mapping[str, TensorHandle]) -> dict[str, Ref]:
+    return {name: tensor.ref for name, tensor in tensors.items()}
+
+
+def specs_of(tensors: Mapping[str, TensorHandle]) -> dict[str, TensorSpec]:
+    return {name: tensor.spec for name, tensor in tensors.items()}
+
+
 def arrays_of(tensors: Mapping[str, TensorHandle]) -> dict[str, Array]:
     """Views of tensors that are on the host. For a thread, as it waits for the disk."""
     arrays, in_files = {}, {}

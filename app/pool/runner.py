@@ -7,14 +7,15 @@ from typing import cast
 import numpy as np
 
 from app.calls.checks import checked_plan, reply_format
-from app.calls.items import joined
+from app.calls.items import is_a_batch, joined
 from app.calls.options import CallOptions
 from app.engine import Plan, execute, profiled
 from app.errors import Code, Problem
 from app.formats import reply as replies
 from app.formats import request
-from app.formats.common import Piece, item_of
+from app.formats.common import Piece
 from app.formats.inference import reading, writing
+from app.formats.inference.header import Envelope
 from app.kernels import Backend, Resources, gpu_number, open_backend, rest
 from app.kernels.interface import GpuBackend
 from app.memory import aligned
@@ -22,14 +23,12 @@ from app.pool.ipc import (
     INDEX_KINDS,
     ITEM_SIGNAL,
     Compute,
-    ComputeItems,
     Decode,
-    DecodeInference,
     Encode,
-    EncodeInference,
     Export,
     KeepTarget,
     RawBody,
+    RawInference,
     Ref,
     Results,
     UnknownProgram,
@@ -86,45 +85,40 @@ class TaskRunner:
         self._memory.stop_if_cancelled = resources.stop_if_cancelled
 
     def run(self, work: Work) -> object:
-        if isinstance(work, Compute | ComputeItems) and not work.options.is_of_an_op:
-            if (options := work.options.completed(self._cache.programs)) is None:
-                return UnknownProgram()
-            work = work._replace(options=options)
         match work:
             case Compute():
-                return self._call(work)
-            case ComputeItems():
                 return self._items(work)
-            case Decode():
-                return self._copied_out(self._unpack(work.packed))
-            case Encode():
-                tensors = self._cache.on_host(work.tensors, self._inputs)
-                return self._append(replies.render(work.format, tensors, {}, self._memory))
-            case Export():
-                return self._export(work.tensors)
-            case DecodeInference(lease, length, selection):
+            case Decode(RawInference(lease, length, selection)):
                 envelope, tensors = reading.unpack(
                     self._inputs[lease], length, selection, self._limits, self._memory
                 )
-                return envelope, self._copied_out(request.Unpacked(replies.Format.NPZ, tensors))
-            case EncodeInference():
-                tensors = self._cache.on_host(work.tensors, self._inputs)
-                json_length, pieces = writing.write(work.header, tensors, self._memory)
-                return json_length, self._append(*pieces)
+                return self._copied_out(replies.Format.NPZ, tensors, envelope)
+            case Decode(RawBody() as raw):
+                return self._copied_out(*self._unpack(raw))
+            case Encode(chosen, refs):
+                tensors = self._cache.on_host(refs, self._inputs)
+                if isinstance(chosen, replies.Format):
+                    return self._append(replies.render(chosen, tensors, {}, self._memory)), None
+                length, pieces = writing.write(chosen, tensors, self._memory)
+                return self._append(*pieces), length
+        assert isinstance(work, Export)
+        return self._export(work.tensors)
 
-    def _unpack(self, packed: RawBody) -> request.Unpacked:
-        body = self._inputs[packed.lease]
-        return request.unpack(body, packed.outline, packed.selection, self._limits, self._memory)
+    def _unpack(self, raw: RawBody) -> request.Unpacked:
+        body = self._inputs[raw.lease]
+        return request.unpack(body, raw.outline, raw.selection, self._limits, self._memory)
 
-    def _copied_out(self, body: request.Unpacked) -> Unpacked:
+    def _copied_out(
+        self, found: replies.Format, tensors: Mapping[str, Array], envelope: Envelope | None = None
+    ) -> Unpacked:
         """Not counted as a result: the limit on unpacking bounds it."""
         placed = {}
-        for name, array in body.tensors.items():
+        for name, array in tensors.items():
             offset, copy = self._reply.place(TensorSpec.of(array))
             self._resources.stop_if_cancelled()
             copy[...] = array
             placed[name] = (TensorSpec.of(array), offset)
-        return Unpacked(body.format, placed)
+        return Unpacked(found, placed, envelope)
 
     def _append(self, *pieces: Piece) -> slice:
         start, part = self._reply.take(sum(map(len, pieces)))
@@ -144,51 +138,78 @@ class TaskRunner:
                     backend.download(arrays[name], copy)
         return offsets
 
-    def _call(self, work: Compute) -> Results | Unpacked:
-        options, body = work.options, request.Unpacked(work.body_format, {})
-        if work.packed is not None:
-            body = self._unpack(work.packed)
-            if any(item_of(name)[0] for name in body.tensors):
-                return self._copied_out(body)
-        specs = joined(
-            {name: TensorSpec.of(array) for name, array in body.tensors.items()},
-            {name: ref.spec for name, ref in work.inputs.items()},
-        )
-        plan = checked_plan(options, specs, self._limits, self._resources.give_way)
-        chosen = reply_format(options, body.format, plan)
-        if options.dry_run:
-            return Results(plan.results, {}, plan.shares_rows)
-        results, returned = self._compute(options, plan, work.inputs, body.tensors, work.keep)
-        if chosen is None or not replies.is_rendered(chosen):
-            return results._replace(format=chosen)
-        on_host = {n: ref for n, ref in work.inputs.items() if ref.on_host}
-        inputs = body.tensors | self._cache.on_host(on_host, self._inputs)
-        text = self._append(replies.render(chosen, returned, inputs, self._memory))
-        return results._replace(format=chosen, text=text)
-
-    def _items(self, work: ComputeItems) -> list[Results | Problem]:
+    def _items(self, work: Compute) -> list[Results | Problem] | Unpacked | UnknownProgram:
+        options = work.options
+        if not options.is_of_an_op:
+            if (completed := options.completed(self._cache.programs)) is None:
+                return UnknownProgram()
+            options = completed
+        body_format, unpacked = work.body_format, dict[str, Array]()
+        if work.raw is not None:
+            body_format, unpacked = self._unpack(work.raw)
+            if is_a_batch(unpacked):
+                return self._copied_out(body_format, unpacked)
         outcomes: list[Results | Problem] = []
         end = time.perf_counter() + _TURN_SECONDS
         for place, own in enumerate(work.items):
-            refs = work.shared | own
             self._resources.signals[ITEM_SIGNAL] = place
-            size = self._reply.size
+            refs, sizes = work.shared | own, self._sizes()
             try:
-                specs = {name: ref.spec for name, ref in refs.items()}
-                plan = checked_plan(work.options, specs, self._limits, self._resources.give_way)
-                if work.options.dry_run:
-                    outcomes.append(Results(plan.results, {}, plan.shares_rows))
-                else:
-                    outcomes.append(
-                        self._compute(work.options, plan, refs, {}, KeepTarget(None, {}))[0]
-                    )
+                outcomes.append(self._item(options, refs, unpacked, body_format, work.keep))
             except Problem as problem:
                 # A copy, whose traceback holds no tensors.
                 outcomes.append(Problem(*problem.args))
-                self._reply.size = size
+                self._rewind(sizes)
             if time.perf_counter() > end:
                 break
         return outcomes
+
+    def _sizes(self) -> dict[Arena, int]:
+        return {space: space.size for space in (self._reply, *self._keeps.values())}
+
+    @staticmethod
+    def _rewind(sizes: Mapping[Arena, int]) -> None:
+        for space, size in sizes.items():
+            space.size = size
+
+    def _item(
+        self,
+        options: CallOptions,
+        refs: Mapping[str, Ref],
+        unpacked: dict[str, Array],
+        body_format: replies.Format | None,
+        keep: KeepTarget,
+    ) -> Results:
+        specs = joined(
+            {name: TensorSpec.of(array) for name, array in unpacked.items()},
+            {name: ref.spec for name, ref in refs.items()},
+        )
+        plan = checked_plan(options, specs, self._limits, self._resources.give_way)
+        chosen = reply_format(options, body_format, plan) if body_format else None
+        if options.dry_run:
+            return Results(plan.results, {}, plan.shares_rows)
+        self._resources.stop_if_cancelled()
+        sizes = self._sizes()
+        try:
+            results, returned = self._compute(options, plan, refs, unpacked, keep)
+        except Problem as problem:
+            if problem.code is not Code.DEVICE_MEMORY_FULL:
+                raise
+            results = None
+        # Outside the handler, whose traceback holds the first attempt's memory.
+        if results is None:
+            if self._preemption is not None:
+                self._preemption.let_others_finish(self._resources.stop_if_cancelled)
+            self._cache.make_room_on_gpu(spared=refs.values())
+            rest(self._device)
+            self._rewind(sizes)
+            results, returned = self._compute(options, plan, refs, unpacked, keep)
+        if chosen is None or not replies.is_rendered(chosen):
+            return results._replace(format=chosen)
+        on_host = {name: ref for name, ref in refs.items() if ref.on_host}
+        inputs = unpacked | self._cache.on_host(on_host, self._inputs)
+        text = self._append(replies.render(chosen, returned, inputs, self._memory))
+        return results._replace(format=chosen, text=text)
 
     def _compute(
         self,
@@ -199,30 +220,6 @@ class TaskRunner:
         keep: KeepTarget,
     ) -> tuple[Results, dict[str, Array]]:
         """With the results that are returned."""
-        self._resources.stop_if_cancelled()
-        spaces = (self._reply, *self._keeps.values())
-        sizes = [space.size for space in spaces]
-        try:
-            return self._attempt(options, plan, refs, unpacked, keep)
-        except Problem as problem:
-            if problem.code is not Code.DEVICE_MEMORY_FULL:
-                raise
-        if self._preemption is not None:
-            self._preemption.let_others_finish(self._resources.stop_if_cancelled)
-        self._cache.make_room_on_gpu(spared=refs.values())
-        rest(self._device)
-        for space, size in zip(spaces, sizes, strict=True):
-            space.size = size
-        return self._attempt(options, plan, refs, unpacked, keep)
-
-    def _attempt(
-        self,
-        options: CallOptions,
-        plan: Plan,
-        refs: Mapping[str, Ref],
-        unpacked: Mapping[str, Array],
-        keep: KeepTarget,
-    ) -> tuple[Results, dict[str, Array]]:
         # Each item, and each attempt, has the whole limit.
         self._memory.refund(self._result_bytes)
         self._result_bytes = 0

@@ -2,29 +2,29 @@
 
 import json
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 
 from app.calls.checks import checked_plan, reply_format
-from app.calls.items import Items, check_result_count, items_of, joined, of_item
+from app.calls.items import Items, check_result_count, is_a_batch, items_of, joined, of_item
 from app.calls.options import CallOptions
 from app.engine import Plan
 from app.engine.defaults import DEFAULT
 from app.errors import Code, Problem
-from app.formats.common import Piece, in_item, item_of
+from app.formats.common import Piece, in_item
 from app.formats.reply import Format
 from app.memory import Memory, aligned
 from app.ops.record import Specs
 from app.pool.buffers import Lease
-from app.pool.ipc import Compute, KeepTarget, Results, Unpacked
-from app.pool.placement import HostTensor, Resident, TensorHandle
+from app.pool.ipc import KeepTarget, Results, Unpacked
+from app.pool.placement import HostTensor, Resident, TensorHandle, specs_of
+from app.pool.tasks import Completed
 from app.schemas.descriptions import TensorDescription
-from app.service.batching import Chunks, largest_of, run_concurrently
+from app.service.driver import Chunk, drive
 from app.service.residents import Residents
-from app.service.tensor_io import UNKNOWN, Body, Reply, TensorIO, Timing, parts_of
+from app.service.tensor_io import UNKNOWN, Body, Reply, TensorIO, parts_of, whole
 from app.service.threads import BYTES_FOR_A_STEP, in_cancellable_thread, in_thread
-from app.settings import Limits
 
 _STEPS_CHECKED_EARLY = 64
 _FEW_TENSORS = 1024
@@ -41,7 +41,9 @@ def _refuse_to_build() -> None:
     raise _NotPlannedYet
 
 
-class CallDriver:
+class CallRun:
+    """A plain call or a batch. A job is checked by one of these too, and then has a `JobRun`."""
+
     def __init__(
         self, options: CallOptions, io: TensorIO, residents: Residents, frame: Frame | None = None
     ) -> None:
@@ -57,19 +59,66 @@ class CallDriver:
                 self.residents |= residents.pin_all(self._owner, {name: options.use[name]})
         self._admission.own_all(self.residents.values())
         self._kept: dict[str, Resident] = {}
-        self._decode = self._encode = 0.0
+        target = options.call.target
+        self._steps = 1 if isinstance(target, str) else len(target.steps) + len(target.inputs)
+        self._tensors = 1 if isinstance(target, str) else len(target.inputs) + len(target.outputs)
 
     async def answer(self, lease: Lease) -> Reply:
-        started = time.perf_counter()
         body = await self.io.outlined(lease, self.options.selection)
-        self._decode = time.perf_counter() - started
-        return await self.answer_outlined(body)
+        if body.parts is None and not is_a_batch([*(body.outline.specs or ()), *self.residents]):
+            # The worker that computes it unpacks it too, which saves a trip and a copy.
+            return await self.answer_with(body.outline.format, {}, body)
+        return await self.answer_with(*await self.io.unpacked(body))
 
-    async def answer_outlined(self, body: Body) -> Reply:
-        names = (*(body.outline.specs or ()), *self.residents)
-        if not any(item_of(name)[0] for name in names if "/" in name):
-            return await self._plain(body)
-        return await self._batch(*await self.io.unpacked(body))
+    async def answer_with(
+        self, body_format: Format, parts: Mapping[str, HostTensor], packed: Body | None = None
+    ) -> Reply:
+        """The body's tensors are `parts`, or are still in `packed`."""
+        options, io = self.options, self.io
+        items, largest = await self.items(parts)
+        if is_batch := bool(largest):
+            refuse_keep(options, "a batch")
+        plan = await self._check(body_format, items, largest, packed)
+        if is_batch:
+            device = self.device_for_items(plan)
+            devices = self._devices.lanes(device)[: len(items.own)]
+        else:
+            devices = [device := self._devices.choose(options.device, self.residents, plan)]
+            if options.dry_run and plan is not None:
+                return await self._dry_reply(plan.results, device)
+        self._devices.pool_of(devices[0]).check_room(self._owner)
+        await io.bring_to_host(self.residents, but=device)
+
+        keeps = self._room_to_keep(plan, device)
+        size = _room_for(plan.returned) if plan and not is_batch else None
+        spaces = [self._admission.lease(size) for _ in devices]
+        gathered = _Gathered(io.limits.max_call_bytes)
+
+        async def compute(chunk: Chunk) -> int:
+            work, reads, space = chunk.work, chunk.reads, spaces[chunk.lane]
+            if not is_batch:
+                raw = packed and packed.raw
+                work = work._replace(body_format=body_format, keep=_target_of(keeps), raw=raw)
+                reads += [whole(packed.lease)] if packed else []
+            written = keeps if isinstance(keeps, Lease) else keeps.values()
+            start = space.size if is_batch else 0
+            completed = await io.run(work.options.device, work, space, reads, written, start)
+            return gathered.add(chunk, completed, space)
+
+        await drive(options, items, items.own, devices, compute)
+        if isinstance(unpacked := gathered.last.outcome, Unpacked):
+            return await self.answer_with(unpacked.format, parts_of(unpacked.tensors, spaces[0]))
+        if is_batch:
+            return await self._batch_reply(body_format, gathered.placed(items.own), devices[0])
+        results, space = gathered.of[""]
+        if options.dry_run:
+            return await self._dry_reply(results.specs, device)
+        self._take_kept(keeps, results, gathered.last)
+        if results.format is None or results.text is not None:
+            pieces: list[Piece] = [space.view()[results.text]] if results.text else []
+        else:
+            pieces = await self._frame(results.format, gathered.placed([""]))
+        return Reply(results.format, pieces, device, io.timing)
 
     async def commit(self) -> None:
         """Once nothing else can fail."""
@@ -87,31 +136,22 @@ class CallDriver:
         started = time.perf_counter()
         try:
             # A plan that is known takes less time to look up than a thread takes to wake.
-            plan = check(_refuse_to_build) if self._few_tensors else None
+            plan = check(_refuse_to_build) if self._tensors < _FEW_TENSORS else None
         except _NotPlannedYet:
             plan = None
         plan = plan or await in_cancellable_thread(check, self._steps * BYTES_FOR_A_STEP)
-        self._decode += time.perf_counter() - started
+        self.io.decode_seconds += time.perf_counter() - started
         return plan
-
-    @property
-    def _few_tensors(self) -> bool:
-        target = self.options.call.target
-        return isinstance(target, str) or len(target.inputs) + len(target.outputs) < _FEW_TENSORS
-
-    @property
-    def _steps(self) -> int:
-        target = self.options.call.target
-        return 1 if isinstance(target, str) else len(target.steps) + len(target.inputs)
 
     async def items(self, parts: Mapping[str, HostTensor]) -> tuple[Items[TensorHandle], str]:
         """With the largest, which stands for all in the choice of a device."""
 
         def sort_out() -> tuple[Items[TensorHandle], str]:
             items = items_of(joined(dict[str, TensorHandle](parts), self.residents))
-            return items, largest_of(items)
+            own = items.own
+            return items, max(own, key=lambda item: sum(t.spec.nbytes for t in own[item].values()))
 
-        return await in_thread(sort_out, len(parts) * BYTES_FOR_A_STEP)
+        return await in_thread(sort_out, len(parts) * BYTES_FOR_A_STEP if is_a_batch(parts) else 0)
 
     def device_for_items(self, largest: Plan | None) -> str:
         """`cuda` stands for all GPUs, which can share the items if no input lies on one."""
@@ -119,52 +159,22 @@ class CallDriver:
         free = self.options.device in ("auto", "cuda") and device != "cpu"
         return "cuda" if free and not any(each.gpu for each in self.residents.values()) else device
 
-    async def _plain(self, body: Body) -> Reply:
-        options, plan = self.options, None
-        if body.outline.specs is not None:
-            specs = joined(body.outline.specs, specs_of(self.residents))
-            plan = await self.plan("", specs)
-            reply_format(options, body.outline.format, plan)
-        device = self._devices.choose(options.device, self.residents, plan)
-        if options.dry_run and plan is not None:
-            return self._reply(Format.JSON, [_described(plan.results)], device)
-
-        self._devices.pool_of(device).check_room(self._owner)
-        await self.io.bring_to_host(self.residents, but=device)
-        keeps = self._room_to_keep(plan, device)
-        parts = body.parts
-        inputs: dict[str, TensorHandle] = {**(parts or {}), **self.residents}
-        work = Compute(
-            options.on(device),
-            body.outline.format,
-            {name: tensor.ref for name, tensor in inputs.items()},
-            body.packed if parts is None else None,
-            KeepTarget(keeps.number, {})
-            if isinstance(keeps, Lease)
-            else KeepTarget(None, {name: each.number for name, each in keeps.items()}),
-        )
-        space = self._admission.lease(None if plan is None else _room_for(plan.returned))
-        reads = [*inputs.values(), *([body.whole] if parts is None else [])]
-        written = keeps if isinstance(keeps, Lease) else keeps.values()
-        completed = await self.io.run(device, work, space, reads, written)
-        results: Results | Unpacked = completed.outcome
-        if isinstance(results, Unpacked):
-            return await self._batch(results.format, parts_of(results, space))
-        if options.dry_run:
-            return self._reply(Format.JSON, [_described(results.specs)], device)
-
-        if isinstance(keeps, Lease):
-            self._kept = self._kept_in(keeps, results)
-        else:
-            self._kept = keeps
-            for name, kept in keeps.items():
-                kept.spec, kept.home = results.specs[name], completed.worker.home
-                kept.nbytes = kept.spec.nbytes
-        if results.format is None:
-            return self._reply(None, [], device)
-        if results.text is not None:
-            return self._reply(results.format, [space.view()[results.text]], device)
-        return await self._framed(results.format, _placed("", results, space), device)
+    async def _check(
+        self, body_format: Format, items: Items[TensorHandle], largest: str, packed: Body | None
+    ) -> Plan | None:
+        """Gives the plan of the largest item, unless only a worker can find its shapes."""
+        if not largest:
+            if (in_body := packed.outline.specs if packed else {}) is None:
+                return None
+            plan = await self.plan("", joined(in_body, specs_of(items.shared)))
+            reply_format(self.options, body_format, plan)
+            return plan
+        # Workers check every item. Here a bounded share is, so that most mistakes skip the queue.
+        sample = [*islice(items.own, _STEPS_CHECKED_EARLY // max(self._steps, 1)), largest]
+        plans = {item: await self.plan(item, specs_of(items.of(item))) for item in sample}
+        planned = {in_item(i, n): s for i, plan in plans.items() for n, s in plan.results.items()}
+        self.options.preference.choose(body_format, planned, shares_rows=False)
+        return plans[largest]
 
     def _room_to_keep(self, plan: Plan | None, device: str) -> Lease | dict[str, Resident]:
         """On this machine's CPU they are computed straight into one buffer."""
@@ -182,63 +192,38 @@ class CallDriver:
             return self.io.lease_to_keep(None)
         return self.io.lease_to_keep(sum([aligned(s.nbytes) * n for s, n in specs]))
 
-    def _kept_in(self, lease: Lease, results: Results) -> dict[str, Resident]:
+    def _take_kept(
+        self, keeps: Lease | dict[str, Resident], results: Results, completed: Completed
+    ) -> None:
+        if not isinstance(keeps, Lease):
+            self._kept = keeps
+            for name, kept in keeps.items():
+                kept.spec, kept.home = results.specs[name], completed.worker.home
+                kept.nbytes = kept.spec.nbytes
+            return
         # Again, as other calls may have ended meanwhile.
         self._names.check_buffer_to_keep(self._owner, self.options.keep.values())
         offsets = results.kept or {}
-        kept = {name: Resident(results.specs[name]) for name in offsets}
-        self._admission.own_all(kept.values())
-        places = dict(zip(kept.values(), offsets.values(), strict=True))
-        self._admission.account.kept_buffers.add(lease, places)
-        return kept
+        self._kept = {name: Resident(results.specs[name]) for name in offsets}
+        self._admission.own_all(self._kept.values())
+        places = dict(zip(self._kept.values(), offsets.values(), strict=True))
+        self._admission.account.kept_buffers.add(keeps, places)
 
-    async def _batch(self, body_format: Format, parts: Mapping[str, HostTensor]) -> Reply:
-        options = self.options
-        refuse_keep(options, "a batch")
-        items, largest = await self.items(parts)
-        # Workers check every item. Here a bounded share is, so that most mistakes skip the queue.
-        sample = [*islice(items.own, _STEPS_CHECKED_EARLY // max(self._steps, 1)), largest]
-        plans = {item: await self.plan(item, specs_of(items.of(item))) for item in sample}
-        planned = {in_item(i, n): s for i, plan in plans.items() for n, s in plan.results.items()}
-        options.preference.choose(body_format, planned, shares_rows=False)
-        device = self.device_for_items(plans[largest])
-        lanes = self._devices.lanes(device)[: len(items.own)]
-        self._devices.pool_of(lanes[0]).check_room(self._owner)
-        if not options.dry_run:
-            await self.io.bring_to_host(self.residents, but=device)
-
-        chunks, results = Chunks(items, items.own, len(lanes)), _Gathered(self.io.limits)
-        await run_concurrently(self._lane(lane, chunks, results) for lane in lanes)
-        tensors = {name: part for item in items.own for name, part in results.of[item].items()}
-        chosen = options.preference.choose(body_format, specs_of(tensors), shares_rows=False)
-        if options.dry_run:
-            text = await in_thread(lambda: _described(specs_of(tensors)))
-            return self._reply(Format.JSON, [text], lanes[0])
-        return await self._framed(chosen, tensors, lanes[0])
-
-    async def _lane(self, device: str, chunks: Chunks, results: "_Gathered") -> None:
-        options, space = self.options.on(device), self._admission.lease(None)
-        while chunk := chunks.take():
-            work, reads = chunks.work(options, chunk)
-            completed = await self.io.run(device, work, space, reads, reply_start=space.size)
-            for item, outcome in zip(chunk, completed.outcome, strict=False):
-                if isinstance(outcome, Problem):
-                    raise of_item(item, outcome)
-                results.add(item, outcome, space)
-            chunks.settle(chunk, len(completed.outcome))
-
-    async def _framed(
-        self, chosen: Format, tensors: Mapping[str, HostTensor], device: str
+    async def _batch_reply(
+        self, body_format: Format, tensors: Mapping[str, HostTensor], device: str
     ) -> Reply:
-        started = time.perf_counter()
-        pieces = await self._frame(chosen, tensors)
-        self._encode = time.perf_counter() - started
-        return self._reply(chosen, pieces, device)
+        chosen = self.options.preference.choose(body_format, specs_of(tensors), shares_rows=False)
+        if self.options.dry_run:
+            return await self._dry_reply(specs_of(tensors), device)
+        return Reply(chosen, await self._frame(chosen, tensors), device, self.io.timing)
 
-    def _reply(self, chosen: Format | None, pieces: list[Piece], device: str) -> Reply:
-        io = self.io
-        timing = Timing(self._decode, io.queue_seconds, io.compute_seconds, self._encode)
-        return Reply(chosen, pieces, device, timing)
+    async def _dry_reply(self, specs: Specs, device: str) -> Reply:
+        def described() -> bytes:
+            found = {name: TensorDescription.of(each).model_dump() for name, each in specs.items()}
+            return json.dumps(found).encode()
+
+        text = await in_thread(described, len(specs) * BYTES_FOR_A_STEP)
+        return Reply(Format.JSON, [text], device, self.io.timing)
 
 
 def refuse_keep(options: CallOptions, where: str) -> None:
@@ -247,31 +232,45 @@ def refuse_keep(options: CallOptions, where: str) -> None:
         raise Problem(Code.INVALID_PARAMETER, detail, "keep")
 
 
-def specs_of(tensors: Mapping[str, TensorHandle]) -> Specs:
-    return {name: tensor.spec for name, tensor in tensors.items()}
-
-
-def _placed(item: str, results: Results, space: Lease) -> dict[str, HostTensor]:
-    """After a dry run they have specs but no place."""
-    offsets = results.offsets or dict.fromkeys(results.specs, 0)
-    return {in_item(item, n): HostTensor(results.specs[n], at, space) for n, at in offsets.items()}
+def _target_of(keeps: Lease | Mapping[str, Resident]) -> KeepTarget:
+    if isinstance(keeps, Lease):
+        return KeepTarget(keeps.number, {})
+    return KeepTarget(None, {name: each.number for name, each in keeps.items()})
 
 
 class _Gathered:
-    """A batch's results so far, which together are held to the limits of one call."""
+    """The items' results so far, which together are held to the limits of one call."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.of: dict[str, dict[str, HostTensor]] = {}
-        self._memory = Memory(limits.max_call_bytes)
+    def __init__(self, max_bytes: int) -> None:
+        self.of: dict[str, tuple[Results, Lease]] = {}
+        self.last: Completed
+        self._memory = Memory(max_bytes)
         self._count = 0
 
-    def add(self, item: str, results: Results, space: Lease) -> None:
-        self.of[item] = _placed(item, results, space)
-        self._count += len(results.specs)
-        check_result_count(self._count)
-        size = sum(results.specs[name].nbytes for name in results.offsets)
-        self._memory.require(size, what="the results of all items")
-        self._memory.used += size
+    def add(self, chunk: Chunk, completed: Completed, space: Lease) -> int:
+        """Gives the number of items that are finished. One that has failed fails the call."""
+        self.last = completed
+        if isinstance(completed.outcome, Unpacked):
+            return len(chunk.items)
+        for item, results in zip(chunk.items, completed.outcome, strict=False):
+            if isinstance(results, Problem):
+                raise of_item(item, results)
+            self.of[item] = results, space
+            self._count += len(results.specs)
+            check_result_count(self._count)
+            size = sum([results.specs[name].nbytes for name in results.offsets])
+            self._memory.require(size, what="the results of all items")
+            self._memory.used += size
+        return len(completed.outcome)
+
+    def placed(self, items: Iterable[str]) -> dict[str, HostTensor]:
+        """After a dry run they have specs but no place."""
+        tensors = {}
+        for item in items:
+            results, space = self.of[item]
+            for name, at in (results.offsets or dict.fromkeys(results.specs, 0)).items():
+                tensors[in_item(item, name)] = HostTensor(results.specs[name], at, space)
+        return tensors
 
 
 def _room_for(results: Specs) -> int | None:
@@ -281,8 +280,3 @@ def _room_for(results: Specs) -> int | None:
             return None
         end = aligned(end) + spec.nbytes
     return end
-
-
-def _described(specs: Specs) -> bytes:
-    described = {name: TensorDescription.of(spec).model_dump() for name, spec in specs.items()}
-    return json.dumps(described).encode()

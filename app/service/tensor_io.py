@@ -1,5 +1,6 @@
 """Getting tensors out of a body, off a GPU, and into a reply."""
 
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -7,11 +8,12 @@ from app.errors import Code, Problem
 from app.formats import reply as replies
 from app.formats import request
 from app.formats.common import Piece, Selection
+from app.formats.inference.writing import ReplyHeader
 from app.formats.reply import Format
 from app.memory import aligned
 from app.pool.buffers import Lease
-from app.pool.ipc import Decode, Encode, Export, RawBody, Unpacked, Work
-from app.pool.placement import HostTensor, Resident, TensorHandle, arrays_of
+from app.pool.ipc import Decode, Encode, Export, RawBody, RawInference, Unpacked, Work
+from app.pool.placement import HostTensor, Resident, TensorHandle, arrays_of, refs_of
 from app.pool.tasks import Completed, Task
 from app.service.admission import Admission
 from app.service.devices import Devices
@@ -21,7 +23,7 @@ from app.settings import Limits
 from app.tensors import INT64, TensorSpec
 
 # What framing one more tensor costs, in bytes that take as long.
-_BYTES_FOR_A_HEADER = 4096
+BYTES_FOR_A_HEADER = 4096
 # What one task copies to the host, unless a single tensor is larger.
 _EXPORTED_AT_ONCE = 1 << 26
 # Stands in for a spec that only a worker will find out.
@@ -50,31 +52,21 @@ class Body(NamedTuple):
     lease: Lease
     outline: request.Outline
     selection: Selection
+    # None if a worker has to unpack it.
+    parts: dict[str, HostTensor] | None
 
     @property
-    def parts(self) -> dict[str, HostTensor] | None:
-        """None if a worker has to unpack it."""
-        offsets, specs = request.offsets_in_place(self.outline), self.outline.specs
-        if offsets is None or specs is None:
-            return None
-        return {
-            name: HostTensor(specs[name], offset, self.lease) for name, offset in offsets.items()
-        }
-
-    @property
-    def packed(self) -> RawBody:
+    def raw(self) -> RawBody:
         return RawBody(self.lease.number, self.outline, self.selection)
 
-    @property
-    def whole(self) -> HostTensor:
-        """For a task to hold the body by."""
-        return HostTensor(UNKNOWN, 0, self.lease)
+
+def whole(lease: Lease) -> HostTensor:
+    """For a task to hold a body by."""
+    return HostTensor(UNKNOWN, 0, lease)
 
 
-def parts_of(unpacked: Unpacked, lease: Lease) -> dict[str, HostTensor]:
-    return {
-        name: HostTensor(spec, offset, lease) for name, (spec, offset) in unpacked.tensors.items()
-    }
+def parts_of(layout: Mapping[str, tuple[TensorSpec, int]], lease: Lease) -> dict[str, HostTensor]:
+    return {name: HostTensor(spec, offset, lease) for name, (spec, offset) in layout.items()}
 
 
 def _in_portions(tensors: Mapping[str, Resident]) -> Iterator[dict[str, Resident]]:
@@ -93,7 +85,13 @@ class TensorIO:
 
     def __init__(self, admission: Admission, devices: Devices, limits: Limits) -> None:
         self.admission, self.devices, self.limits = admission, devices, limits
-        self.queue_seconds = self.compute_seconds = 0.0
+        self.decode_seconds = self.queue_seconds = self.compute_seconds = self.encode_seconds = 0.0
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(
+            self.decode_seconds, self.queue_seconds, self.compute_seconds, self.encode_seconds
+        )
 
     async def run(
         self,
@@ -107,20 +105,41 @@ class TensorIO:
         task = Task(self.admission.caller, work, reply, list(reads), keeps, reply_start)
         completed = await self.devices.pool_of(device).run(task)
         self.queue_seconds = max(self.queue_seconds, completed.queue_seconds)
-        self.compute_seconds += completed.compute_seconds
+        if isinstance(work, Decode):
+            self.decode_seconds += completed.compute_seconds
+        elif isinstance(work, Encode):
+            self.encode_seconds += completed.compute_seconds
+        else:
+            self.compute_seconds += completed.compute_seconds
         return completed
 
     async def outlined(self, lease: Lease, selection: Selection) -> Body:
-        view = lease.view()
+        view, started = lease.view(), time.perf_counter()
         outline = await in_thread(lambda: request.outline(view, selection, self.limits), lease.size)
-        return Body(lease, outline, selection)
+        layout = request.layout_in_place(outline)
+        self.decode_seconds += time.perf_counter() - started
+        return Body(lease, outline, selection, None if layout is None else parts_of(layout, lease))
 
     async def unpacked(self, body: Body) -> tuple[Format, dict[str, HostTensor]]:
-        if (parts := body.parts) is not None:
-            return body.outline.format, parts
+        if body.parts is not None:
+            return body.outline.format, body.parts
+        unpacked, parts = await self.decode(body.raw, body.lease)
+        return unpacked.format, parts
+
+    async def decode(
+        self, raw: RawBody | RawInference, lease: Lease
+    ) -> tuple[Unpacked, dict[str, HostTensor]]:
         space = self.admission.lease(None)
-        completed = await self.run("cpu", Decode(body.packed), space, [body.whole])
-        return completed.outcome.format, parts_of(completed.outcome, space)
+        unpacked = (await self.run("cpu", Decode(raw), space, [whole(lease)])).outcome
+        return unpacked, parts_of(unpacked.tensors, space)
+
+    async def encode(
+        self, chosen: Format | ReplyHeader, tensors: Mapping[str, TensorHandle]
+    ) -> tuple[int | None, list[Piece]]:
+        """With the length of an inference's JSON."""
+        space, work = self.admission.lease(None), Encode(chosen, refs_of(tensors))
+        place, length = (await self.run("cpu", work, space, tensors.values())).outcome
+        return length, [space.view()[place]]
 
     async def bring_to_host(
         self, residents: Mapping[str, Resident], but: str | None = None
@@ -147,7 +166,7 @@ class TensorIO:
         buffers.merge(self.lease_to_keep)
         buffers.check_room_for_copies()
         space = self.lease_to_keep(sum(aligned(each.nbytes) for each in tensors.values()))
-        work = Export({name: each.ref for name, each in tensors.items()})
+        work = Export(refs_of(tensors))
         offsets = (await self.run(device, work, space, tensors.values())).outcome
         # Another call may have copied some of them meanwhile.
         placed = {each: offsets[name] for name, each in tensors.items() if each.host is None}
@@ -159,14 +178,13 @@ class TensorIO:
     async def framed(self, chosen: Format, tensors: Mapping[str, TensorHandle]) -> list[Piece]:
         """For tensors that are on the host."""
         if replies.is_rendered(chosen):
-            space, refs = self.admission.lease(None), {n: t.ref for n, t in tensors.items()}
-            completed = await self.run("cpu", Encode(chosen, refs), space, tensors.values())
-            return [space.view()[completed.outcome]]
+            return (await self.encode(chosen, tensors))[1]
 
         def write() -> list[Piece]:
             return replies.write(chosen, arrays_of(tensors))
 
-        if not all(tensor.lease for tensor in tensors.values()):
-            return await in_disk_thread(write)
-        size = sum(tensor.spec.nbytes + _BYTES_FOR_A_HEADER for tensor in tensors.values())
-        return await in_thread(write, size)
+        size = sum([tensor.spec.nbytes + BYTES_FOR_A_HEADER for tensor in tensors.values()])
+        in_memory, started = all(each.lease for each in tensors.values()), time.perf_counter()
+        pieces = await (in_thread(write, size) if in_memory else in_disk_thread(write))
+        self.encode_seconds += time.perf_counter() - started
+        return pieces

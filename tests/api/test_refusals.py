@@ -82,7 +82,7 @@ def _torch_file():
         (pickle.dumps(X), "numpy.savez"),
         (_torch_file(), "torch.save"),
         (npz(x=np.array([{}], object)), "astype"),
-        (b"x,y\n1,2\n", "npz, npy, Arrow IPC or JSON"),
+        (b"x,y\n1,2\n", "the body is CSV"),
         (b"--boundary\r\nContent-Disposition: form-data", "--data-binary"),
     ],
     ids=["pickle", "torch", "objects", "csv", "form"],

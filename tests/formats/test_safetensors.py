@@ -27,7 +27,8 @@ def entry(begin, end, shape=(1,), dtype="F32"):
 
 
 def offsets(body):
-    return request.offsets_in_place(request.outline(memoryview(body), ANY_NAMES, LIMITS))
+    layout = request.layout_in_place(request.outline(memoryview(body), ANY_NAMES, LIMITS))
+    return layout and {name: offset for name, (_, offset) in layout.items()}
 
 
 def test_every_dtype_from_pytorch_is_used_in_place():

@@ -13,7 +13,7 @@ from app.api.transfers import Transfer, serve_admitted
 from app.calls.options import Callee, CallOptions
 from app.errors import Code, Problem
 from app.ops import find_op
-from app.service.calls import CallDriver, refuse_keep
+from app.service.calls import CallRun, refuse_keep
 from app.service.service import Service
 from app.service.threads import in_thread
 
@@ -87,7 +87,7 @@ class _Call:
 
     async def now(self, transfer: Transfer) -> None:
         service, (_, options) = self._service, await self._options()
-        call = CallDriver(options, transfer.io, service.residents)
+        call = CallRun(options, transfer.io, service.residents)
         service.devices.check_room(self._owner, options.device, call.residents)
         async with transfer.body(options.timeout) as body:
             reply = await call.answer(body)
@@ -108,7 +108,7 @@ class _Call:
             callee, options = await self._options()
             refuse_keep(options, "a job")
             transfer.io.admission.account.jobs.check(1)
-            call = CallDriver(options, transfer.io, service.residents)
+            call = CallRun(options, transfer.io, service.residents)
             async with transfer.body() as body:
                 prepared = await service.jobs.prepare(call, callee, self._query, body)
             job = await service.jobs.add(transfer.io, prepared, key)

@@ -126,7 +126,7 @@ async def infer(request: Request, name: str) -> Response:
             service.devices.check_room(owner, "auto", {})
             async with transfer.body(encodings=(*ENCODINGS, "deflate")) as body:
                 reply = await inference.answer(body)
-            await inference.commit()
+            await inference.call.commit()
         count_execution(statistics, reply.timing or Timing())
         metrics.count_reply(label, reply.timing)
         headers: dict[str, str] = {}

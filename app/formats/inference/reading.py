@@ -7,12 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from app.errors import Code, Problem
-from app.formats import compression, json, npy, npz
+from app.formats import compression, json
 from app.formats.common import Selection, check_unpacked
 from app.formats.inference.datatypes import split_strings, string_tensor
 from app.formats.inference.header import Entry, Envelope, read_header
-from app.formats.reply import Format
-from app.formats.request import Outline
 from app.memory import Memory, aligned
 from app.settings import Limits
 from app.tensors import Array, TensorSpec
@@ -62,15 +60,6 @@ def _aligned(body: memoryview, layout: Layout) -> Layout:
         moved[name] = (spec, target)
         target += aligned(spec.nbytes)
     return moved
-
-
-def outline_of(layout: Layout) -> Outline:
-    """To the rest of a call, these tensors are those of a plain npz file."""
-    members = {
-        name: npz.Member(npy.Header(spec, False, False, 0), offset, spec.nbytes)
-        for name, (spec, offset) in layout.items()
-    }
-    return Outline(Format.NPZ, {name: spec for name, (spec, _) in layout.items()}, members)
 
 
 def unpack(

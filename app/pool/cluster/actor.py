@@ -16,7 +16,7 @@ from app.memory import ALIGNMENT, Memory, aligned
 from app.pool import worker
 from app.pool.cluster.ipc import RemoteResult, RemoteTask
 from app.pool.cluster.packing import Stored, lost
-from app.pool.ipc import SIGNALS, Compute, ComputeItems, Failure, Results, Work
+from app.pool.ipc import SIGNALS, Compute, Failure, Results, Work
 from app.pool.runner import Arena, TaskRunner
 from app.pool.shared_memory import SharedBuffer, anonymous_file
 from app.pool.worker_cache import WorkerCache
@@ -65,13 +65,14 @@ class Actor:
         names = work.keep.residents if isinstance(work, Compute) and self._device == "cpu" else {}
         if not names:
             return answer
-        if not (isinstance(outcome, Results) and outcome.kept):
+        results = outcome[0] if isinstance(outcome, list) else None
+        if not (isinstance(results, Results) and results.kept):
             return answer, *[None] * len(names)
         kept = space.written()
-        return answer, *(kept[outcome.kept[name] :][: outcome.specs[name].nbytes] for name in names)
+        return answer, *(kept[results.kept[name] :][: results.specs[name].nbytes] for name in names)
 
     def _in_own_terms(self, work: Work) -> Work:
-        if self._device != "cpu" and isinstance(work, Compute | ComputeItems):
+        if self._device != "cpu" and isinstance(work, Compute):
             return work._replace(options=work.options.on(self._device))
         if isinstance(work, Compute):
             return work._replace(keep=work.keep._replace(lease=_KEPT))

@@ -9,17 +9,7 @@ import ray
 
 from app.errors import Code, Problem
 from app.pool.files import arrays_in_files
-from app.pool.ipc import (
-    Compute,
-    ComputeItems,
-    Decode,
-    DecodeInference,
-    Encode,
-    EncodeInference,
-    Export,
-    Ref,
-    Work,
-)
+from app.pool.ipc import Compute, Decode, Encode, Export, Ref, Work
 from app.tensors import Array
 
 # Ray's handle on an object in its store.
@@ -62,18 +52,14 @@ class TaskPacker:
     def pack(self, work: Work) -> Work:
         """Gives the same work in terms of `pieces`."""
         match work:
-            case Compute(packed=packed):
-                packed = packed and packed._replace(lease=self._body(packed.lease))
-                return work._replace(inputs=self._tensors([work.inputs])[0], packed=packed)
-            case ComputeItems():
+            case Compute(raw=raw):
+                raw = raw and raw._replace(lease=self._body(raw.lease))
                 shared, *items = self._tensors([work.shared, *work.items])
-                return work._replace(shared=shared, items=items)
-            case Decode(packed):
-                return Decode(packed._replace(lease=self._body(packed.lease)))
-            case Encode() | EncodeInference() | Export():
+                return work._replace(shared=shared, items=items, raw=raw)
+            case Decode(body):
+                return Decode(body._replace(lease=self._body(body.lease)))
+            case Encode() | Export():
                 return work._replace(tensors=self._tensors([work.tensors])[0])
-            case DecodeInference():
-                return work._replace(lease=self._body(work.lease))
 
     def _add(self, piece: Array | Stored) -> int:
         self.pieces.append(piece)

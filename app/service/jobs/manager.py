@@ -15,9 +15,9 @@ from app.formats.common import in_item
 from app.formats.reply import Format, FormatPreference
 from app.ops.record import Op
 from app.pool.buffers import BufferPool, Lease
-from app.pool.placement import HostTensor, TensorHandle
+from app.pool.placement import HostTensor, TensorHandle, specs_of
 from app.service.accounts import Accounts
-from app.service.calls import CallDriver, specs_of
+from app.service.calls import CallRun
 from app.service.devices import Devices
 from app.service.durable import Durable
 from app.service.jobs.job import ERRORS_IN_MEMORY, Job, JobHeader, JobRequest, State
@@ -100,7 +100,7 @@ class Jobs:
         return job.errors if job.failed <= len(job.errors) else await self._store.errors(job.row.id)
 
     async def prepare(
-        self, call: CallDriver, callee: Callee, query: Mapping[str, str], lease: Lease
+        self, call: CallRun, callee: Callee, query: Mapping[str, str], lease: Lease
     ) -> PreparedJob:
         """Checks what concerns the whole job."""
         options, io = call.options, call.io

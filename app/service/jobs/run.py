@@ -16,8 +16,8 @@ from app.pool.ipc import Caller, Results
 from app.pool.placement import Resident, TensorHandle
 from app.pool.tasks import Task, WorkerDied
 from app.service.accounts import Accounts
-from app.service.batching import Chunks, run_concurrently
 from app.service.devices import Devices
+from app.service.driver import Chunk, drive
 from app.service.jobs.job import ERRORS_IN_MEMORY, Job, JobRequest
 from app.service.threads import BYTES_FOR_A_STEP, in_disk_thread, in_thread, shielded
 from app.store import job_files
@@ -95,30 +95,30 @@ class JobRun:
         lanes, changes = self._devices.lanes(options.device), self._devices.changes
         # One more than there are workers, so that writing to disk idles none.
         lanes = [*lanes, lanes[0]][: len(pending)]
-        chunks = Chunks(items, pending, len(lanes))
-        await run_concurrently(self._lane(options.on(d), chunks, changes) for d in lanes)
+        await drive(
+            options, items, pending, lanes, self._attempt, lambda: changes == self._devices.changes
+        )
 
-    async def _lane(self, options: CallOptions, chunks: Chunks, changes: int) -> None:
-        while changes == self._devices.changes and (chunk := chunks.take()):
-            try:
-                chunks.settle(chunk, await self._compute(options, chunks, chunk))
-                self._job.obstacle = None
-            except Problem as problem:
-                if problem.code not in TRANSIENT:
-                    raise
-                self._job.obstacle = problem
-                chunks.put_back(chunk)
-                await asyncio.sleep(PAUSE_SECONDS)
+    async def _attempt(self, chunk: Chunk) -> int:
+        try:
+            done = await self._compute(chunk)
+        except Problem as problem:
+            if problem.code not in TRANSIENT:
+                raise
+            self._job.obstacle = problem
+            await asyncio.sleep(PAUSE_SECONDS)
+            return 0
+        self._job.obstacle = None
+        return done
 
-    async def _compute(self, options: CallOptions, chunks: Chunks, chunk: list[str]) -> int:
+    async def _compute(self, taken: Chunk) -> int:
         """Gives the number of items, from the front, that are now finished. It may reorder them."""
-        row = self._job.row
-        work, reads = chunks.work(options, chunk)
+        row, (chunk, _, work, reads) = self._job.row, taken
         quota = self._accounts[row.owner].call_quota()
         with Lease(self._buffer_pool, quota, None) as space:
             task = Task(Caller(row.owner, f"job {row.id}"), work, space, reads, job=row.id)
             try:
-                outcomes = (await self._devices.pool_of(options.device).run(task)).outcome
+                outcomes = (await self._devices.pool_of(work.options.device).run(task)).outcome
                 outcomes = _before_transient_faults(outcomes)
                 await self._record(dict(zip(chunk, outcomes, strict=False)), space)
                 return len(outcomes)
