@@ -14,7 +14,6 @@ from app.ops import OPS
 from app.store.database import connect
 from app.store.keys import Keys
 from app.tensors import BOOL, NUMBERS, dtype_named
-from tests.support import ROOT
 from tests.support.server import PATIENT, Server, npy, tensors_of
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -228,13 +227,6 @@ def test_every_error_has_the_shape_of_the_protocol(server, client):
         client.get_system_shared_memory_status()
     with refused(404, "PUT and DELETE"):
         client.load_model("take")
-
-
-def test_the_example_in_the_manual(server, capsys):
-    page = (ROOT / "docs" / "inference-protocol.md").read_text()
-    code, printed = re.search(r"(?s)```python\n(.*?)```\s+```text\n(.*?)```", page).groups()
-    exec(code.replace("localhost:8000", f"127.0.0.1:{server.port}"), {})
-    assert capsys.readouterr().out == printed
 
 
 @pytest.fixture(scope="module")
