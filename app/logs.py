@@ -1,9 +1,5 @@
-"""The log of the server and its workers: one line for each event, on stderr.
+"""The formatters and the handler that `logging` uses here: one line for each event, on stderr."""
 
-A thread of its own writes, so a reader that stalls costs lines and never holds up a call.
-"""
-
-import atexit
 import json
 import logging
 import os
@@ -12,28 +8,27 @@ import select
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from queue import SimpleQueue
 from typing import Any
 
 FORMATS = ("auto", "json", "text")
+# Has a record for each request, with its fields in `extra={"fields": ...}`.
+REQUESTS = logging.getLogger("app.requests")
 
 _FORMAT_VARIABLE = "GRADWIRE_LOG_FORMAT"
 _STDERR = 2
 _MOST_WAITING_LINES = 10_000
 _LONGEST_TEXT = 1 << 14
-# Lines gather for this long, since waking the thread costs more than making a line.
-_GATHER_SECONDS = 0.05
+_RETRY_SECONDS = 0.05
 _FLUSH_SECONDS = 1
 
 _KEY = re.compile(r"gw_[A-Za-z0-9_-]{43}")
 _WORD = re.compile(r"[A-Za-z0-9_.:@/{}-]+")
 _UNPRINTABLE = re.compile(r"[^ -~]")
-_encode = json.JSONEncoder(separators=(",", ":")).encode
-
-Fields = Mapping[str, object]
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass(frozen=True)
@@ -47,161 +42,147 @@ def _second(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 
 
-def _spelled(moment: float) -> str:
-    second, millisecond = divmod(int(moment * 1000), 1000)
-    return f"{_second(second)}.{millisecond:03}Z"
+class JsonFormatter(logging.Formatter):
+    def __init__(self, in_worker: bool = False) -> None:
+        super().__init__()
+        self._in_worker = in_worker
+
+    def format(self, record: logging.LogRecord) -> str:
+        try:
+            message = record.getMessage()
+        except (TypeError, ValueError):
+            message = f"{record.msg} {record.args}"
+        fields = getattr(record, "fields", None) or {"logger": record.name}
+        if self._in_worker:
+            fields["worker"] = record.process
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)[-_LONGEST_TEXT:]
+        second, millisecond = divmod(int(getattr(record, "ended", record.created) * 1000), 1000)
+        moment = f"{_second(second)}.{millisecond:03}Z"
+        return self._line(moment, record.levelname, message.strip()[:_LONGEST_TEXT], fields)
+
+    def _line(self, moment: str, level: str, message: str, fields: Mapping[str, object]) -> str:
+        return _encode({"time": moment, "level": level.lower(), "message": message, **fields})
 
 
-def _as_json(level: str, message: str, fields: Fields, moment: float) -> str:
-    return _encode({"time": _spelled(moment), "level": level, "message": message, **fields})
+class TextFormatter(JsonFormatter):
+    """Only an event starts at the margin, and no character can move a terminal's cursor."""
+
+    def _line(self, moment: str, level: str, message: str, fields: Mapping[str, object]) -> str:
+        words = [moment, f"{level:7}", _printable(message)]
+        for name, value in fields.items():
+            if value not in (None, "") and name not in ("traceback", "logger"):
+                text = str(value)
+                words.append(f"{name}={text if _WORD.fullmatch(text) else _encode(text)}")
+        traceback = str(fields["traceback"]).split("\n") if "traceback" in fields else []
+        return "\n    | ".join([" ".join(words), *map(_printable, traceback)])
 
 
 def _printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: _encode(found[0])[1:-1], text)
 
 
-def _as_text(level: str, message: str, fields: Fields, moment: float) -> str:
-    """Only an event starts at the margin, and no character can move a terminal's cursor."""
-    words = [_spelled(moment), f"{level.upper():7}", _printable(message)]
-    for name, value in fields.items():
-        if value not in (None, "") and name not in ("traceback", "logger"):
-            text = str(value)
-            words.append(f"{name}={text if _WORD.fullmatch(text) else _encode(text)}")
-    traceback = str(fields["traceback"]).split("\n") if "traceback" in fields else []
-    return "\n    | ".join([" ".join(words), *map(_printable, traceback)])
+class BackgroundHandler(logging.Handler):
+    """A thread writes, so a reader that stalls costs lines and never holds up a call.
 
+    A `QueueListener` would not do: at exit it waits without end for a stream that is stalled.
+    """
 
-class Log:
-    def __init__(self, fd: int, as_json: bool, requests: bool = True) -> None:
-        self.wants_requests = requests
-        self._fd = fd
-        self._render = _as_json if as_json else _as_text
-        self._waiting: deque[str | threading.Event] = deque()
-        self._any_waiting, self._urgent = threading.Event(), threading.Event()
-        self._counting = threading.Lock()
-        self.dropped = self._dropped_and_told = 0
+    def __init__(self, fd: int, formatter: logging.Formatter, flushes: bool = False) -> None:
+        """It `flushes` after each record in a worker, whose next step may be to exit at once."""
+        super().__init__()
+        self.setFormatter(formatter)
+        self._fd, self._flushes = fd, flushes
+        self._queue: SimpleQueue[str | threading.Event] = SimpleQueue()
+        self._caught_up = threading.Event()
+        self._caught_up.set()
+        # Callers change the first, under the handler's lock, and the thread the others.
+        self._overflowed = self._unwritten = self._told = 0
         threading.Thread(target=self._write_forever, name="log", daemon=True).start()
 
-    def write(
-        self, level: str, message: str, fields: Fields, urgent: bool = False, moment: float = 0
-    ) -> None:
-        """Never waits. Urgent lines have room of their own, so requests cannot crowd them out."""
-        if len(self._waiting) >= _MOST_WAITING_LINES * (1.1 if urgent else 1):
-            self._drop(1)
+    @property
+    def dropped(self) -> int:
+        return self._overflowed + self._unwritten
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Other events have room of their own, so that requests cannot crowd them out.
+        room = _MOST_WAITING_LINES * (1 if record.name == REQUESTS.name else 1.1)
+        if self._queue.qsize() >= room:
+            self._overflowed += 1
         else:
-            self._queue(self._render(level, message, fields, moment or time.time()), urgent)
+            self._queue.put(self.format(record))
+        if self._flushes:
+            self.flush()
 
     def flush(self) -> None:
-        """Waits a little for what was written so far, unless the reader is behind already."""
-        if not any(isinstance(each, threading.Event) for each in self._waiting.copy()):
-            self._queue(written := threading.Event(), urgent=True)
-            written.wait(_FLUSH_SECONDS)
-
-    def _queue(self, entry: str | threading.Event, urgent: bool) -> None:
-        self._waiting.append(entry)
-        if urgent:
-            self._urgent.set()
-        if not self._any_waiting.is_set():
-            self._any_waiting.set()
-
-    def _drop(self, lines: int) -> None:
-        with self._counting:
-            self.dropped += lines
+        """Waits a little for what was logged so far, unless the reader is behind already."""
+        if self._caught_up.is_set():
+            self._caught_up = threading.Event()
+            self._queue.put(self._caught_up)
+            self._caught_up.wait(_FLUSH_SECONDS)
 
     def _write_forever(self) -> None:
-        while self._any_waiting.wait():
-            self._urgent.wait(_GATHER_SECONDS)
-            self._any_waiting.clear()
-            self._urgent.clear()
-            while self._waiting:
-                if isinstance(self._waiting[0], threading.Event):
-                    self._waiting[0].set()
-                    self._waiting.popleft()
-                elif not self._send(lines := self._take_lines()):
-                    self._drop(len(lines))
-            if (untold := self.dropped - self._dropped_and_told) and self._send(
-                [self._render("warning", "log lines were dropped", {"lines": untold}, time.time())]
-            ):
-                self._dropped_and_told += untold
+        block = ""
+        while True:
+            entry = self._queue.get()
+            # A pipe takes this much in one piece, and the workers write to it too.
+            if not isinstance(entry, str) or len(block) + len(entry) >= select.PIPE_BUF:
+                self._unwritten += self._write(block)
+                block = ""
+            if isinstance(entry, str):
+                block += entry + "\n"
+            else:
+                entry.set()
+            if self._queue.empty():
+                self._unwritten += self._write(block)
+                block = ""
+                self._tell_of_dropped_lines()
 
-    def _take_lines(self) -> list[str]:
-        """No more than a pipe takes in one piece, as the workers write to it too."""
-        lines: list[str] = []
-        room = select.PIPE_BUF
-        while self._waiting and isinstance(line := self._waiting[0], str):
-            room -= len(line) + 1
-            if lines and room < 0:
-                break
-            lines.append(line)
-            self._waiting.popleft()
-        return lines
+    def _tell_of_dropped_lines(self) -> None:
+        if lines := self.dropped - self._told:
+            warning = {"levelname": "WARNING", "msg": "log lines were dropped"}
+            record = logging.makeLogRecord({**warning, "fields": {"lines": lines}})
+            self._told += 0 if self._write(self.format(record) + "\n") else lines
 
-    def _send(self, lines: list[str]) -> bool:
+    def _write(self, block: str) -> int:
+        """Gives the number of lines that could not be written."""
         # A user may paste a key where a name belongs.
-        data = (_KEY.sub("[a key]", "\n".join(lines)) + "\n").encode()
+        data = _KEY.sub("[a key]", block).encode()
         while data:
             try:
                 data = data[os.write(self._fd, data) :]
             except BlockingIOError:
-                time.sleep(_GATHER_SECONDS)
+                time.sleep(_RETRY_SECONDS)
             except OSError:
-                return False
-        return True
-
-
-class _Handler(logging.Handler):
-    def __init__(self, log: Log, in_worker: bool) -> None:
-        super().__init__()
-        self._log, self._in_worker = log, in_worker
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            message = record.getMessage()
-        except (TypeError, ValueError):
-            message = f"{record.msg} {record.args}"
-        fields: dict[str, object] = {"logger": record.name}
-        if self._in_worker:
-            fields["worker"] = record.process
-        if record.exc_info:
-            traceback = logging.Formatter().formatException(record.exc_info)
-            fields["traceback"] = traceback[-_LONGEST_TEXT:]
-        level = record.levelname.lower()
-        self._log.write(level, message.strip()[:_LONGEST_TEXT], fields, urgent=True)
-        if self._in_worker:
-            # Its next step may be to exit at once.
-            self._log.flush()
-
-
-_log: Log | None = None
-
-
-def write_request(level: str, fields: Fields, moment: float) -> None:
-    """Goes round `logging`, which would double the cost."""
-    if _log is not None and _log.wants_requests:
-        _log.write(level, "request", fields, moment=moment)
+                return data.count(b"\n")
+        return 0
 
 
 def dropped_lines() -> int:
-    return _log.dropped if _log else 0
+    handlers = logging.getLogger().handlers
+    return sum(each.dropped for each in handlers if isinstance(each, BackgroundHandler))
 
 
 def set_up_server(settings: LogSettings) -> None:
     # The workers inherit it.
     os.environ[_FORMAT_VARIABLE] = settings.log_format
-    _set_up(logging.INFO, settings.log_requests == "on", in_worker=False)
+    REQUESTS.disabled = settings.log_requests != "on"
+    _set_up(logging.INFO, in_worker=False)
 
 
 def set_up_worker() -> None:
-    _set_up(logging.WARNING, requests=False, in_worker=True)
+    _set_up(logging.WARNING, in_worker=True)
 
 
-def _set_up(level: int, requests: bool, in_worker: bool) -> None:
-    global _log
+def _set_up(level: int, in_worker: bool) -> None:
     chosen = os.environ.get(_FORMAT_VARIABLE, "auto")
-    _log = Log(_STDERR, not os.isatty(_STDERR) if chosen == "auto" else chosen == "json", requests)
-    atexit.register(_log.flush)
-    logging.basicConfig(level=level, handlers=[_Handler(_log, in_worker)], force=True)
+    as_text = os.isatty(_STDERR) if chosen == "auto" else chosen == "text"
+    formatter = (TextFormatter if as_text else JsonFormatter)(in_worker)
+    handler = BackgroundHandler(_STDERR, formatter, flushes=in_worker)
+    logging.basicConfig(level=level, handlers=[handler], force=True)
     logging.captureWarnings(True)
+    # No line shows these, and the logging HOWTO names them as what a record can be spared.
+    logging._srcfile, logging.logThreads, logging.logMultiprocessing = None, False, False
     sys.excepthook = _log_uncaught
     threading.excepthook = sys.unraisablehook = _log_uncaught_aside
 

@@ -1,5 +1,6 @@
 """What is known of a request once it has ended, and its line in the log."""
 
+import logging
 from typing import NamedTuple
 
 from app import logs
@@ -55,5 +56,5 @@ def log(record: RequestRecord, ended: float) -> None:
         name, _, milliseconds = phase.partition(";dur=")
         fields[f"{name}_ms"] = float(milliseconds)
     fields["bytes_in"], fields["bytes_out"] = record.bytes_in, record.bytes_out
-    level = "info" if status < 400 else "warning" if status < 500 else "error"
-    logs.write_request(level, fields, ended)
+    level = logging.INFO if status < 400 else logging.WARNING if status < 500 else logging.ERROR
+    logs.REQUESTS.log(level, "request", extra={"fields": fields, "ended": ended})

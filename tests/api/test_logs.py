@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import pty
 import re
@@ -12,7 +13,7 @@ import httpx
 import numpy as np
 import pytest
 
-from app.logs import Log
+from app.logs import REQUESTS, BackgroundHandler, JsonFormatter
 from app.store import database
 from app.store.keys import Keys
 from tests.support import ROOT
@@ -170,10 +171,10 @@ def test_an_uncaught_exception_is_logged_before_the_exit():
 def test_each_line_is_either_written_or_counted_as_dropped(blocking):
     reading, writing = os.pipe()
     os.set_blocking(writing, blocking)
-    log, total = Log(writing, as_json=True), 15_000
-    for number in range(total):
-        log.write("info", "filler", {"number": number})
-    log.write("error", "urgent", {}, urgent=True)
+    log, total = BackgroundHandler(writing, JsonFormatter()), 15_000
+    for _ in range(total):
+        log.handle(logging.makeLogRecord({"name": REQUESTS.name, "msg": "filler"}))
+    log.handle(logging.makeLogRecord({"name": "app", "msg": "urgent"}))
     assert log.dropped > 0
     with open(reading) as pipe:
         lines = [json.loads(pipe.readline()) for _ in range(total - log.dropped + 2)]
