@@ -9,10 +9,12 @@ import numpy as np
 
 from app.errors import Code, Problem, excerpt, in_units
 from app.memory import Memory
-from app.tensors import MAX_RANK, Array, DType, Shape, span_of, stem_of
+from app.tensors import MAX_RANK, Array, DType, Shape, TensorSpec, span_of, stem_of
 
 # A reply is a list of these. Tensors stay where they are, as views.
 Piece = bytes | memoryview
+# Each tensor's spec, and its offset in a buffer.
+Layout = Mapping[str, tuple[TensorSpec, int]]
 
 _MOST_LISTED = 20
 

@@ -16,6 +16,7 @@ _GZIP_MAGIC, _ZSTD_MAGIC = MAGICS = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")
 
 # pzstd begins with a skippable frame.
 _ZSTD_START = re.compile(re.escape(_ZSTD_MAGIC) + rb"|[\x50-\x5f]\x2a\x4d\x18")
+START = re.compile(re.escape(_GZIP_MAGIC) + b"|" + _ZSTD_START.pattern)
 _STEP = 1 << 20
 
 # What a reply can be packed in, and zlib's number for each.

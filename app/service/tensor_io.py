@@ -7,7 +7,7 @@ from typing import NamedTuple
 from app.errors import Code, Problem
 from app.formats import reply as replies
 from app.formats import request
-from app.formats.common import Piece, Selection
+from app.formats.common import Layout, Piece, Selection
 from app.formats.inference.writing import ReplyHeader
 from app.formats.reply import Format
 from app.memory import aligned
@@ -65,7 +65,7 @@ def whole(lease: Lease) -> HostTensor:
     return HostTensor(UNKNOWN, 0, lease)
 
 
-def parts_of(layout: Mapping[str, tuple[TensorSpec, int]], lease: Lease) -> dict[str, HostTensor]:
+def parts_of(layout: Layout, lease: Lease) -> dict[str, HostTensor]:
     return {name: HostTensor(spec, offset, lease) for name, (spec, offset) in layout.items()}
 
 
@@ -116,7 +116,7 @@ class TensorIO:
     async def outlined(self, lease: Lease, selection: Selection) -> Body:
         view, started = lease.view(), time.perf_counter()
         outline = await in_thread(lambda: request.outline(view, selection, self.limits), lease.size)
-        layout = request.layout_in_place(outline)
+        layout = outline.layout
         self.decode_seconds += time.perf_counter() - started
         return Body(lease, outline, selection, None if layout is None else parts_of(layout, lease))
 

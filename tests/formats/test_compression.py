@@ -86,5 +86,5 @@ def test_a_bomb(pack):
 @every_codec
 def test_what_is_inside_is_checked(pack):
     refused(pack(gzip.compress(npy(X))), "unsupported_format", "twice")
-    refused(pack(b"x,y\n1,2\n"), "unsupported_format", "x,y")
+    refused(pack(b"x,y\n1,2\n"), "unsupported_format", "CSV")
     refused(pack(npy(X)[:-1]), "damaged_body")

@@ -27,7 +27,7 @@ def entry(begin, end, shape=(1,), dtype="F32"):
 
 
 def offsets(body):
-    layout = request.layout_in_place(request.outline(memoryview(body), ANY_NAMES, LIMITS))
+    layout = request.outline(memoryview(body), ANY_NAMES, LIMITS).layout
     return layout and {name: offset for name, (_, offset) in layout.items()}
 
 

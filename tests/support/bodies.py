@@ -19,7 +19,7 @@ def read(body, columns=None):
     selection = Selection(("x", "index"), ("x", "index", "grad_out"), frozenset({"index"}), columns)
     view = memoryview(bytearray(body))
     outline = request.outline(view, selection, LIMITS)
-    tensors = request.read(view, outline, selection, LIMITS, Memory(LIMITS.max_call_bytes))
+    _, tensors = request.unpack(view, outline, selection, LIMITS, Memory(LIMITS.max_call_bytes))
     for name, tensor in tensors.items():
         assert tensor.flags.c_contiguous and tensor.flags.aligned and tensor.dtype.isnative
         announced = (outline.specs or {}).get(name, TensorSpec.of(tensor))

@@ -1,14 +1,13 @@
 """From a request to tensors: in place in the front process if it can be, else in a worker."""
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from app.errors import Code, Problem
 from app.formats import compression, json
-from app.formats.common import Selection, check_unpacked
+from app.formats.common import Layout, Selection, check_unpacked
 from app.formats.inference.datatypes import split_strings, string_tensor
 from app.formats.inference.header import Entry, Envelope, read_header
 from app.memory import Memory, aligned
@@ -20,9 +19,6 @@ _SMALL_HEADER = 1 << 14
 _SMALL_HEADER_MEMORY = 1 << 21
 # Between two steps of a move, other threads get their turn.
 _STEP = 1 << 18
-
-# Each tensor's spec, and its offset in a buffer.
-Layout = Mapping[str, tuple[TensorSpec, int]]
 
 
 class Glance(NamedTuple):
