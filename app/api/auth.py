@@ -10,8 +10,14 @@ from app.store.keys import LOCAL_USER, Keys, User
 
 DOCS_ASSETS = "/docs-assets"
 PAGE_ASSETS = "/page"
+HEALTH_PATHS = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready")
 _PUBLIC_PATHS = ("/", "/healthz", "/readyz", "/docs", "/openapi.json")
 _PUBLIC_PREFIXES = (f"{DOCS_ASSETS}/", f"{PAGE_ASSETS}/", "/v2/health/")
+
+
+def is_open_with_no_calls(path: str, user: User) -> bool:
+    """A user whose `max_calls` is 0 can still see that, and an admin can lift it."""
+    return path == "/v1/limits" or (user.admin and path.startswith("/v1/users/"))
 
 
 def is_loopback(host: str | None) -> bool:

@@ -8,7 +8,7 @@ import logging
 import os
 import time
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
@@ -17,13 +17,14 @@ from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api import access_log
-from app.api.auth import Authenticator
+from app.api.auth import HEALTH_PATHS, Authenticator, is_open_with_no_calls
 from app.api.metrics import Metrics
 from app.api.problems import response_for
 from app.api.requests import HEAD_KEY, Headers, outside_path, read_headers
 from app.api.zero_copy import RawSocket
 from app.errors import Code, Problem, Shortage, reporting_a_shortage
 from app.service.service import Service
+from app.service.threads import on_behalf_of
 from app.store.keys import LOCAL_USER
 
 # The bounds on reading a body that was refused, and on a pause in it.
@@ -155,11 +156,17 @@ class RequestMiddleware:
     async def _answer(self, scope: Scope, headers: Headers, exchange: _Exchange) -> None:
         try:
             scope["request_id"] = exchange.id
-            scope["user"] = self._authenticator.admit(scope["path"], headers)
-            if scope["user"] is not LOCAL_USER:
+            scope["user"] = user = self._authenticator.admit(scope["path"], headers)
+            account = self._service.accounts[(user or LOCAL_USER).name]
+            if user is not LOCAL_USER:
                 await self._service.settle_inheritance()
+                if user is not None and not is_open_with_no_calls(scope["path"], user):
+                    account.check_let_in()
             with reporting_a_shortage():
-                await self._app(scope, exchange.receive, exchange.send)
+                answer = partial(self._app, scope, exchange.receive, exchange.send)
+                # A check of the server's health waits for nobody's turn.
+                exempt = scope["path"] in HEALTH_PATHS
+                await (answer() if exempt else on_behalf_of(account.threads, answer))
             return
         except ClientDisconnect:
             exchange.status = access_log.HUNG_UP

@@ -2,11 +2,13 @@
 
 import asyncio
 import dataclasses
+import gc
 import logging
 import os
 import signal
 import socket
 import ssl
+import sys
 import threading
 from contextlib import closing
 from functools import partial
@@ -31,6 +33,8 @@ from app.store.state import State
 # Longer than clients keep an idle connection, so that it is never we who close one under them.
 _KEEP_ALIVE_SECONDS = 120
 _FLUSH_SECONDS = 3
+# After each system call, the event loop waits this long for the GIL if a thread is computing.
+_SWITCH_SECONDS = 0.0005
 
 _log = logging.getLogger(__name__)
 
@@ -139,6 +143,9 @@ async def _serve(settings: Settings, state: State, listener: socket.socket) -> N
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_FLUSH_SECONDS,
     )
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    # Or each full collection stops the event loop while it walks all modules and routes.
+    gc.freeze()
     server = _Server(config, service, listener)
     # From here on jobs may run, so a signal must drain.
     signal.signal(signal.SIGTERM, server.handle_exit)

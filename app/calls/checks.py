@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from app.calls.options import CallOptions
-from app.engine import Plan, plan
+from app.engine import Outline, Plan, plan
 from app.engine.differentiate import Stop
 from app.errors import Code, Problem
 from app.formats.common import listed
@@ -29,11 +29,13 @@ def _check_inputs(op_name: str, pairs: _Pairs) -> None:
             raise Problem(Code.INVALID_DTYPE, detail, name)
 
 
-def checked_plan(options: CallOptions, specs: Specs, limits: Limits, stop: Stop) -> Plan:
+def checked_plan(
+    options: CallOptions, specs: Specs, limits: Limits, stop: Stop, made: Outline | None = None
+) -> Plan:
     """For one item. `stop` may raise, to end the planning of a long program."""
     if options.is_of_an_op:
         return _plan_of_an_op(options, tuple(specs.items()), limits.max_call_bytes)
-    return _within(limits.max_call_bytes, options, plan(options.call, specs, stop))
+    return _within(limits.max_call_bytes, options, plan(options.call, specs, stop, made))
 
 
 @lru_cache(maxsize=1024)

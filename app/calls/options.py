@@ -13,6 +13,7 @@ from app.calls.patterns import Kinds, expanded_names, expanded_pairs
 from app.calls.programs import Program
 from app.calls.query import parse_query
 from app.engine import Call
+from app.engine.program import program_of
 from app.errors import Code, Problem, excerpt
 from app.formats.common import Selection, listed
 from app.formats.reply import Format, FormatPreference
@@ -74,9 +75,11 @@ class CallOptions:
 
     def completed(self, programs: WeighedCache[engine.Program]) -> "CallOptions | None":
         """With its program, which it adds to `programs` or else finds there, if it can."""
-        if isinstance(target := self.call.target, engine.Program):
+        if isinstance(target := self.call.target, engine.ProgramHeader):
+            if not isinstance(target, engine.Program):
+                target = program_of(target.digest, target.text)
             programs.put(target.digest, target, len(target.text))
-            return self
+            return self._with(call=self.call._replace(target=target))
         found = programs.get(target)
         return None if found is None else self._with(call=self.call._replace(target=found))
 
@@ -153,8 +156,8 @@ _op_options = lru_cache(maxsize=_MOST_CACHED)(_options)
 
 def selection_of(callee: Callee) -> Selection:
     if isinstance(callee, Program):
-        inputs = tuple(callee.source.inputs)
-        seeds = map(gradient_of, callee.source.outputs)
+        inputs = callee.names.inputs
+        seeds = map(gradient_of, callee.names.outputs)
         known = (*inputs, *seeds)
         return Selection(inputs, (*known, *map(tangent_of, known)), callee.integral_inputs)
     integral = frozenset(name for name, each in callee.tensors.items() if each.is_integral)
@@ -174,7 +177,7 @@ def _kinds_of(callee: Callee) -> tuple[Kinds, Kinds]:
     if isinstance(callee, Op):
         inputs, outputs = [each.name for each in callee.inputs], list(callee.results)
     else:
-        inputs, outputs = callee.source.inputs, list(callee.source.outputs)
+        inputs, outputs = list(callee.names.inputs), list(callee.names.outputs)
     return kinds(inputs, outputs), kinds(outputs, inputs)
 
 

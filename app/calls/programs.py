@@ -4,21 +4,26 @@ import json
 import math
 from collections import Counter
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from app import engine
+from app.calls.datatypes import usual_datatypes
 from app.calls.names import check_name
 from app.calls.query import reason_of
 from app.engine.defaults import DEFAULT
+from app.engine.program import variables_in
 from app.errors import Code, Problem, excerpt
 from app.schemas.programs import ProgramSource
 from app.schemas.query import CallQuery
+from app.schemas.stored import ProgramSummary
 
 MAX_PROGRAM_BYTES = 1 << 23
 # Of steps, and of inputs and outputs each.
 MAX_PROGRAM_STEPS = 20_000
+# A longer program is read and planned by a worker, and the front process holds only its header.
+LONG_PROGRAM_BYTES = 1 << 15
 
 
 def parse_program(name: str, text: bytes) -> "Program":
@@ -55,19 +60,59 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
+class Names(NamedTuple):
+    """What a listing says of a program."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    variables: tuple[str, ...]
+
+    @classmethod
+    def of(cls, document: Mapping[str, Any]) -> "Names":
+        """For a program that has been checked."""
+        variables = dict.fromkeys(
+            variable
+            for step in document["steps"]
+            for given in (*step["inputs"].values(), *step.get("params", {}).values())
+            for variable in variables_in(given)
+        )
+        return cls(tuple(document["inputs"]), tuple(document["outputs"]), tuple(variables))
+
+    def summary(self, name: str, shared: bool) -> ProgramSummary:
+        return ProgramSummary(name=name, shared=shared, **self._asdict())
+
+
 class Program:
     """A checked program, with its name."""
 
     def __init__(self, name: str, source: ProgramSource) -> None:
-        self.name, self.source = name, source
-        self._check_names()
-        self.text = json.dumps(source.model_dump(exclude_unset=True))
-        self._program = engine.Program(self.text)
+        self.name = name
+        self._check_names(source)
+        self.text = json.dumps(document := source.model_dump(exclude_unset=True))
+        program = engine.Program(self.text)
+        self._program: engine.ProgramHeader = program
+        self.datatypes = usual_datatypes(program)
+        self.names = Names.of(document)
         self.variables, self.digest = self._program.variables, self._program.digest
         for variable, step in self.variables.items():
             with self._program.naming(step):
                 _check_variable(variable)
-        self.integral_inputs, self.defaults = self._program.integral_inputs, self._program.defaults
+        self.integral_inputs, self.defaults = program.integral_inputs, program.defaults
+
+    @property
+    def is_header(self) -> bool:
+        return not isinstance(self._program, engine.Program)
+
+    @property
+    def argument_count(self) -> int:
+        return len(self._program.arguments)
+
+    def shed_steps(self) -> engine.Program:
+        """Gives the whole program, and keeps only its header."""
+        whole = self._program
+        assert isinstance(whole, engine.Program)
+        self._program = engine.ProgramHeader(whole)
+        return whole
 
     def bound(self, values: Mapping[str, str]) -> engine.Call:
         return engine.Call(self._program, self._program.bind(self.name, values))
@@ -81,8 +126,8 @@ class Program:
             if name not in used
         }
 
-    def _check_names(self) -> None:
-        source = self.source
+    @staticmethod
+    def _check_names(source: ProgramSource) -> None:
         steps = [step.name for step in source.steps]
         for what, names in (
             ("input", source.inputs),

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from app.calls.datatypes import VALUES, result_datatype, usual_datatype
 from app.calls.options import Callee
 from app.calls.programs import Program
-from app.engine.program import op_of_step
 from app.formats.inference.datatypes import DATATYPES
-from app.ops.record import Input, Op, Role, gradient_of
+from app.ops.record import Op, Role, gradient_of
 from app.schemas.models import (
     InputConfig,
     ModelConfiguration,
@@ -15,10 +15,6 @@ from app.schemas.models import (
     ParameterConfig,
     TensorMetadata,
 )
-from app.tensors import BOOL
-
-# The protocol gives a tensor one datatype and rank, where ours take many. These are the usual.
-_VALUES, _INDICES = DATATYPES["float32"], DATATYPES["int64"]
 
 
 class _Signature(NamedTuple):
@@ -28,17 +24,6 @@ class _Signature(NamedTuple):
     outputs: dict[str, str]
     # Each one's default, as a request would spell it.
     parameters: dict[str, str]
-
-
-def _usual_datatype(tensor: Input) -> str:
-    if not tensor.is_integral:
-        return _VALUES
-    return DATATYPES[BOOL] if BOOL in tensor.dtypes else _INDICES
-
-
-def _result_datatype(result: str) -> str:
-    """The results named `out_…` are indices, ids and counts."""
-    return _INDICES if result.startswith("out_") else _VALUES
 
 
 def _spelled(default: object) -> str:
@@ -52,33 +37,20 @@ def _of_op(op: Op) -> _Signature:
     tensors = [each for each in op.tensors.values() if each.name not in op.tangents]
     inputs = op.for_inputs(op.tensors).inputs
     values = [each.name for each in inputs if op.differentiable and each.role is Role.VALUE]
-    results = {name: _result_datatype(name) for name in (*op.results, *map(gradient_of, values))}
+    results = {name: result_datatype(name) for name in (*op.results, *map(gradient_of, values))}
     return _Signature(
-        {each.name: _usual_datatype(each) for each in tensors if each.required},
-        {each.name: _usual_datatype(each) for each in tensors if not each.required},
+        {each.name: usual_datatype(each) for each in tensors if each.required},
+        {each.name: usual_datatype(each) for each in tensors if not each.required},
         results | ({"out": DATATYPES[op.result_dtype]} if op.result_dtype else {}),
         {name: _spelled(default) for name, default in op.defaults.items()},
     )
 
 
 def _of_program(program: Program) -> _Signature:
-    source = program.source
-    inputs = dict.fromkeys(source.inputs, _VALUES)
-    fixed: dict[str, str] = {}
-    for step in source.steps:
-        op = op_of_step(step.op).for_inputs(step.inputs)
-        if op.result_dtype:
-            fixed[step.name] = DATATYPES[op.result_dtype]
-        for name, given in step.inputs.items():
-            if inputs.get(given) == _VALUES:
-                inputs[given] = _usual_datatype(op.tensors[name])
-    outputs = {
-        name: inputs.get(target) or fixed.get(target) or _result_datatype(target.partition(".")[2])
-        for name, target in source.outputs.items()
-    }
+    inputs, outputs = program.datatypes
 
     def gradients(tensors: dict[str, str]) -> dict[str, str]:
-        return {gradient_of(name): _VALUES for name in tensors if tensors[name] == _VALUES}
+        return {gradient_of(name): VALUES for name in tensors if tensors[name] == VALUES}
 
     variables = dict.fromkeys(program.variables, "") | program.defaults.variables
     required = {name: each for name, each in inputs.items() if name not in program.defaults.inputs}

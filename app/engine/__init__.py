@@ -5,8 +5,8 @@ program -> decompose -> differentiate -> simplify -> fuse -> schedule -> executi
 
 from app.engine.calls import Call
 from app.engine.execution import execute
-from app.engine.planning import Plan, plan
+from app.engine.planning import Outline, Plan, plan
 from app.engine.profiling import profiled
-from app.engine.program import Program
+from app.engine.program import Program, ProgramHeader
 
-__all__ = ["Call", "Plan", "Program", "execute", "plan", "profiled"]
+__all__ = ["Call", "Outline", "Plan", "Program", "ProgramHeader", "execute", "plan", "profiled"]

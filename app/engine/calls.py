@@ -8,7 +8,7 @@ import numpy as np
 from app.engine.decompose import Decomposer, derivative_like
 from app.engine.differentiate import Stop, jvp, vjp
 from app.engine.nans import check_for_nans
-from app.engine.program import Program, Slot, Step, step_alone
+from app.engine.program import Program, ProgramHeader, Slot, Step, step_alone
 from app.errors import Code, Problem, excerpt
 from app.graph.core import INPUT, Graph, Value
 from app.ops import find_op
@@ -20,7 +20,7 @@ from app.tensors import LABELS, DType, is_float, name_of
 class Call(NamedTuple):
     """An op with its parameters, or a program with what `Program.bind` gives."""
 
-    target: str | Program
+    target: str | ProgramHeader
     arguments: Params
     # The results to return. None: all.
     outputs: tuple[str, ...] | None = None
@@ -104,6 +104,7 @@ def build(graph: Graph, signature: Signature, stop: Stop, differentiates: bool) 
     if isinstance(call.target, str):
         roles, same_rows = _of_op(find_op(call.target), call, given, decomposer)
     else:
+        assert isinstance(call.target, Program)
         roles, same_rows = _of_program(call.target, call, given, decomposer), ()
 
     values = {**given, **roles.outputs}

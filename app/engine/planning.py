@@ -26,7 +26,9 @@ PROFILE = {
 }
 
 
-class _Outline(NamedTuple):
+class Outline(NamedTuple):
+    """A plan less its sizes. It is small however long the program is, and can be pickled."""
+
     sizes: Sizes
     # Each result's place in `kinds`. A training step has many results, but few shapes.
     results: dict[str, int]
@@ -54,10 +56,10 @@ class Plan:
     """Callers must not change it."""
 
     def __init__(
-        self, signature: Signature, specs: Specs, outline: _Outline, values: Values
+        self, signature: Signature, specs: Specs, outline: Outline, values: Values
     ) -> None:
         self.signature, self.inputs = signature, specs
-        self._outline, self._values = outline, values
+        self.outline, self._values = outline, values
         kinds = [_spec_of(dtype, evaluated(shape, values)) for dtype, shape in outline.kinds]
         # What is returned, in the reply's order, and then what is kept.
         self.results = {name: kinds[place] for name, place in outline.results.items()}
@@ -79,7 +81,7 @@ class Plan:
     @property
     def work(self) -> Work:
         """Derivatives count as twice the work of the value."""
-        outline = self._outline
+        outline = self.outline
         passes = 3 if any(name.startswith(("grad_", "tangent_")) for name in self.results) else 1
         moved, multiplied = (
             passes * sum((self._values[slot] or 0) * each for slot, each in counts.items())
@@ -96,19 +98,23 @@ def _spec_of(dtype: DType, sizes: tuple[int | None, ...]) -> TensorSpec:
 
 
 # By the tensors of their calls. Some 30 MB at most.
-_OUTLINES: WeighedCache[tuple[_Outline, ...]] = WeighedCache(60_000)
+_OUTLINES: WeighedCache[tuple[Outline, ...]] = WeighedCache(60_000)
 
 
-def plan(call: Call, specs: Specs, stop: Stop = lambda: None) -> Plan:
-    """For tensors whose names the op or the program knows. `stop` may raise, to end the work."""
+def plan(call: Call, specs: Specs, stop: Stop = lambda: None, made: Outline | None = None) -> Plan:
+    """For tensors whose names the op or the program knows. `stop` may raise, to end the work.
+
+    `made` is the outline that another process has made for this very call.
+    """
     signature = Signature(call, specs)
     known = _OUTLINES.get(signature.key) or ()
     for outline in known:
         if (values := outline.sizes.evaluate(signature.sizes)) is not None:
             break
     else:
-        stop()
-        outline = _outline_of(signature, stop)
+        if made is None:
+            stop()
+        outline = made or _outline_of(signature, stop)
         values = outline.sizes.evaluate(signature.sizes)
         assert values is not None
         variants = (outline, *known)[:MOST_VARIANTS]
@@ -123,7 +129,7 @@ def plan(call: Call, specs: Specs, stop: Stop = lambda: None) -> Plan:
     return Plan(signature, specs, outline, values)
 
 
-def _outline_of(signature: Signature, stop: Stop) -> _Outline:
+def _outline_of(signature: Signature, stop: Stop) -> Outline:
     graph = Graph(measure=lambda node, number: None)
     results, same_rows = build(graph, signature, stop, differentiates=False)
     moved, multiplied = Counter[int](), Counter[int]()
@@ -146,14 +152,14 @@ def _outline_of(signature: Signature, stop: Stop) -> _Outline:
     kept = set(signature.call.kept)
     returned = [name for name in results if name not in kept]
     counts = Counter(places[name] for name in kept)
-    return _Outline(
+    return Outline(
         graph.sizes,
         places,
         kinds,
         returned,
         counts,
         same_rows,
-        graph.runtime_scalars,
+        {scalar: step for scalar, step in graph.runtime_scalars.items() if scalar.convert},
         steps,
         moved,
         multiplied,

@@ -1,5 +1,6 @@
 """A program, read from its JSON. An op that is called alone is a program of one step."""
 
+import copyreg
 import hashlib
 import json
 from collections.abc import Hashable, Iterator, Mapping
@@ -67,48 +68,31 @@ def op_of_step(name: str) -> Op:
     return GRAD if name == GRAD.name else find_op(name)
 
 
+# A plan names steps in its errors, and may be sent to another process.
+copyreg.pickle(Op, lambda op: (op_of_step, (op.name,)))
+
+
 def variables_in(given: Any) -> list[str]:
     """Of one input or parameter of a step."""
     items = given if isinstance(given, list | tuple) else [given]
     return [item[1:] for item in items if isinstance(item, str) and item.startswith("$")]
 
 
-class Program:
-    """Its steps are in an order in which each follows those that it reads."""
+class ProgramHeader:
+    """A program without its steps: enough to bind a call, and to find a plan made for it."""
 
-    def __init__(self, text: str) -> None:
-        """The text has the members and types of a program. All else is checked here."""
-        self.text, self.digest = text, hashlib.sha256(text.encode()).digest()
-        document = json.loads(text)
-        self.inputs: tuple[str, ...] = tuple(document["inputs"])
-        # Each with the first step that uses it.
-        self.variables: dict[str, str] = {}
-        # The parameter that each argument is, if it is one.
-        self.arguments: dict[str, Parameter | None] = {}
-        self._templates: dict[Hashable, tuple[str, _Template]] = {}
-        self._inputs = set(self.inputs)
-        self._ops: dict[str, Op] = {}
-        self._places = {source["name"]: source.get("at") for source in document["steps"]}
-        for source in document["steps"]:
-            with self.naming(source["name"]):
-                self._ops[source["name"]] = op_of_step(source["op"]).for_inputs(source["inputs"])
-        self.steps = _sorted({source["name"]: self._step(source) for source in document["steps"]})
-        self.outputs = {
-            name: self._slot(target, f"the output {name}", name)
-            for name, target in document["outputs"].items()
-        }
-        # Those that some step takes as an index or a shape.
-        self.integral_inputs = frozenset(
-            source.name
-            for step in self.steps
-            for name, source in step.inputs.items()
-            if isinstance(source, Slot) and not source.step and step.op.tensors[name].is_integral
-        )
-        given = document.get("defaults", {})
-        self.defaults = Defaults(given, self._inputs, self.variables, self.integral_inputs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _program_of, (self.digest, self.text)
+    def __init__(self, program: "Program") -> None:
+        self.text: str = program.text
+        self.digest: bytes = program.digest
+        self.inputs: tuple[str, ...] = program.inputs
+        self.variables: dict[str, str] = program.variables
+        self.arguments: dict[str, Parameter | None] = program.arguments
+        self.defaults: Defaults = program.defaults
+        self.step_count: int = program.step_count
+        self.output_count: int = program.output_count
+        self._templates: dict[Hashable, tuple[str, _Template]] = program._templates
+        binding = [template.step for _, template in self._templates.values()]
+        self._places: dict[str, str | None] = {step: program._places[step] for step in binding}
 
     def bind(self, name: str, variables: Mapping[str, str]) -> dict[str, Any]:
         """The arguments of a call. `name` is the program's, for errors."""
@@ -126,14 +110,6 @@ class Program:
                     arguments[argument] = _filled(parameter, given, variables)
         return arguments
 
-    def result_of_step(self, name: str) -> Slot | None:
-        """What `step` or `step.result` stands for, if anything."""
-        step, _, result = (name, "", "") if name in self._ops else name.rpartition(".")
-        if step not in self._ops or name in self._inputs:
-            return None
-        results = self._ops[step].results
-        return Slot(step, result or results[0]) if name == step or result in results else None
-
     @contextmanager
     def naming(self, step: str) -> Iterator[None]:
         try:
@@ -143,6 +119,53 @@ class Program:
             code = Code.INVALID_PROGRAM if problem.code is Code.UNKNOWN_OP else problem.code
             detail = f"step {step}: {problem}{_written_at(self._places[step])}"
             raise Problem(code, detail, problem.field or step) from None
+
+
+class Program(ProgramHeader):
+    """Its steps are in an order in which each follows those that it reads."""
+
+    def __init__(self, text: str) -> None:
+        """The text has the members and types of a program. All else is checked here."""
+        self.text, self.digest = text, hashlib.sha256(text.encode()).digest()
+        document = json.loads(text)
+        self.inputs = tuple(document["inputs"])
+        # Each with the first step that uses it.
+        self.variables = {}
+        # The parameter that each argument is, if it is one.
+        self.arguments = {}
+        self._templates = {}
+        self._inputs = set(self.inputs)
+        self._ops: dict[str, Op] = {}
+        self._places = {source["name"]: source.get("at") for source in document["steps"]}
+        for source in document["steps"]:
+            with self.naming(source["name"]):
+                self._ops[source["name"]] = op_of_step(source["op"]).for_inputs(source["inputs"])
+        self.steps = _sorted({source["name"]: self._step(source) for source in document["steps"]})
+        self.outputs = {
+            name: self._slot(target, f"the output {name}", name)
+            for name, target in document["outputs"].items()
+        }
+        self.step_count, self.output_count = len(self.steps), len(self.outputs)
+        # Those that some step takes as an index or a shape.
+        self.integral_inputs = frozenset(
+            source.name
+            for step in self.steps
+            for name, source in step.inputs.items()
+            if isinstance(source, Slot) and not source.step and step.op.tensors[name].is_integral
+        )
+        given = document.get("defaults", {})
+        self.defaults = Defaults(given, self._inputs, self.variables, self.integral_inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return program_of, (self.digest, self.text)
+
+    def result_of_step(self, name: str) -> Slot | None:
+        """What `step` or `step.result` stands for, if anything."""
+        step, _, result = (name, "", "") if name in self._ops else name.rpartition(".")
+        if step not in self._ops or name in self._inputs:
+            return None
+        results = self._ops[step].results
+        return Slot(step, result or results[0]) if name == step or result in results else None
 
     def _step(self, source: Mapping[str, Any]) -> Step:
         name, op, given = source["name"], self._ops[source["name"]], source.get("params", {})
@@ -213,7 +236,7 @@ class Program:
 _UNPICKLED: WeighedCache[Program] = WeighedCache(1 << 25)
 
 
-def _program_of(digest: bytes, text: str) -> Program:
+def program_of(digest: bytes, text: str) -> Program:
     if (program := _UNPICKLED.get(digest)) is None:
         _UNPICKLED.put(digest, program := Program(text), len(text))
     return program

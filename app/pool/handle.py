@@ -20,6 +20,7 @@ from app.pool.ipc import (
     Caller,
     Compute,
     Evict,
+    MakePlan,
     Paused,
     Report,
     UnknownProgram,
@@ -128,7 +129,7 @@ class WorkerHandle(ABC):
         self._assigned = task = Assignment(
             str(caller), work, threads, refs, reply.number, reply_start, numbers, dropped
         )
-        if isinstance(work, Compute) and not work.options.is_of_an_op:
+        if isinstance(work, Compute | MakePlan) and not work.options.is_of_an_op:
             # A program may have megabytes, so it follows only if the worker asks for it.
             task = task._replace(work=work._replace(options=work.options.without_program()))
         self._send(task, [buffer.fd for buffer in new])

@@ -6,6 +6,7 @@ unpickled.
 
 import pickle
 import struct
+from collections.abc import Mapping
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -134,7 +135,21 @@ class Export(NamedTuple):
     tensors: dict[str, Ref]
 
 
-Work = Decode | Compute | Encode | Export
+class Parse(NamedTuple):
+    """Checks the text of a long program. Gives the `Program`, with only its header."""
+
+    name: str
+    lease: int
+
+
+class MakePlan(NamedTuple):
+    """Plans a call of a long program. Gives the plan's `Outline`."""
+
+    options: CallOptions
+    specs: Mapping[str, TensorSpec]
+
+
+Work = Decode | Compute | Encode | Export | Parse | MakePlan
 
 
 class Unpacked(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from app.calls.checks import checked_plan, reply_format
 from app.calls.items import is_a_batch, joined
 from app.calls.options import CallOptions
+from app.calls.programs import parse_program
 from app.engine import Plan, execute, profiled
 from app.errors import Code, Problem
 from app.formats import reply as replies
@@ -27,6 +28,8 @@ from app.pool.ipc import (
     Encode,
     Export,
     KeepTarget,
+    MakePlan,
+    Parse,
     RawBody,
     RawInference,
     Ref,
@@ -85,9 +88,19 @@ class TaskRunner:
         self._memory.stop_if_cancelled = resources.stop_if_cancelled
 
     def run(self, work: Work) -> object:
+        if isinstance(work, Compute | MakePlan) and not work.options.is_of_an_op:
+            if (options := work.options.completed(self._cache.programs)) is None:
+                return UnknownProgram()
+            work = work._replace(options=options)
         match work:
             case Compute():
                 return self._items(work)
+            case Parse(name, lease):
+                program = parse_program(name, bytes(self._inputs[lease]))
+                self._cache.programs.put(program.digest, program.shed_steps(), len(program.text))
+                return program
+            case MakePlan(options, specs):
+                return checked_plan(options, specs, self._limits, self._resources.give_way).outline
             case Decode(RawInference(lease, length, selection)):
                 envelope, tensors = reading.unpack(
                     self._inputs[lease], length, selection, self._limits, self._memory
@@ -138,12 +151,8 @@ class TaskRunner:
                     backend.download(arrays[name], copy)
         return offsets
 
-    def _items(self, work: Compute) -> list[Results | Problem] | Unpacked | UnknownProgram:
+    def _items(self, work: Compute) -> list[Results | Problem] | Unpacked:
         options = work.options
-        if not options.is_of_an_op:
-            if (completed := options.completed(self._cache.programs)) is None:
-                return UnknownProgram()
-            options = completed
         body_format, unpacked = work.body_format, dict[str, Array]()
         if work.raw is not None:
             body_format, unpacked = self._unpack(work.raw)

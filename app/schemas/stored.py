@@ -52,6 +52,8 @@ class DeleteGroupQuery(Strict):
 
 class ListQuery(Strict):
     owner: str | None = Field(None, description="Whose, or `*` for all. By default your own.")
+    limit: int | None = Field(None, ge=1, description="The most entries to give. By default all.")
+    after: str | None = Field(None, description="The `next` of the page before.")
 
 
 class TensorListQuery(ListQuery):
@@ -90,6 +92,16 @@ class ResidentList(BaseModel):
     tensors: list[ResidentDescription]
 
 
+class _Page(BaseModel):
+    next: str | None = Field(
+        None, description="Only if `limit` has cut the list short. Pass it as `after` for the rest."
+    )
+
+
+class ResidentPage(ResidentList, _Page):
+    pass
+
+
 class ProgramSummary(BaseModel):
     name: str
     inputs: list[str]
@@ -98,7 +110,7 @@ class ProgramSummary(BaseModel):
     shared: bool = Field(description="Whether other users may read and call it as `owner/name`.")
 
 
-class ProgramList(BaseModel):
+class ProgramList(_Page):
     programs: list[ProgramSummary]
 
 
@@ -119,7 +131,7 @@ class JobDescription(BaseModel):
     expires: datetime | None = Field(description="Known once it has ended.")
 
 
-class JobList(BaseModel):
+class JobList(_Page):
     jobs: list[JobDescription]
 
 

@@ -84,6 +84,7 @@ class Account:
         self.owner = owner
         # Around each change of what the user has stored.
         self.lock = asyncio.Lock()
+        self.listing, self.parsing = asyncio.Lock(), asyncio.Lock()
         self.threads = ThreadShare()
         self.running_jobs = asyncio.Semaphore(_JOBS_AT_ONCE)
         retry, delete = "try again shortly", "delete some, or ask an admin for more"
@@ -110,6 +111,11 @@ class Account:
         self.calls.limit, self.jobs.limit = limits.max_calls, limits.max_jobs
         self.buffers.limit, self.kept.limit = limits.max_buffer_bytes, limits.max_kept_bytes
         self.storage.limit = limits.max_storage_bytes
+
+    def check_let_in(self) -> None:
+        if not self.limits.max_calls:
+            detail = "your limit is 0 calls, which keeps you out; ask an admin to raise max_calls"
+            raise Problem(Code.QUEUE_FULL, detail)
 
     def call_quota(self) -> Quota:
         """A call that is too large alone must not be told to try again."""

@@ -9,7 +9,7 @@ from itertools import islice
 from app.calls.checks import checked_plan, reply_format
 from app.calls.items import Items, check_result_count, is_a_batch, items_of, joined, of_item
 from app.calls.options import CallOptions
-from app.engine import Plan
+from app.engine import Outline, Plan, Program
 from app.engine.defaults import DEFAULT
 from app.errors import Code, Problem
 from app.formats.common import Piece, in_item
@@ -17,9 +17,9 @@ from app.formats.reply import Format
 from app.memory import Memory, aligned
 from app.ops.record import Specs
 from app.pool.buffers import Lease
-from app.pool.ipc import KeepTarget, Results, Unpacked
+from app.pool.ipc import KeepTarget, MakePlan, Results, Unpacked
 from app.pool.placement import HostTensor, Resident, TensorHandle, specs_of
-from app.pool.tasks import Completed
+from app.pool.tasks import Completed, Task
 from app.schemas.descriptions import TensorDescription
 from app.service.driver import Chunk, drive
 from app.service.residents import Residents
@@ -60,8 +60,8 @@ class CallRun:
         self._admission.own_all(self.residents.values())
         self._kept: dict[str, Resident] = {}
         target = options.call.target
-        self._steps = 1 if isinstance(target, str) else len(target.steps) + len(target.inputs)
-        self._tensors = 1 if isinstance(target, str) else len(target.inputs) + len(target.outputs)
+        self._steps = 1 if isinstance(target, str) else target.step_count + len(target.inputs)
+        self._tensors = 1 if isinstance(target, str) else len(target.inputs) + target.output_count
 
     async def answer(self, lease: Lease) -> Reply:
         body = await self.io.outlined(lease, self.options.selection)
@@ -127,21 +127,26 @@ class CallRun:
             await self._names.keep(self._owner, named, self.options.ttl, self._admission.arrived)
 
     async def plan(self, item: str, specs: Specs) -> Plan:
-        def check(stop: Callable[[], None]) -> Plan:
-            try:
-                return checked_plan(self.options, specs, self.io.limits, stop)
-            except Problem as problem:
-                raise of_item(item, problem) from None
+        def check(stop: Callable[[], None], made: Outline | None = None) -> Plan:
+            return checked_plan(self.options, specs, self.io.limits, stop, made)
 
         started = time.perf_counter()
+        # A plan that is known takes less time to look up than a thread takes to wake.
+        lookup_cost = 0 if self._tensors < _FEW_TENSORS else None
         try:
-            # A plan that is known takes less time to look up than a thread takes to wake.
-            plan = check(_refuse_to_build) if self._tensors < _FEW_TENSORS else None
-        except _NotPlannedYet:
-            plan = None
-        plan = plan or await in_cancellable_thread(check, self._steps * BYTES_FOR_A_STEP)
-        self.io.decode_seconds += time.perf_counter() - started
-        return plan
+            with suppress(_NotPlannedYet):
+                return await in_thread(lambda: check(_refuse_to_build), lookup_cost)
+            if isinstance(self.options.call.target, str | Program):
+                return await in_cancellable_thread(check, self._steps * BYTES_FOR_A_STEP)
+            # Only a worker has the steps of a long program.
+            work, reply = MakePlan(self.options, specs), self._admission.lease(0)
+            task = Task(self._admission.caller, work, reply)
+            made = (await self._devices.pool_of("cpu").run(task)).outcome
+            return await in_thread(lambda: check(_refuse_to_build, made), lookup_cost)
+        except Problem as problem:
+            raise of_item(item, problem) from None
+        finally:
+            self.io.decode_seconds += time.perf_counter() - started
 
     async def items(self, parts: Mapping[str, HostTensor]) -> tuple[Items[TensorHandle], str]:
         """With the largest, which stands for all in the choice of a device."""

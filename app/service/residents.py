@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from app.errors import Code, Problem, excerpt
@@ -112,10 +112,19 @@ class Residents:
     def owners(self) -> list[str]:
         return [owner for owner, entries in self._entries.items() if entries]
 
-    def of(self, owner: str, prefix: str = "") -> dict[str, Entry]:
-        """Those that can be used."""
-        entries = self.group(owner, prefix).items()
-        return {name: e for name, e in entries if not (e.lost or e.damaged)}
+    def listed(
+        self, owner: str, prefix: str, after: Key, private_too: bool
+    ) -> Iterator[tuple[Key, Entry]]:
+        """Those that can be used, as the names were when the first is asked for."""
+        entries = self._entries.get(owner, {})
+        chosen = {
+            name: entry
+            for name, entry in entries.items()
+            if name.startswith(prefix) and (private_too or entry.shared) and (owner, name) > after
+        }
+        for name in sorted(chosen):
+            if not ((entry := chosen[name]).expired or entry.lost or entry.damaged):
+                yield (owner, name), entry
 
     def group(self, owner: str, prefix: str) -> dict[str, Entry]:
         """In the order of their names, lost ones included."""

@@ -12,11 +12,12 @@ from app.service.admission import Admission
 from app.service.devices import Devices
 from app.service.jobs import Jobs
 from app.service.models import Models
+from app.service.parsing import Parser
 from app.service.programs import Programs
 from app.service.residents import Residents
 from app.service.shutdown import ShutdownSaver
 from app.service.tensor_io import TensorIO
-from app.service.threads import THREAD_SHARE, in_disk_thread, shielded
+from app.service.threads import in_disk_thread, shielded
 from app.service.write_order import now
 from app.settings import Settings
 from app.store.jobs import JobStore
@@ -42,10 +43,16 @@ class Service:
         self.buffers = BufferPool(limits.max_buffer_bytes)
         self.accounts = Accounts(limits, self.buffers.quota, LimitStore(state))
         self.residents = Residents(self.accounts, TensorStore(state))
-        self.programs = Programs(self.accounts, ProgramStore(state))
+        self.parser = Parser(self.accounts, devices, self.buffers)
+        self.programs = Programs(self.accounts, ProgramStore(state), self.parser)
         self.models = Models(self.programs)
         self.jobs = Jobs(
-            self.accounts, JobStore(state), self.devices, self.buffers, limits.job_retention
+            self.accounts,
+            JobStore(state),
+            self.devices,
+            self.buffers,
+            self.parser,
+            limits.job_retention,
         )
         self._has_spares = settings.spare_workers > 0
         self.draining = False
@@ -108,7 +115,6 @@ class Service:
         """For a request that moves tensors, before any of its body is read."""
         self._check_not_draining()
         account = self.accounts[user.name]
-        THREAD_SHARE.set(account.threads)
         return Admission(user, request_id, account, self.buffers, self.in_flight, counted)
 
     async def stop_user(self, owner: str, jobs_too: bool) -> tuple[int, int]:

@@ -1,13 +1,14 @@
 """Waiting for work that cannot, or must not, be stopped midway."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from app.errors import Shortage, reporting_a_shortage
+from app.service.loop_share import LoopShare
 
 Outcome = TypeVar("Outcome")
 
@@ -22,8 +23,9 @@ DISK_THREADS = ThreadPoolExecutor(32, thread_name_prefix="disk")
 
 @dataclass(frozen=True)
 class ThreadShare:
-    """The threads that one user may occupy."""
+    """The threads that one user may occupy, the event loop's among them."""
 
+    loop: LoopShare = field(default_factory=LoopShare)
     general: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     disk: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
 
@@ -32,9 +34,20 @@ class ThreadShare:
 THREAD_SHARE: ContextVar[ThreadShare | None] = ContextVar("thread_share", default=None)
 
 
+async def on_behalf_of(share: ThreadShare, work: Callable[[], Any]) -> Any:
+    """Awaits `work()` within that user's share of the event loop and of the threads."""
+    THREAD_SHARE.set(share)
+    return await share.loop.run(work())
+
+
+async def _in_turns(loop: LoopShare, work: Any) -> Any:
+    return await loop.run(work)
+
+
 async def shielded(work: Awaitable[Outcome]) -> Outcome:
     """A cancel takes effect only once the work has ended, so what it uses is not let go early."""
-    future = asyncio.ensure_future(work)
+    share = THREAD_SHARE.get() if isinstance(work, Coroutine) else None
+    future = asyncio.ensure_future(_in_turns(share.loop, work) if share else work)
     cancel = None
     while not future.done():
         try:

@@ -21,6 +21,7 @@ from gradwire._errors import (
 )
 from gradwire._jobs import Job, JobStatus
 from gradwire._local import local
+from gradwire._pages import Page
 from gradwire._programs import Program
 from gradwire._sparse import coo
 from gradwire._tensors import Tensor, TensorInfo
@@ -40,6 +41,7 @@ __all__ = [
     "JobStatus",
     "LimitExceeded",
     "NotFound",
+    "Page",
     "Program",
     "ServerError",
     "Spec",

@@ -17,6 +17,7 @@ from gradwire._jobs import Job, JobStatus, status_from
 from gradwire._leftovers import LEFTOVERS
 from gradwire._op_methods import Ops
 from gradwire._op_table import OPS
+from gradwire._pages import Page
 from gradwire._programs import Program
 from gradwire._query import query_of
 from gradwire._recording import ACTIVE
@@ -126,10 +127,14 @@ class Client(Ops[Array | Any]):
     def job(self, id: str) -> Job:
         return Job(self._transport, id)
 
-    def jobs(self, owner: str | None = None) -> list[JobStatus]:
+    def jobs(
+        self, owner: str | None = None, *, limit: int | None = None, after: str | None = None
+    ) -> Page[JobStatus]:
         """The oldest first. An admin may name another `owner`, or "*" for all."""
-        listed = self._transport.json("GET", "/v1/jobs", **query_of(owner=owner))
-        return [status_from(job) for job in listed["jobs"]]
+        listed = self._transport.json(
+            "GET", "/v1/jobs", **query_of(owner=owner, limit=limit, after=after)
+        )
+        return Page(map(status_from, listed["jobs"]), listed.get("next"))
 
     def put(
         self, name: str, array: ArrayLike, *, share: bool = False, ttl: float | None = None
@@ -165,9 +170,16 @@ class Client(Ops[Array | Any]):
         """The handle of a name. One that another user shares is `owner/name`."""
         return Tensor(self._transport, name)
 
-    def tensors(self, owner: str | None = None, *, prefix: str | None = None) -> list[TensorInfo]:
+    def tensors(
+        self,
+        owner: str | None = None,
+        *,
+        prefix: str | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> Page[TensorInfo]:
         """Yours, or those of `owner` ("*" for all) that you may see, that begin with `prefix`."""
-        found = list_tensors(self._transport, owner=owner, prefix=prefix)
+        found = list_tensors(self._transport, owner=owner, prefix=prefix, limit=limit, after=after)
         if not found and owner and owner[-1] in "._-" and self.tensors(prefix=owner):
             raise ValueError(
                 f"{owner!r} was taken for an owner, who has nothing; "
@@ -244,10 +256,14 @@ class Client(Ops[Array | Any]):
         path = Callee(self._transport, "programs", name).path
         return self._program(name, self._transport.json("GET", path))
 
-    def programs(self, owner: str | None = None) -> list[dict[str, Any]]:
+    def programs(
+        self, owner: str | None = None, *, limit: int | None = None, after: str | None = None
+    ) -> Page[dict[str, Any]]:
         """The name, inputs, outputs and variables of yours, or of what `owner` shares."""
-        listed = self._transport.json("GET", "/v1/programs", **query_of(owner=owner))
-        return list(listed["programs"])
+        listed = self._transport.json(
+            "GET", "/v1/programs", **query_of(owner=owner, limit=limit, after=after)
+        )
+        return Page(listed["programs"], listed.get("next"))
 
     def ops(self) -> list[dict[str, Any]]:
         """The server's description of each op."""

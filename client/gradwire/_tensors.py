@@ -8,6 +8,7 @@ import numpy as np
 
 from gradwire._arrays import Array, dtype_named
 from gradwire._errors import Error
+from gradwire._pages import Page
 from gradwire._query import query_of
 from gradwire._transport import Request, Transport, read_json, segment
 from gradwire._wire import fetch_tensors
@@ -28,14 +29,15 @@ class TensorInfo:
     ttl: float | None
 
 
-def list_tensors(transport: Transport, retry: bool = True, **params: Any) -> list[TensorInfo]:
+def list_tensors(transport: Transport, retry: bool = True, **params: Any) -> Page[TensorInfo]:
     def info(entry: Mapping[str, Any]) -> TensorInfo:
         known = {each.name: entry[each.name] for each in fields(TensorInfo)}
         known["shape"] = tuple(entry["shape"])
         return TensorInfo(**known)
 
     request = Request("GET", "/v1/tensors", query_of(**params), repeatable=True)
-    return [*map(info, transport.send(request, read_json, retry)["tensors"])]
+    listed = transport.send(request, read_json, retry)
+    return Page(map(info, listed["tensors"]), listed.get("next"))
 
 
 def tensor_path(name: str) -> str:

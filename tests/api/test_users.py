@@ -218,6 +218,46 @@ def test_limits_on_calls_and_jobs(team, clients):
     assert call.result().is_success and team.ann.ended(job)["state"] == "done"
 
 
+def test_a_limit_of_no_calls_keeps_a_user_out(team):
+    team.ann.put("mine", [1])
+    with limited(team, "ann", max_calls=0):
+        for method, path in (
+            ("POST", "/v1/ops/relu"), ("GET", "/v1/tensors"), ("DELETE", "/v1/tensors/mine"),
+            ("GET", "/v1/programs"), ("GET", "/v1/jobs"), ("GET", "/v1/status"),
+        ):  # fmt: skip
+            assert_problem(team.ann.client.request(method, path), 429, "queue_full", "an admin")
+        assert team.ann.client.get("/v2/models/relu").status_code == 429
+        assert team.ann.client.get("/v1/limits").json()["user"]["max_calls"] == 0
+    with limited(team, "boss", max_calls=0):
+        assert team.boss.client.get("/v1/usage").status_code == 429
+    assert team.ann.fetch("mine").tolist() == [1]
+
+
+def test_a_listing_of_all_users_can_be_paged(team):
+    for user in (team.ann, team.bob):
+        for name in ("page.b", "page.a", "page.c"):
+            user.put(name, [1], share=name != "page.b")
+    query, pages = {"owner": "*", "prefix": "page.", "limit": 2}, []
+    while page := team.bob.send("GET", "/v1/tensors", **query).json():
+        pages.append([each["name"] for each in page["tensors"]])
+        if "next" not in page:
+            break
+        query["after"] = page["next"]
+    assert pages == [["ann/page.a", "ann/page.c"], ["page.a", "page.b"], ["page.c"]]
+    for path, name in (("/v1/tensors", "limit"), ("/v1/jobs", "after")):
+        assert_problem(
+            team.bob.send("GET", path, **{name: 0}), 422, "invalid_parameter", field=name
+        )
+
+
+def test_a_jobs_deadline_fires_while_it_waits_behind_its_owners_others(team, clients):
+    with worker_held(team, clients):
+        earlier = [team.ann.submit("relu", SMALL) for _ in range(16)]
+        late = team.ann.ended(team.ann.submit("relu", SMALL, timeout=0.1))
+        assert (late["state"], late["errors"]["0"]["code"]) == ("failed", "deadline_exceeded")
+    assert team.ann.ended(earlier[-1])["state"] == "done"
+
+
 def test_limits_on_storage(team):
     user, value = team.server.as_user("hoarder"), np.zeros(1000)
     with limited(team, "hoarder", max_storage_bytes=10_000, max_kept_bytes=10_000):

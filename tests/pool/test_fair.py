@@ -57,6 +57,19 @@ def test_one_user_does_not_get_every_worker():
     assert {queue.pop()[0], queue.pop()[0]} == {("a", ""), ("b", "")}
 
 
+def test_a_user_who_may_not_start_is_passed_over():
+    queue = filled([("a", ""), ("b", "")])
+    assert [queue.pop({"b"})[0], queue.pop({"b"})[0], *queue.users] == [("b", ""), ("b", ""), "a"]
+
+
+def test_a_paused_task_goes_after_the_newcomer_and_before_its_own_stream():
+    queue = filled([("a", "")])
+    long = queue.pop()
+    queue.push("small", ("b", ""))
+    queue.put_back(long, 1)
+    assert [queue.pop(), queue.pop()] == ["small", long]
+
+
 def test_a_removed_task_never_comes():
     queue = filled([("a", "")])
     queue.remove((("a", ""), 0))

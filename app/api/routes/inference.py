@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -29,6 +30,7 @@ from app.schemas.query import Strict
 from app.service.inference import Framing, InferenceCall
 from app.service.models import count_execution
 from app.service.tensor_io import Timing
+from app.service.threads import in_thread
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -181,7 +183,7 @@ async def statistics_of_all_models(request: Request) -> StatisticsList:
 @_model_route("GET", "")
 async def model_metadata(request: Request, name: str) -> ModelMetadata:
     """This route and those below it are also served under `/v2/models/{name}/versions/1`."""
-    return metadata_of(name, await _model(request, name))
+    return await in_thread(partial(metadata_of, name, await _model(request, name)))
 
 
 @_model_route("GET", "/ready")
@@ -192,7 +194,7 @@ async def model_ready(request: Request, name: str) -> dict[str, str | bool]:
 
 @_model_route("GET", "/config")
 async def model_configuration(request: Request, name: str) -> ModelConfiguration:
-    return configuration_of(name, await _model(request, name))
+    return await in_thread(partial(configuration_of, name, await _model(request, name)))
 
 
 @_model_route("GET", "/stats")

@@ -1,18 +1,20 @@
 """Following, fetching and stopping jobs. A call with `Prefer: respond-async` makes one."""
 
 import asyncio
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request, Response
 
 from app.api import problems
+from app.api.listings import listing
 from app.api.openapi import TENSORS_REPLY, taking
 from app.api.requests import accepted, query_of, require_admin, service_of, user_of
 from app.api.transfers import Transfer, TransferResponse
-from app.errors import Problem
+from app.errors import Code, Problem, excerpt
 from app.formats.reply import FormatPreference
 from app.schemas.query import Strict
 from app.schemas.stored import MAX_WAIT, FetchQuery, JobDescription, JobList, ListQuery, WaitQuery
@@ -20,6 +22,8 @@ from app.service.jobs import Job
 from app.service.service import Service
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+_PLACE = re.compile(r"[0-9]{13}\.[0-9]{6}-.+")
 
 
 def described(service: Service, job: Job, errors: Mapping[str, Problem]) -> JobDescription:
@@ -52,15 +56,30 @@ def _managed(request: Request, job_id: str) -> Job:
     return service_of(request).jobs.find(None if user.admin else user.name, job_id)
 
 
-@router.get("", openapi_extra=taking(ListQuery))
-async def list_jobs(request: Request) -> JobList:
+def _place_of(job: Job) -> str:
+    """Its place among all jobs. Unlike its id alone, that still means something once it is gone."""
+    return f"{job.row.created:020.6f}-{job.row.id}"
+
+
+@router.get("", response_model=JobList, openapi_extra=taking(ListQuery))
+async def list_jobs(request: Request) -> Response:
     """The oldest first."""
     service, own = service_of(request), user_of(request).name
-    whose = query_of(request, ListQuery).owner
+    query = query_of(request, ListQuery)
+    whose, after = query.owner, query.after or ""
     if whose not in (None, own):
         require_admin(request, "list other users' jobs")
-    jobs = service.jobs.of(own if whose is None else None if whose == "*" else whose)
-    return JobList(jobs=[described(service, job, job.errors) for job in jobs])
+    if query.after is not None and not _PLACE.fullmatch(after):
+        detail = f"after is {excerpt(after)}, but must be the `next` of an earlier page"
+        raise Problem(Code.INVALID_PARAMETER, detail, "after")
+
+    def entries() -> Iterator[tuple[str, JobDescription]]:
+        jobs = service.jobs.of(own if whose is None else None if whose == "*" else whose)
+        for place, job in sorted({_place_of(job): job for job in jobs}.items()):
+            if place > after:
+                yield place, described(service, job, job.errors)
+
+    return await listing(request, "jobs", entries, query.limit)
 
 
 @router.get("/{job_id}", response_model=JobDescription, openapi_extra=taking(WaitQuery))

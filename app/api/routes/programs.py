@@ -1,7 +1,10 @@
 """Storing programs. `calls.py` has the route that calls one."""
 
+from collections.abc import Iterator
+
 from fastapi import APIRouter, Request, Response
 
+from app.api.listings import listing
 from app.api.openapi import json_body, taking
 from app.api.requests import query_of, service_of, user_of
 from app.api.transfers import Transfer, TransferResponse
@@ -11,8 +14,6 @@ from app.errors import Code, Problem, excerpt
 from app.schemas.programs import ProgramSource
 from app.schemas.query import Strict
 from app.schemas.stored import ListQuery, ProgramList, ProgramSummary, ShareQuery
-from app.service.programs import summary_of
-from app.service.threads import THREAD_SHARE, in_thread
 
 router = APIRouter(prefix="/v1/programs", tags=["programs"])
 
@@ -26,13 +27,17 @@ _EXAMPLE = {
 }
 
 
-@router.get("", openapi_extra=taking(ListQuery))
-async def list_programs(request: Request) -> ProgramList:
-    """Of another user's, those that are shared."""
-    reader, whose = user_of(request).name, query_of(request, ListQuery).owner
-    THREAD_SHARE.set(service_of(request).accounts[user_of(request).name].threads)
-    texts = service_of(request).programs.visible(reader, reader if whose is None else whose)
-    return ProgramList(programs=await in_thread(lambda: [summary_of(*t) for t in texts]))
+@router.get("", response_model=ProgramList, openapi_extra=taking(ListQuery))
+async def list_programs(request: Request) -> Response:
+    """By owner and name. Of another user's, those that are shared."""
+    reader, query = user_of(request).name, query_of(request, ListQuery)
+    whose = reader if query.owner is None else query.owner
+
+    def entries() -> Iterator[tuple[str, ProgramSummary]]:
+        for summary in service_of(request).programs.visible(reader, whose, query.after):
+            yield summary.name, summary
+
+    return await listing(request, "programs", entries, query.limit)
 
 
 @router.put(
@@ -47,8 +52,11 @@ async def store_program(request: Request, name: str) -> Response:
 
     async def serve(transfer: Transfer) -> None:
         text = await transfer.small_body(MAX_PROGRAM_BYTES, Code.PROGRAM_TOO_LARGE)
-        program = await service_of(request).programs.put(user_of(request).name, name, text, shared)
-        await transfer.send_json(summary_of(name, program.text, shared))
+        service, owner = service_of(request), user_of(request).name
+        with transfer.io.admission.deadline.within(service.limits.default_timeout):
+            program = await service.parser.parse(owner, name, text)
+        await service.programs.put(owner, program, shared)
+        await transfer.send_json(program.names.summary(name, shared))
 
     return TransferResponse(request, serve)
 

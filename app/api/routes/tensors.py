@@ -1,10 +1,11 @@
 """Resident tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from app.api.listings import listing
 from app.api.openapi import TENSORS_BODY, TENSORS_REPLY, taking
 from app.api.requests import accepted, query_of, service_of, user_of
 from app.api.transfers import Transfer, TransferResponse
@@ -23,10 +24,12 @@ from app.schemas.stored import (
     PutQuery,
     ResidentDescription,
     ResidentList,
+    ResidentPage,
     TensorListQuery,
 )
 from app.service.residents import Entry, key_of
 from app.service.tensor_io import Reply
+from app.store.tensors import Key
 from app.tensors import name_of
 
 router = APIRouter(prefix="/v1/tensors", tags=["tensors"])
@@ -48,26 +51,32 @@ def _described(reader: str, owner: str, name: str, entry: Entry) -> ResidentDesc
     )
 
 
-@router.get("", openapi_extra=taking(TensorListQuery))
-async def list_tensors(request: Request) -> ResidentList:
-    """Of another user's, an admin sees all, and others those that are shared."""
+@router.get("", response_model=ResidentPage, openapi_extra=taking(TensorListQuery))
+async def list_tensors(request: Request) -> Response:
+    """By owner and name. Of another user's, an admin sees all, and others those that are shared."""
     user, residents = user_of(request), service_of(request).residents
     query = query_of(request, TensorListQuery)
-    if query.name is not None:
-        if query.prefix or query.owner is not None:
-            detail = "name cannot go with prefix or owner; another user's tensor is owner/name"
-            raise Problem(Code.INVALID_PARAMETER, detail, "name")
-        entry = residents.look(user.name, query.name, admin=user.admin)
-        return ResidentList(tensors=[_described(user.name, *key_of(user.name, query.name), entry)])
+    if query.name is not None and (query.prefix or (query.owner, query.after) != (None, None)):
+        detail = "name cannot go with prefix, owner or after; another user's tensor is owner/name"
+        raise Problem(Code.INVALID_PARAMETER, detail, "name")
     whose, prefix = key_of(user.name if query.owner is None else query.owner, query.prefix)
-    return ResidentList(
-        tensors=[
-            _described(user.name, owner, name, entry)
-            for owner in (sorted(residents.owners) if whose == "*" else [whose])
-            for name, entry in residents.of(owner, prefix).items()
-            if owner == user.name or user.admin or entry.shared
-        ]
-    )
+
+    def found() -> Iterator[tuple[Key, Entry]]:
+        if query.name is not None:
+            entry = residents.look(user.name, query.name, admin=user.admin)
+            yield key_of(user.name, query.name), entry
+            return
+        after = ("", "") if query.after is None else key_of(user.name, query.after)
+        for owner in sorted(residents.owners) if whose == "*" else [whose]:
+            private_too = owner == user.name or user.admin
+            yield from residents.listed(owner, prefix, after, private_too)
+
+    def entries() -> Iterator[tuple[str, ResidentDescription]]:
+        for key, entry in found():
+            described = _described(user.name, *key, entry)
+            yield described.name, described
+
+    return await listing(request, "tensors", entries, query.limit)
 
 
 def _group_named(reader: str, prefix: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ import ray
 
 from app.errors import Code, Problem
 from app.pool.files import arrays_in_files
-from app.pool.ipc import Compute, Decode, Encode, Export, Ref, Work
+from app.pool.ipc import Compute, Decode, Encode, Export, MakePlan, Parse, Ref, Work
 from app.tensors import Array
 
 # Ray's handle on an object in its store.
@@ -58,6 +58,10 @@ class TaskPacker:
                 return work._replace(shared=shared, items=items, raw=raw)
             case Decode(body):
                 return Decode(body._replace(lease=self._body(body.lease)))
+            case Parse():
+                return work._replace(lease=self._body(work.lease))
+            case MakePlan():
+                return work
             case Encode() | Export():
                 return work._replace(tensors=self._tensors([work.tensors])[0])
 

@@ -11,7 +11,8 @@ from app.calls.options import CallOptions
 from app.errors import Problem
 from app.formats.reply import Format, FormatPreference
 from app.ops import find_op
-from app.service.programs import parsed
+from app.service.parsing import Parser
+from app.service.threads import in_thread
 from app.store.jobs import JobRow, Progress
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
@@ -29,6 +30,8 @@ class JobHeader(NamedTuple):
     format: str | None
     accepted: str | None
     body_format: str
+    # Also in the request, which is not read while the job waits for its turn.
+    timeout: float | None = None
 
     @property
     def preference(self) -> FormatPreference:
@@ -45,9 +48,10 @@ class JobRequest(NamedTuple):
     # As chosen when the job was made, so that a resumed job gives the same bits.
     device: str
 
-    def options(self, name: str) -> CallOptions:
-        callee = find_op(name) if self.program is None else parsed(name, self.program)
-        return CallOptions.of(callee, self.query, None).on(self.device)
+    async def options(self, owner: str, name: str, parser: Parser) -> CallOptions:
+        text = self.program
+        callee = find_op(name) if text is None else await parser.stored(owner, name, text)
+        return await in_thread(lambda: CallOptions.of(callee, self.query, None).on(self.device))
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from app.calls.checks import reply_format
@@ -22,8 +23,9 @@ from app.service.devices import Devices
 from app.service.durable import Durable
 from app.service.jobs.job import ERRORS_IN_MEMORY, Job, JobHeader, JobRequest, State
 from app.service.jobs.run import PAUSE_SECONDS, TRANSIENT, JobRun
+from app.service.parsing import Parser
 from app.service.tensor_io import Reply, TensorIO
-from app.service.threads import BYTES_FOR_A_STEP, THREAD_SHARE, in_disk_thread, in_thread, shielded
+from app.service.threads import BYTES_FOR_A_STEP, in_disk_thread, in_thread, on_behalf_of, shielded
 from app.store import job_files
 from app.store.jobs import JobRow, JobStore
 
@@ -47,6 +49,7 @@ class Jobs:
         store: JobStore,
         devices: Devices,
         buffer_pool: BufferPool,
+        parser: Parser,
         retention: float,
     ) -> None:
         self._accounts, self._store, self._devices, self._buffer_pool = (
@@ -55,7 +58,7 @@ class Jobs:
             devices,
             buffer_pool,
         )
-        self.retention = retention
+        self._parser, self.retention = parser, retention
         # The oldest first, and by owner too.
         self._jobs: dict[str, Job] = {}
         self._by_owner: dict[str, dict[str, Job]] = {}
@@ -121,7 +124,7 @@ class Jobs:
         device = call.device_for_items(plan)
         await io.bring_to_host(call.residents)
         return PreparedJob(
-            JobHeader(callee.name, *options.preference, body_format),
+            JobHeader(callee.name, *options.preference, body_format, options.timeout),
             JobRequest(None if isinstance(callee, Op) else callee.text, query, device),
             {**parts, **call.residents},
             list(items.own),
@@ -181,17 +184,18 @@ class Jobs:
         self.unfinished.discard(job)
 
     def _start(self, job: Job) -> None:
-        job.runner = asyncio.create_task(self._run_with_retries(job))
+        share = self._accounts[job.row.owner].threads
+        job.runner = asyncio.create_task(on_behalf_of(share, partial(self._run_with_retries, job)))
 
     async def _run_with_retries(self, job: Job) -> None:
-        THREAD_SHARE.set(self._accounts[job.row.owner].threads)
-        run = JobRun(job, self._store, self._accounts, self._devices, self._buffer_pool)
+        run = JobRun(
+            job, self._store, self._accounts, self._devices, self._buffer_pool, self._parser
+        )
         while True:
             try:
                 try:
-                    async with self._accounts[job.row.owner].running_jobs:
-                        with reporting_a_shortage():
-                            await run.run()
+                    with reporting_a_shortage():
+                        await run.run()
                 except Problem as problem:
                     if problem.code in TRANSIENT:
                         raise

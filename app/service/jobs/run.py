@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
 
 from app.calls.items import Items, items_of
 from app.calls.options import CallOptions
@@ -19,6 +19,7 @@ from app.service.accounts import Accounts
 from app.service.devices import Devices
 from app.service.driver import Chunk, drive
 from app.service.jobs.job import ERRORS_IN_MEMORY, Job, JobRequest
+from app.service.parsing import Parser
 from app.service.threads import BYTES_FOR_A_STEP, in_disk_thread, in_thread, shielded
 from app.store import job_files
 from app.store.checksums import Stored, checksum_of
@@ -39,12 +40,42 @@ class JobRun:
         accounts: Accounts,
         devices: Devices,
         buffer_pool: BufferPool,
+        parser: Parser,
     ) -> None:
         self._job, self._store, self._accounts = job, store, accounts
-        self._devices, self._buffer_pool = devices, buffer_pool
+        self._devices, self._buffer_pool, self._parser = devices, buffer_pool, parser
         self._deaths: Counter[str] = Counter()
 
     async def run(self) -> None:
+        """It first waits for a place among its owner's running jobs."""
+        places = self._accounts[self._job.row.owner].running_jobs
+        async with self._within(self._job.heading.timeout):
+            await places.acquire()
+        try:
+            await self._run()
+        finally:
+            places.release()
+
+    @asynccontextmanager
+    async def _within(self, timeout: float | None) -> AsyncIterator[None]:
+        """The seconds count from when the job was made."""
+        try:
+            async with asyncio.timeout(timeout and self._job.row.created + timeout - time.time()):
+                yield
+        except TimeoutError:
+            detail = f"the job was not done within its deadline of {timeout:g} s"
+            raise Problem(Code.DEADLINE_EXCEEDED, detail, "timeout") from None
+
+    async def _options(self, request: JobRequest) -> CallOptions:
+        job = self._job
+        try:
+            async with self._within(job.heading.timeout):
+                return await request.options(job.row.owner, job.heading.name, self._parser)
+        except WorkerDied as death:
+            # Its program has been read before, so this says nothing about it.
+            raise Problem(Code.STARTING, death.detail) from None
+
+    async def _run(self) -> None:
         job, folder = self._job, self._store.folder_of(self._job.row.id)
         request, stored = await in_disk_thread(
             lambda: job_files.read_manifest(folder, job.row.manifest_checksum)
@@ -62,17 +93,14 @@ class JobRun:
                 held.callback(inputs[name].release)
             items = await in_thread(lambda: items_of(inputs), BYTES_FOR_A_STEP * len(inputs))
             try:
-                options = await in_thread(lambda: JobRequest(**request).options(job.heading.name))
-                async with asyncio.timeout(
-                    options.timeout and job.row.created + options.timeout - time.time()
-                ):
+                options = await self._options(JobRequest(**request))
+                async with self._within(options.timeout):
                     while pending := await self._pending(items.own):
                         await self._spread(options, items, pending)
                 return
-            except TimeoutError:
-                detail = f"the job was not done within its deadline of {options.timeout:g} s"
-                reason = Problem(Code.DEADLINE_EXCEEDED, detail, "timeout")
             except Problem as problem:
+                if problem.code in TRANSIENT:
+                    raise
                 reason = problem
         await self._record(dict.fromkeys(await self._pending(items.own), reason), None)
 
