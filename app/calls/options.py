@@ -43,6 +43,8 @@ class CallOptions:
     use: Mapping[str, str]
     keep: Mapping[str, str]
     ttl: float | None
+    # As `use`, for the residents that a program names as its defaults.
+    default_use: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, callee: Callee, given: Mapping[str, str], accepted: Format | None) -> "CallOptions":
@@ -141,13 +143,13 @@ def _options(
     _check_residents(use, keep, query.ttl, selection)
     positional = tuple(name for name in selection.positional if name not in use)
     debug = None if query.dry_run else query.debug
-    if isinstance(callee, Program):
-        use = {**use, **callee.default_residents(use)}
+    defaults = callee.default_residents(use) if isinstance(callee, Program) else {}
     return CallOptions(
         call._replace(outputs=outputs, kept=tuple(keep), debug=debug),
         selection._replace(positional=positional, columns=query.columns),
         FormatPreference(query.format, accepted),
         query.device, query.dry_run, query.timeout, use, keep, query.ttl,
+        tuple(sorted(defaults.items())),
     )  # fmt: skip
 
 

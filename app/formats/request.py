@@ -71,11 +71,12 @@ def outline(body: memoryview, selection: Selection, limits: Limits) -> Outline:
     """May rearrange the body in place, so call it once. Callers must not change the outline."""
     if not body:
         return Outline("npz", Format.NPZ, {}, {})
-    start = bytes(body[:4096])
-    for reader in _READERS.values():
-        if reader.start.match(start):
-            return reader.outline(body, selection, limits)
-    raise _unreadable(start)
+    return _reader_of(body).outline(body, selection, limits)
+
+
+def outline_cost(body: memoryview) -> int:
+    """In bytes that take as long to go through. Most formats' headers are a small part."""
+    return min(_reader_of(body).cost(body), len(body)) if body else 0
 
 
 def unpack(
@@ -88,14 +89,22 @@ def unpack(
     return _READERS[known.reader].unpack(body, known, selection, limits, memory)
 
 
-def _unreadable(start: bytes) -> Problem:
+def _reader_of(body: memoryview) -> "_Reader":
+    start = bytes(body[:4096])
+    for reader in _READERS.values():
+        if reader.start.match(start):
+            return reader
     if any(magic.startswith(start) for magic in _MAGICS):
-        return damaged(f"the body ends after {len(start)} bytes, inside the mark of its format")
+        raise damaged(f"the body ends after {len(start)} bytes, inside the mark of its format")
     strangers = (what for pattern, what in _STRANGERS if re.match(pattern, start))
     if what := next(strangers, None) or text.advice_for(start):
-        return Problem(Code.UNSUPPORTED_FORMAT, f"the body is {what}")
+        raise Problem(Code.UNSUPPORTED_FORMAT, f"the body is {what}")
     detail = f"the body begins with {excerpt(start[:12])}, as no known format does; {_ADVICE}"
-    return Problem(Code.UNSUPPORTED_FORMAT, detail)
+    raise Problem(Code.UNSUPPORTED_FORMAT, detail)
+
+
+def _cost_of_safetensors(body: memoryview) -> int:
+    return safetensors.header_length(body) * _HEADER_SWELLS
 
 
 def _outline_safetensors(body: memoryview, selection: Selection, limits: Limits) -> Outline:
@@ -254,6 +263,8 @@ class _Reader(NamedTuple):
     start: re.Pattern[bytes]
     outline: Callable[[memoryview, Selection, Limits], Outline]
     unpack: Callable[[memoryview, Outline, Selection, Limits, Memory], Unpacked]
+    # Of `outline`, if it may go through more than a few kilobytes.
+    cost: Callable[[memoryview], int] = lambda body: 0
 
 
 def _any_of(*magics: bytes) -> re.Pattern[bytes]:
@@ -262,10 +273,12 @@ def _any_of(*magics: bytes) -> re.Pattern[bytes]:
 
 _READERS = {
     # First, since the length that it starts with may look like any magic.
-    "safetensors": _Reader(safetensors.START, _outline_safetensors, _unpack_safetensors),
+    "safetensors": _Reader(
+        safetensors.START, _outline_safetensors, _unpack_safetensors, _cost_of_safetensors
+    ),
     "npy": _Reader(_any_of(npy.MAGIC), _outline_npy, _unpack_members),
-    "npz": _Reader(_any_of(*npz.MAGICS), _outline_npz, _unpack_members),
-    "arrow": _Reader(_any_of(*arrow.MAGICS), _outline_arrow, _unpack_arrow),
+    "npz": _Reader(_any_of(*npz.MAGICS), _outline_npz, _unpack_members, len),
+    "arrow": _Reader(_any_of(*arrow.MAGICS), _outline_arrow, _unpack_arrow, len),
     "parquet": _Reader(_any_of(parquet.MAGIC), _outline_parquet, _unpack_parquet),
     "compressed": _Reader(compression.START, _outline_compressed, _unpack_compressed),
     "json": _Reader(_JSON_START, _outline_json, _unpack_json),

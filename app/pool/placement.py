@@ -2,7 +2,7 @@
 
 import itertools
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,20 +30,12 @@ class HostTensor(NamedTuple):
             return Ref(self.spec, self.offset, self.lease.number)
         return Ref(self.spec, self.offset, file=str(self.file))
 
-    def hold(self) -> None:
-        if self.lease is not None:
-            self.lease.hold()
-
-    def release(self) -> None:
-        if self.lease is not None:
-            self.lease.release()
-
 
 class Resident:
     """A tensor that outlasts a call, and never changes. It ends when its last holder releases it.
 
-    It lies in `host`, which any worker can map, or at its `home` (a GPU, or a node of a cluster),
-    or in both.
+    It lies in a `lease` or a `file`, which any worker can map, or at its `home` (a GPU, or a node
+    of a cluster), or in both.
     """
 
     _numbers = itertools.count()
@@ -51,7 +43,8 @@ class Resident:
     def __init__(self, spec: TensorSpec, host: HostTensor | None = None) -> None:
         self.number = next(self._numbers)
         self.spec, self.nbytes = spec, spec.nbytes
-        self.host = host
+        self.offset = host.offset if host else 0
+        self.lease, self.file = (host.lease, host.file) if host else (None, None)
         self.home: Home | None = None
         # Those that may have cached something of it.
         self.seen_by: tuple[WorkerHandle, ...] = ()
@@ -73,19 +66,17 @@ class Resident:
 
     @property
     def lost(self) -> bool:
-        return self.host is None and self.device is None
+        return self.lease is None and self.file is None and self.device is None
 
     @property
-    def lease(self) -> Lease | None:
-        return self.host.lease if self.host else None
+    def host(self) -> HostTensor | None:
+        on_host = self.lease is not None or self.file is not None
+        return HostTensor(self.spec, self.offset, self.lease, self.file) if on_host else None
 
     @property
     def ref(self) -> Ref:
-        if (part := self.host) is None:
-            return Ref(self.spec, resident=self.number)
-        if part.lease is None:
-            return Ref(self.spec, part.offset, None, str(part.file), self.number)
-        return Ref(self.spec, part.offset, part.lease.number, None, self.number)
+        lease, file = self.lease and self.lease.number, self.file and str(self.file)
+        return tuple.__new__(Ref, (self.spec, self.offset, lease, file, self.number))
 
     @property
     def idle(self) -> bool:
@@ -111,14 +102,39 @@ class Resident:
         self._holders += 1
 
     def release(self) -> None:
-        self._holders -= 1
-        if self._holders == 0:
-            for worker in self.seen_by:
-                worker.evict(self.number)
-            if self._payer is not None:
-                self._payer.count(-self.nbytes)
-            if self.leave is not None:
-                self.leave(self)
+        release_all([self])
+
+
+def hold_all(residents: Iterable[Resident]) -> None:
+    """A training step has thousands, which are spared a call each."""
+    for each in residents:
+        each._holders += 1
+
+
+def release_all(residents: Iterable[Resident]) -> None:
+    freed: dict[Quota | None, int] = {}
+    for each in residents:
+        each._holders -= 1
+        if each._holders == 0:
+            for worker in each.seen_by:
+                worker.evict(each.number)
+            freed[each._payer] = freed.get(each._payer, 0) + each.nbytes
+            if each.leave is not None:
+                each.leave(each)
+    for payer, nbytes in freed.items():
+        if payer is not None:
+            payer.count(-nbytes)
+
+
+def pass_names_on(old: Sequence[Resident], new: Sequence[Resident], payer: Quota) -> None:
+    """Each of `new`, which nobody pays for yet, takes the place of one of `old`."""
+    for before, after in zip(old, new, strict=True):
+        before.names -= 1
+        after.names += 1
+        after._payer = payer
+    payer.count(sum([each.nbytes for each in new]))
+    hold_all(new)
+    release_all(old)
 
 
 TensorHandle = HostTensor | Resident

@@ -9,7 +9,7 @@ from app.errors import Code, Problem
 from app.pool.buffers import Lease
 from app.pool.handle import WorkerHandle
 from app.pool.ipc import INDEX_KINDS, Caller, Failure, Paused, Report, Work
-from app.pool.placement import Resident, TensorHandle
+from app.pool.placement import Resident, TensorHandle, hold_all, release_all
 
 
 class Task(NamedTuple):
@@ -56,24 +56,24 @@ class Ticket:
         self.queued_at = self.handed_at = time.perf_counter()
         keeps = task.keeps
         self._written = [task.reply, keeps] if isinstance(keeps, Lease) else [task.reply]
-        self._tensors = [*task.reads, *(() if isinstance(keeps, Lease) else keeps)]
-        self._held: list[Lease | TensorHandle] = [*self._written, *self._tensors]
-        for each in self._held:
-            each.hold()
+        self._leases = {*self._written, *filter(None, [each.lease for each in task.reads])}
+        self._residents = [each for each in task.reads if isinstance(each, Resident)]
+        self._residents += () if isinstance(keeps, Lease) else keeps
+        for lease in self._leases:
+            lease.hold()
+        hold_all(self._residents)
 
     def hand_to(self, worker: WorkerHandle, threads: int) -> None:
         if self.paused is not None:
             worker.resume(self.paused)
             self.worker, self.handed_at, self.paused = worker, time.perf_counter(), None
             return
-        task, leases = self.task, set(self._written)
-        for each in self._tensors:
-            if (lease := each.lease) is not None:
-                leases.add(lease)
-            cached = lease is None or worker.holds_copies or each.spec.dtype.kind in INDEX_KINDS
-            if cached and isinstance(each, Resident) and worker not in each.seen_by:
+        task, holds_copies = self.task, worker.holds_copies
+        for each in self._residents:
+            cached = each.lease is None or holds_copies or each.spec.dtype.kind in INDEX_KINDS
+            if cached and worker not in each.seen_by:
                 each.seen_by += (worker,)
-        buffers = {lease: lease.buffer for lease in leases}
+        buffers = {lease: lease.buffer for lease in self._leases}
         self.worker, self.handed_at = worker, time.perf_counter()
         worker.assign(task.caller, task.work, threads, buffers, task.reply, task.reply_start)
 
@@ -116,8 +116,9 @@ class Ticket:
     def close(self, outcome: Completed | Problem | None) -> None:
         self.worker, self.closed = None, True
         self._stop_grace()
-        for each in self._held:
-            each.release()
+        release_all(self._residents)
+        for lease in self._leases:
+            lease.release()
         if self.future.done() or outcome is None:
             return
         if isinstance(outcome, Problem):

@@ -6,7 +6,7 @@ from typing import TypeVar
 from app.errors import Code, Problem, in_units
 from app.pool.buffers import BufferPool, Lease
 from app.pool.ipc import Caller
-from app.pool.placement import Resident
+from app.pool.placement import Resident, release_all
 from app.service.accounts import Account
 from app.service.deadline import Deadline
 from app.service.write_order import now
@@ -40,7 +40,8 @@ class Admission:
         self.quota = account.call_quota()
         self.deadline = Deadline()
         self._buffer_pool, self._in_flight, self._counted = buffer_pool, in_flight, counted
-        self._held: list[Lease | Resident] = []
+        self._leases: list[Lease] = []
+        self._residents: list[Resident] = []
 
     def __enter__(self) -> "Admission":
         self.account.calls.take(self._counted)
@@ -50,16 +51,21 @@ class Admission:
     def __exit__(self, *exception: object) -> None:
         self._in_flight.remove(self)
         self.account.calls.count(-self._counted)
-        while self._held:
-            self._held.pop().release()
+        residents, self._residents = self._residents, []
+        release_all(residents)
+        while self._leases:
+            self._leases.pop().release()
 
     def own(self, held: Held) -> Held:
         """Takes over a hold, until the request ends."""
-        self._held.append(held)
+        if isinstance(held, Lease):
+            self._leases.append(held)
+        else:
+            self._residents.append(held)
         return held
 
     def own_all(self, held: Iterable[Resident]) -> None:
-        self._held += held
+        self._residents += held
 
     def lease(self, expected: int | None, tight: bool = False) -> Lease:
         """For about this many bytes, which are counted at once."""

@@ -10,7 +10,6 @@ from app.calls.checks import checked_plan, reply_format
 from app.calls.items import Items, check_result_count, is_a_batch, items_of, joined, of_item
 from app.calls.options import CallOptions
 from app.engine import Outline, Plan, Program
-from app.engine.defaults import DEFAULT
 from app.errors import Code, Problem
 from app.formats.common import Piece, in_item
 from app.formats.reply import Format
@@ -51,12 +50,11 @@ class CallRun:
         self.options, self.io, self._frame = options, io, frame or io.framed
         self._admission, self._devices, self._names = io.admission, io.devices, residents
         self._owner = io.admission.user.name
-        use = {name: path for name, path in options.use.items() if not name.startswith(DEFAULT)}
-        self.residents = residents.pin_all(self._owner, use)
-        for name in sorted(options.use.keys() - use.keys()):
+        self.residents = residents.pin_all(self._owner, options.use)
+        for name, path in options.default_use:
             # The body may make a default needless. If not, planning says that it is missing.
             with suppress(Problem):
-                self.residents |= residents.pin_all(self._owner, {name: options.use[name]})
+                self.residents |= residents.pin_all(self._owner, {name: path})
         self._admission.own_all(self.residents.values())
         self._kept: dict[str, Resident] = {}
         target = options.call.target

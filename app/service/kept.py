@@ -13,7 +13,7 @@ from app.errors import Problem
 from app.memory import aligned
 from app.pool import pages
 from app.pool.buffers import Lease
-from app.pool.placement import HostTensor, Resident
+from app.pool.placement import Resident
 from app.pool.quota import Quota
 
 # Tensors that are deleted one by one can all go within this time, and leave a buffer fit for reuse.
@@ -55,7 +55,7 @@ class KeptBuffers:
         self._count.count(1)
         leave = self._leave
         for resident, offset in offsets.items():
-            resident.host, resident.leave = HostTensor(resident.spec, offset, lease), leave
+            resident.lease, resident.offset, resident.leave = lease, offset, leave
         if lease.size <= _SMALL_BYTES:
             self._small.add(lease)
         if with_gaps:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Container, Iterable
 from dataclasses import dataclass, field, replace
 
 from app.errors import Code, Problem, excerpt
-from app.pool.placement import Resident, TensorHandle, arrays_of
+from app.pool.placement import Resident, TensorHandle, arrays_of, hold_all, pass_names_on
 from app.service.accounts import Accounts
 from app.service.durable import Durable
 from app.service.threads import DISK_THREADS, in_disk_thread, shielded
@@ -186,8 +186,7 @@ class Residents:
                 resident = self.find(reader, path, name).resident
                 assert resident is not None
             pinned[name] = resident
-        for resident in pinned.values():
-            resident.hold()
+        hold_all(pinned.values())
         return pinned
 
     async def store(
@@ -275,29 +274,39 @@ class Residents:
         """All or none. An update of a shared tensor is shared too."""
         account = self._accounts[owner]
 
-        def changes() -> dict[Key, Entry]:
-            old, used_at = self._entries.get(owner, {}), time.monotonic()
+        def keepable() -> dict[str, Resident]:
             kept = {n: results[n] for n in self._write_order.keepable(owner, results, arrived)}
             self.check_room_to_keep(owner, kept, sum([each.nbytes for each in kept.values()]))
-            shared = {n for n in kept if n in old and old[n].shared and not old[n].expired}
-            return {(owner, n): Entry(each, n in shared, ttl, used_at) for n, each in kept.items()}
-
-        def settle(entries: Mapping[Key, Entry]) -> None:
-            self._write_order.kept(entries, arrived)
-            for _, name in entries:
-                results[name].charge(account.kept)
+            return kept
 
         async def with_the_database() -> None:
             async with account.lock:
-                await self._change(entries := changes())
-                settle(entries)
+                kept, old = keepable(), self._entries.get(owner, {})
+                shared = {n for n in kept if n in old and old[n].shared and not old[n].expired}
+                await self._change({(owner, n): Entry(kept[n], n in shared, ttl) for n in kept})
+                self._write_order.kept(owner, kept, arrived)
+                for resident in kept.values():
+                    resident.charge(account.kept)
 
-        # A training loop keeps under the same names again and again, which changes no row.
-        if not account.lock.locked() and not self._rows_for(entries := changes()):
-            self._apply(entries)
-            settle(entries)
-        else:
+        if account.lock.locked() or not self._kept_again(owner, keepable(), ttl, arrived):
             await shielded(with_the_database())
+
+    def _kept_again(
+        self, owner: str, kept: Mapping[str, Resident], ttl: float | None, arrived: int
+    ) -> bool:
+        """A training loop keeps under the same names each time. False if a row has to change."""
+        entries, old = self._entries.get(owner, {}), []
+        for entry in map(entries.get, kept):
+            if not entry or type(entry.resident) is not Resident:
+                return False
+            if entry.ttl != ttl or entry.expires is not None or (entry.shared and entry.expired):
+                return False
+            old.append(entry.resident)
+        used_at = time.monotonic()
+        entries |= {n: Entry(each, entries[n].shared, ttl, used_at) for n, each in kept.items()}
+        self._write_order.kept(owner, kept, arrived)
+        pass_names_on(old, [*kept.values()], self._accounts[owner].kept)
+        return True
 
     async def delete(self, owner: str, name: str) -> None:
         def only() -> list[str]:
@@ -351,12 +360,9 @@ class Residents:
 
     def _rows_for(self, changes: Mapping[Key, Entry | None]) -> dict[Key, TensorRow | None]:
         """Those that differ from what the database has."""
-        rows, nobody = {}, dict[str, Entry]()
-        for key, new in changes.items():
-            old = self._entries.get(key[0], nobody).get(key[1])
-            if not (old and new and _kept_alike(old, new)) and _row(new) != _row(old):
-                rows[key] = _row(new)
-        return rows
+        rows = {key: _row(new) for key, new in changes.items()}
+        old = {key: _row(self._entries.get(key[0], {}).get(key[1])) for key in changes}
+        return {key: row for key, row in rows.items() if row != old[key]}
 
     def _apply(self, changes: Mapping[Key, Entry | None]) -> None:
         unnamed = []
@@ -372,12 +378,6 @@ class Residents:
         for resident in unnamed:
             resident.names -= 1
             resident.release()
-
-
-def _kept_alike(a: Entry, b: Entry) -> bool:
-    """A quick way to see that two rows are equal."""
-    alike = a.shared == b.shared and a.ttl == b.ttl and a.expires == b.expires
-    return alike and not (isinstance(a.resident, Durable) or isinstance(b.resident, Durable))
 
 
 def _row(entry: Entry | None) -> TensorRow | None:

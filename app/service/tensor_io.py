@@ -115,7 +115,8 @@ class TensorIO:
 
     async def outlined(self, lease: Lease, selection: Selection) -> Body:
         view, started = lease.view(), time.perf_counter()
-        outline = await in_thread(lambda: request.outline(view, selection, self.limits), lease.size)
+        cost = request.outline_cost(view)
+        outline = await in_thread(lambda: request.outline(view, selection, self.limits), cost)
         layout = outline.layout
         self.decode_seconds += time.perf_counter() - started
         return Body(lease, outline, selection, None if layout is None else parts_of(layout, lease))
@@ -150,13 +151,14 @@ class TensorIO:
         """
         away: dict[str, dict[str, Resident]] = {}
         for name, resident in residents.items():
+            if resident.lease is not None:
+                continue
             if isinstance(resident, Durable):
                 await resident.verify(name)
-            elif resident.host is None:
-                if (device := resident.device) is None:
-                    raise Problem(Code.TENSOR_LOST, f"{name} was lost with its worker", name)
-                if device != but:
-                    away.setdefault(device, {})[name] = resident
+            elif (device := resident.device) is None:
+                raise Problem(Code.TENSOR_LOST, f"{name} was lost with its worker", name)
+            elif device != but:
+                away.setdefault(device, {})[name] = resident
         for device, tensors in away.items():
             for some in _in_portions(tensors):
                 await self._export(device, some)

@@ -34,8 +34,8 @@ class WriteOrder:
     def may_store(self, key: Key, arrived: int) -> bool:
         return arrived > self._for_stores.get(key, 0)
 
-    def kept(self, keys: Iterable[Key], arrived: int) -> None:
-        self._for_keeps.update(dict.fromkeys(keys, arrived))
+    def kept(self, owner: str, names: Iterable[str], arrived: int) -> None:
+        self._for_keeps |= {(owner, name): arrived for name in names}
 
     def stored(self, key: Key, arrived: int) -> None:
         self._for_keeps[key], self._for_stores[key] = now(), arrived

@@ -43,6 +43,8 @@ def _holds_only_integers(value: Any) -> bool:
 
 def as_array(name: str, value: Any) -> Array:
     """A view, wherever the value allows one."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        return value
     if type(value) is not np.ndarray:
         if is_sparse(value):
             detail = f"{name} is a sparse matrix, but must be dense here; "

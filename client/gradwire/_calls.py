@@ -100,7 +100,13 @@ class Callee(NamedTuple):
 
     def _names(self, handles: Mapping[str, Tensor | str]) -> dict[str, str]:
         transport = self.transport
-        names = {key: name_for(transport, each) for key, each in handles.items()}
+        # A model has many weights, which are spared a call each.
+        names = {
+            key: each.name
+            if type(each) is Tensor and each._transport is transport
+            else name_for(transport, each)
+            for key, each in handles.items()
+        }
         if "," in "".join(names.values()):
             # The server would take what follows for another entry of the list.
             name = next(name for name in names.values() if "," in name)

@@ -12,7 +12,8 @@ Piece = bytes | memoryview
 
 _CONNECT_SECONDS = 10
 _SEND_BYTES = 1 << 20
-_SMALL_BYTES = 1 << 16
+# Copying less than this costs less than waking the server once more.
+_SMALL_BYTES = 1 << 18
 # These notice a vanished host within two minutes, however long a call may compute.
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 

@@ -89,8 +89,8 @@ class JobRun:
         with ExitStack() as held:
             # As residents, the inputs that all items share are mapped, sent and sorted once.
             for name in [name for name in parts if "/" not in name]:
-                inputs[name] = Resident(parts[name].spec, parts[name])
-                held.callback(inputs[name].release)
+                inputs[name] = resident = Resident(parts[name].spec, parts[name])
+                held.callback(resident.release)
             items = await in_thread(lambda: items_of(inputs), BYTES_FOR_A_STEP * len(inputs))
             try:
                 options = await self._options(JobRequest(**request))
