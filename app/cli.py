@@ -236,7 +236,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from app.api.server import serve
 
     if arguments.command == "openapi":
-        print(json.dumps(create_app(None).openapi(), indent=1))
+        print(json.dumps(create_app().openapi(), indent=1))
     else:
         logs.set_up_server(log_settings)
         serve(settings)

@@ -21,7 +21,7 @@ def generated() -> dict[str, str]:
     return {path: _formatted(path, text) for path, text in modules.items()} | {
         "docs/ops.md": op_tables.put_into((ROOT / "docs/ops.md").read_text()),
         **{page: figures.put_into((ROOT / page).read_text()) for page in figures.PAGES},
-        "openapi.json": json.dumps(create_app(None).openapi(), indent=1) + "\n",
+        "openapi.json": json.dumps(create_app().openapi(), indent=1) + "\n",
     }
 
 

@@ -4,7 +4,7 @@ import ipaddress
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from app.api.requests import Headers
+from app.api.context import Headers
 from app.errors import Code, Problem, excerpt
 from app.store.keys import LOCAL_USER, Keys, User
 

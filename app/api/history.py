@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
-from app.api.access_log import RequestRecord
+from app.api.context import RequestContext
 from app.api.status import Chart, Moment
 
 STEP_SECONDS = 2
@@ -50,10 +50,10 @@ class History:
         # By user, with everyone's under None, and then by step number, the oldest first.
         self._steps: dict[str | None, dict[int, _Step]] = defaultdict(dict)
 
-    def add(self, record: RequestRecord) -> None:
+    def add(self, record: RequestContext) -> None:
         now = int(self._clock() / STEP_SECONDS)
         position = round(_BINS_TO_DOUBLE * math.log2(max(record.seconds, _SHORTEST)))
-        for whose in {None, record.user}:
+        for whose in {None, record.owner}:
             steps = self._steps[whose]
             if (step := steps.get(now)) is None:
                 step = steps[now] = _Step()

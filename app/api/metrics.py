@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -15,17 +16,21 @@ from prometheus_client import (
 from prometheus_client.registry import Collector
 
 from app.api import gauges
-from app.api.access_log import RequestRecord
 from app.api.backlog import Backlog
+from app.api.context import RequestContext
 from app.api.history import History
 from app.api.status import Chart, Status
-from app.errors import Code
 from app.service.service import Service
-from app.service.tensor_io import Timing
 
 _SECONDS = (0.0001, 0.001, 0.01, 0.1, 1, 10, 100)
 _FINE_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 100)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
+
+
+@cache
+def _labelled(metric: Counter | Histogram, *labels: object) -> Any:
+    """`labels` checks its arguments anew each time."""
+    return metric.labels(*labels)
 
 
 class _Fixed(Collector):
@@ -63,25 +68,20 @@ class Metrics:
             buckets=_FINE_SECONDS,
         )
 
-    def count_reply(self, op: str, timing: Timing | None) -> None:
-        self.backlog.add(self._count_reply, op, timing)
-
-    def _count_reply(self, op: str, timing: Timing | None) -> None:
-        self._calls.labels(op, "ok").inc()
-        self._compute.labels(op).observe(timing.compute if timing else 0)
-        self._queue.observe(timing.queue if timing else 0)
-
-    def count_refusal(self, op: str, code: Code) -> None:
-        self._calls.labels(op, code).inc()
-
-    def count_request(self, record: RequestRecord) -> None:
+    def count(self, record: RequestContext) -> None:
         method = record.method if record.method in _METHODS else "other"
-        self._requests.labels(method, record.route, record.status).inc()
-        self._latency.labels(method, record.route).observe(record.seconds)
+        if record.op is not None and (record.code or record.timing):
+            _labelled(self._calls, record.op, record.code or "ok").inc()
+        if record.op is not None and record.timing is not None:
+            _labelled(self._compute, record.op).observe(record.timing.compute)
+            self._queue.observe(record.timing.queue)
+        _labelled(self._requests, method, record.route, record.status).inc()
+        _labelled(self._latency, method, record.route).observe(record.seconds)
         self._received.inc(record.bytes_in)
         self._sent.inc(record.bytes_out)
         if record.is_call:
-            self._user_calls.labels(record.user, "ok" if record.status < 400 else "failed").inc()
+            outcome = "ok" if record.status < 400 else "failed"
+            _labelled(self._user_calls, record.owner, outcome).inc()
         # Or the page would chart its own polling.
         if record.route != "/v1/status":
             self._history.add(record)

@@ -5,24 +5,27 @@ Plain ASGI, since Starlette's middleware class halves the throughput and hides d
 
 import asyncio
 import logging
-import os
 import time
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
-from starlette.applications import Starlette
+from fastapi import FastAPI
+from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.routing import Mount, Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from app.api import access_log
 from app.api.auth import HEALTH_PATHS, Authenticator, is_open_with_no_calls
+from app.api.context import HUNG_UP, NO_ROUTE, SCOPE_KEY, RequestContext
 from app.api.metrics import Metrics
 from app.api.problems import response_for
-from app.api.requests import HEAD_KEY, Headers, outside_path, read_headers
+from app.api.requests import outside_path, read_headers
 from app.api.zero_copy import RawSocket
-from app.errors import Code, Problem, Shortage, reporting_a_shortage
+from app.errors import Code, Problem, Shortage, excerpt, shortage
 from app.service.service import Service
 from app.service.threads import on_behalf_of
 from app.store.keys import LOCAL_USER
@@ -30,43 +33,18 @@ from app.store.keys import LOCAL_USER
 # The bounds on reading a body that was refused, and on a pause in it.
 _DRAIN_SECONDS = 10
 _DRAIN_PAUSE = 1
-# The router gives these replies itself.
-_ROUTING_CODES = {404: Code.NOT_FOUND, 405: Code.METHOD_NOT_ALLOWED}
 # A job, and the router's redirect of a path with a slash too many.
 _WITH_A_LOCATION = (202, 307)
 
 _log = logging.getLogger(__name__)
 
 
-@cache
-def _plain_templates(app: Starlette) -> dict[object, str]:
-    return {
-        route.endpoint if isinstance(route, Route) else route.app: route.path_format
-        for route in app.routes
-        if isinstance(route, Route | Mount)
-    }
-
-
-def _template_of(scope: Scope) -> str:
-    """FastAPI's own routes put themselves in the scope, and the others only their endpoint."""
-    template: str | None = scope.get("template") or getattr(scope.get("route"), "path_format", None)
-    return template or _plain_templates(scope["app"]).get(
-        scope.get("endpoint"), access_log.NO_ROUTE
-    )
-
-
 class _Exchange:
     """One request's two channels, watched."""
 
-    def __init__(self, method: str, headers: Headers, receive: Receive, send: Send) -> None:
-        self.id = os.urandom(12).hex()
+    def __init__(self, context: RequestContext, receive: Receive, send: Send) -> None:
         self.responded = False
-        self.status = access_log.HUNG_UP
-        self.code: Code | None = None
-        self._method, self._headers = method, headers
-        self._started = time.perf_counter()
-        self._reply_headers: list[tuple[bytes, bytes]] = []
-        self._bytes_in = self._bytes_out = 0
+        self._context, headers = context, context.headers
         self._receive, self._send = receive, send
         self._body_pending = (
             "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
@@ -78,19 +56,19 @@ class _Exchange:
         self._client_waits = False
         message = await self._receive()
         self._body_pending = message.get("more_body", False)
-        self._bytes_in += len(message.get("body", b""))
+        self._context.bytes_in += len(message.get("body", b""))
         return message
 
     async def send(self, message: Message) -> None:
-        if self._method != "HEAD":
-            self._bytes_out += len(message.get("body", b""))
+        context = self._context
+        if context.method != "HEAD":
+            context.bytes_out += len(message.get("body", b""))
         if message["type"] == "http.response.start":
-            self.responded, self.status = True, message["status"]
-            self._reply_headers = message["headers"]
-            message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
-            if self.status in _WITH_A_LOCATION:
+            self.responded, context.status = True, message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", context.id.encode())]
+            if context.status in _WITH_A_LOCATION:
                 reply = MutableHeaders(scope=message)
-                reply["location"] = outside_path(reply["location"], self._headers)
+                reply["location"] = outside_path(reply["location"], context.headers)
             if self._body_pending:
                 message["headers"].append((b"connection", b"close"))
         elif self._body_pending and not self._client_waits and not message.get("more_body"):
@@ -107,83 +85,89 @@ class _Exchange:
                     async with asyncio.timeout(_DRAIN_PAUSE):
                         await self.receive()
 
-    def summary(self, scope: Scope) -> access_log.RequestRecord:
-        user, client = scope.get("user"), scope.get("client")
-        if raw_socket := RawSocket.of(scope):
-            self._bytes_in += raw_socket.received
-            self._bytes_out += raw_socket.sent
-        return access_log.RequestRecord(
-            id=self.id,
-            user=user.name if user else None,
-            client=client[0] if client else None,
-            method=self._method,
-            route=_template_of(scope),
-            name="/".join(map(str, scope.get("path_params", {}).values())),
-            is_call="op" in scope,
-            status=self.status,
-            code=self.code or _ROUTING_CODES.get(self.status),
-            seconds=time.perf_counter() - self._started,
-            phases=dict(self._reply_headers).get(b"server-timing", b"").decode(),
-            bytes_in=self._bytes_in,
-            bytes_out=self._bytes_out,
-        )
-
 
 class RequestMiddleware:
-    def __init__(
-        self, app: ASGIApp, authenticator: Authenticator, service: Service, metrics: Metrics
-    ) -> None:
-        self._app = app
-        self._authenticator = authenticator
-        self._service = service
-        self._metrics = metrics
+    """The only layer before FastAPI's router. FastAPI's own would add a tenth to a small call."""
+
+    def __init__(self, api: FastAPI, service: Service) -> None:
+        self._api, self._service = api, service
+        self._router = AsyncExitStackMiddleware(api.router)
+        self._authenticator = Authenticator(service.keys)
+        self._metrics = api.state.metrics = Metrics(service)
+        api.state.service = service
+        # FastAPI's own routes put themselves in the scope, and the others only their endpoint.
+        self._templates: dict[object, str] = {
+            route.endpoint if isinstance(route, Route) else route.app: route.path_format
+            for route in api.routes
+            if isinstance(route, Route | Mount)
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = read_headers(scope)
-        exchange = _Exchange(scope["method"], headers, receive, send)
-        if scope["method"] == "HEAD":
+        started, client = time.perf_counter(), scope.get("client")
+        context = RequestContext(scope["method"], read_headers(scope), client and client[0])
+        scope["app"], scope[SCOPE_KEY] = self._api, context
+        if context.method == "HEAD":
             # Each GET route answers it. uvicorn still sees HEAD in its scope, and drops the body.
-            scope = {**scope, "method": "GET", HEAD_KEY: True}
+            scope = {**scope, "method": "GET"}
+        exchange = _Exchange(context, receive, send)
         try:
-            await self._answer(scope, headers, exchange)
+            try:
+                await self._route(scope, context, exchange)
+                return
+            except ClientDisconnect:
+                context.status = HUNG_UP
+                return
+            except Exception as error:
+                response = self._response_to(error, scope["path"], context)
+            if not exchange.responded:
+                await response(scope, exchange.receive, exchange.send)
         finally:
-            self._metrics.backlog.add(self._record, exchange.summary(scope), time.time())
+            context.seconds = time.perf_counter() - started
+            self._complete(context, scope)
+            self._metrics.backlog.add(self._record, context, time.time())
 
-    def _record(self, summary: access_log.RequestRecord, ended: float) -> None:
-        self._metrics.count_request(summary)
-        access_log.log(summary, ended)
+    async def _route(self, scope: Scope, context: RequestContext, exchange: _Exchange) -> None:
+        context.user = user = self._authenticator.admit(scope["path"], context.headers)
+        account = self._service.accounts[(user or LOCAL_USER).name]
+        if user is not LOCAL_USER:
+            await self._service.settle_inheritance()
+            if user is not None and not is_open_with_no_calls(scope["path"], user):
+                account.check_let_in()
+        answer = partial(self._router, scope, exchange.receive, exchange.send)
+        # A check of the server's health waits for nobody's turn.
+        await (answer() if scope["path"] in HEALTH_PATHS else on_behalf_of(account.threads, answer))
 
-    async def _answer(self, scope: Scope, headers: Headers, exchange: _Exchange) -> None:
-        try:
-            scope["request_id"] = exchange.id
-            scope["user"] = user = self._authenticator.admit(scope["path"], headers)
-            account = self._service.accounts[(user or LOCAL_USER).name]
-            if user is not LOCAL_USER:
-                await self._service.settle_inheritance()
-                if user is not None and not is_open_with_no_calls(scope["path"], user):
-                    account.check_let_in()
-            with reporting_a_shortage():
-                answer = partial(self._app, scope, exchange.receive, exchange.send)
-                # A check of the server's health waits for nobody's turn.
-                exempt = scope["path"] in HEALTH_PATHS
-                await (answer() if exempt else on_behalf_of(account.threads, answer))
-            return
-        except ClientDisconnect:
-            exchange.status = access_log.HUNG_UP
-            return
-        except Problem as refusal:
-            if "op" in scope:
-                self._metrics.count_refusal(scope["op"], refusal.code)
-            if isinstance(refusal, Shortage):
-                self._service.buffers.discard_idle()
-            exchange.code = refusal.code
-            response = response_for(refusal, scope["path"])
-        except Exception:
-            _log.exception("request %s failed", exchange.id)
-            detail = (
-                f"the request met a fault in gradwire; the server's log has it as {exchange.id}"
-            )
-            exchange.code = Code.INTERNAL_ERROR
-            response = response_for(Problem(Code.INTERNAL_ERROR, detail), scope["path"])
-        if not exchange.responded:
-            await response(scope, exchange.receive, exchange.send)
+    def _response_to(self, error: Exception, path: str, context: RequestContext) -> Response:
+        allowed = None
+        if isinstance(error, Problem):
+            problem = error
+        elif isinstance(error, HTTPException) and error.status_code == 405:
+            allowed = (error.headers or {}).get("Allow", "GET").replace("GET", "GET, HEAD")
+            detail = f"{excerpt(path)} does not take {context.method}"
+            problem = Problem(Code.METHOD_NOT_ALLOWED, detail)
+        elif isinstance(error, HTTPException):
+            problem = Problem(Code.NOT_FOUND, f"there is no route {excerpt(path)}; see /docs")
+        elif isinstance(error, OSError | MemoryError) and (lacking := shortage(error)):
+            problem = Shortage.of(lacking)
+        else:
+            _log.exception("request %s failed", context.id)
+            detail = f"the request met a fault in gradwire; the server's log has it as {context.id}"
+            problem = Problem(Code.INTERNAL_ERROR, detail)
+        if isinstance(problem, Shortage):
+            self._service.buffers.discard_idle()
+        context.code, response = problem.code, response_for(problem, path)
+        if allowed is not None:
+            response.headers["allow"] = allowed
+        return response
+
+    def _complete(self, context: RequestContext, scope: Scope) -> None:
+        template = getattr(scope.get("route"), "path_format", None)
+        context.route = template or self._templates.get(scope.get("endpoint"), NO_ROUTE)
+        context.name = "/".join(scope.get("path_params", {}).values())
+        if raw_socket := RawSocket.of(scope):
+            context.bytes_in += raw_socket.received
+            context.bytes_out += raw_socket.sent
+
+    def _record(self, context: RequestContext, ended: float) -> None:
+        self._metrics.count(context)
+        access_log.log(context, ended)

@@ -7,25 +7,19 @@ from urllib.parse import parse_qsl, quote, urlsplit
 from starlette.requests import Request
 from starlette.types import Scope
 
+from app.api.context import Headers, context_of
 from app.calls.query import Model, as_mapping, parse_query
 from app.errors import Code, Problem
 from app.formats.reply import MEDIA_TYPES, Format
 from app.service.service import Service
 from app.store.keys import User
 
-# By lower-case name. A lookup in Starlette's costs as much as making one of these.
-Headers = dict[str, str]
-
-# In a scope whose method was HEAD, and now reads GET.
-HEAD_KEY = "gradwire.head"
-_HEADERS_KEY = "gradwire.headers"
 # Several lines of these make one list. Of any other, the first counts.
 _LISTS = ("accept", "prefer", "x-forwarded-prefix")
 _BY_MEDIA_TYPE = {media: chosen for chosen, media in reversed(MEDIA_TYPES.items())}
 
 
 def read_headers(scope: Scope) -> Headers:
-    """Once for each request, before `headers_of`."""
     headers: Headers = {}
     for raw_name, raw_value in scope["headers"]:
         name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
@@ -33,12 +27,6 @@ def read_headers(scope: Scope) -> Headers:
             headers[name] = value
         elif name in _LISTS:
             headers[name] += f",{value}"
-    scope[_HEADERS_KEY] = headers
-    return headers
-
-
-def headers_of(scope: Scope) -> Headers:
-    headers: Headers = scope[_HEADERS_KEY]
     return headers
 
 
@@ -70,7 +58,7 @@ def _best(header: str) -> Format | None:
 
 
 def accepted(scope: Scope) -> Format | None:
-    return _best(headers_of(scope).get("accept", ""))
+    return _best(context_of(scope).headers.get("accept", ""))
 
 
 def service_of(request: Request) -> Service:
@@ -79,7 +67,8 @@ def service_of(request: Request) -> Service:
 
 
 def user_of(request: Request) -> User:
-    user: User = request.user
+    user = context_of(request.scope).user
+    assert user is not None
     return user
 
 

@@ -19,8 +19,9 @@ import uvloop
 
 from app.api.acceptor import accept
 from app.api.auth import is_loopback
+from app.api.middleware import RequestMiddleware
 from app.api.protocol import Protocol
-from app.api.routes import serving
+from app.api.routes import create_app
 from app.errors import SetupError
 from app.kernels.cuda.driver import find_gpus
 from app.service.cluster import ClusterDevices
@@ -129,7 +130,7 @@ def _devices(settings: Settings) -> Devices:
 async def _serve(settings: Settings, state: State, listener: socket.socket) -> None:
     service = Service(settings, _devices(settings), state)
     config = uvicorn.Config(
-        serving(service),
+        RequestMiddleware(create_app(), service),
         http=Protocol,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,

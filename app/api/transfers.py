@@ -10,14 +10,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from app.api.requests import HEAD_KEY, headers_of, service_of
+from app.api.context import context_of
+from app.api.requests import service_of, user_of
 from app.api.zero_copy import ZERO_COPY_BYTES, RawSocket
 from app.errors import Code, Problem, excerpt, in_units
 from app.formats.common import Piece
 from app.formats.reply import MEDIA_TYPES, Format
 from app.pool.buffers import Lease
 from app.service.admission import Upload
-from app.service.service import Service
 from app.service.tensor_io import Reply, TensorIO, Timing
 
 # For a query that is too long for a URL.
@@ -38,14 +38,15 @@ Serve = Callable[["Transfer"], Awaitable[None]]
 class Transfer:
     def __init__(self, scope: Scope, io: TensorIO, receive: Receive, send: Send) -> None:
         self.io = io
-        self._headers, self._receive, self._send = headers_of(scope), receive, send
+        self._context = context_of(scope)
+        self._headers, self._receive, self._send = self._context.headers, receive, send
         self._admission, self._limits = io.admission, io.limits
         self._deadline = io.admission.deadline
         self._watcher: asyncio.Task[None] | None = None
         # What came with the part of the query that is in the body, and whether more follows.
         self._ahead: tuple[bytes, bool] | None = None
         self._query_bytes = 0
-        self._raw_socket, self._head_only = RawSocket.of(scope), HEAD_KEY in scope
+        self._raw_socket, self._head_only = RawSocket.of(scope), self._context.method == "HEAD"
 
     @asynccontextmanager
     async def body(
@@ -154,6 +155,7 @@ class Transfer:
             headers["gradwire-device"] = reply.device
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         if reply.timing is not None:
+            self._context.timing = reply.timing
             encoded.append((b"server-timing", _SERVER_TIMING % (*[1e3 * s for s in reply.timing],)))
         start = {"type": "http.response.start", "status": status, "headers": encoded}
         if remaining < ZERO_COPY_BYTES or self._head_only:
@@ -193,23 +195,18 @@ class Transfer:
             await asyncio.sleep(0)
 
 
-async def serve_admitted(
-    service: Service, serve: Serve, scope: Scope, receive: Receive, send: Send, counted: bool = True
-) -> None:
-    with service.admit(scope["user"], scope["request_id"], counted) as admission:
-        io = TensorIO(admission, service.devices, service.limits)
-        await serve(Transfer(scope, io, receive, send))
-
-
 class TransferResponse(Response):
     """All the work happens as this is sent, so that its buffers live exactly that long."""
 
     def __init__(self, request: Request, serve: Serve, counted: bool = True) -> None:
         self.background = None
-        self._service, self._serve, self._counted = service_of(request), serve, counted
+        self._request, self._serve, self._counted = request, serve, counted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await serve_admitted(self._service, self._serve, scope, receive, send, self._counted)
+        service, user = service_of(self._request), user_of(self._request)
+        with service.admit(user, context_of(scope).id, self._counted) as admission:
+            io = TensorIO(admission, service.devices, service.limits)
+            await self._serve(Transfer(scope, io, receive, send))
 
 
 def _body(data: bytes, more: bool) -> Message:

@@ -1,13 +1,15 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.api.access_log import RequestRecord
+from app.api.context import RequestContext
 from app.api.history import STEP_SECONDS, STEPS, History
+from app.store.keys import User
 from tests.support import ROOT
 from tests.support.server import Server, clean_environment, npy, npz, wait_for
 
@@ -120,11 +122,12 @@ def test_the_manual_lists_every_metric(team):
 def test_history_gives_quantiles_and_forgets():
     now = 1000 * STEP_SECONDS
     history = History(lambda: now)
-    call = RequestRecord("id", "one", None, "POST", "/", "", True, 200, None, 0, "", 10, 20)
+    call = RequestContext("POST", {}, op="add", status=200, bytes_in=10, bytes_out=20)
+    call, other = (replace(call, user=User(name, admin=False)) for name in ("one", "two"))
     for milliseconds in range(1, 101):
-        history.add(call._replace(seconds=milliseconds / 1000))
-    history.add(call._replace(user="two", status=429, seconds=50))
-    history.add(call._replace(user="two", is_call=False))
+        history.add(replace(call, seconds=milliseconds / 1000))
+    history.add(replace(other, status=429, seconds=50))
+    history.add(replace(other, op=None))
     assert not any(step.calls for step in history.of(None).steps), "the step is not over"
 
     now += STEP_SECONDS

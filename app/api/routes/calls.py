@@ -1,23 +1,21 @@
 """Calls of an op or a program: plain, as a batch, or as a job."""
 
 import re
-from functools import cached_property
+from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from starlette.types import Receive, Scope, Send
 
-from app.api.metrics import Metrics
-from app.api.requests import accepted, continued_query, headers_of, raw_query
+from app.api.context import context_of
+from app.api.requests import accepted, continued_query, raw_query, service_of, user_of
 from app.api.routes.jobs import in_full
-from app.api.transfers import Transfer, serve_admitted
+from app.api.transfers import Transfer, TransferResponse
 from app.calls.options import Callee, CallOptions
 from app.errors import Code, Problem
 from app.ops import find_op
 from app.service.calls import CallRun, refuse_keep
-from app.service.service import Service
 from app.service.threads import in_thread
 
-_PATH = re.compile(r"/v1/(ops/[^/]+|programs/[^/]+(/[^/]+)?)")
 _RESPOND_ASYNC = re.compile(r"(?i)(^|,)\s*respond-async\s*($|[,;])")
 _TRUE = ("true", "1", "yes", "on", "t", "y")
 _LONGEST_IDEMPOTENCY_KEY = 256
@@ -25,44 +23,33 @@ _LONGEST_IDEMPOTENCY_KEY = 256
 _BYTES_FOR_A_NAME = 128
 
 
-def is_a_call(scope: Scope) -> bool:
-    return scope["method"] == "POST" and _PATH.fullmatch(scope["path"]) is not None
-
-
 def add_routes(api: FastAPI) -> None:
-    """So that the router knows their methods. `openapi.add_calls` describes them."""
+    """`openapi.add_calls` describes them, with a route for each op."""
     for path in ("ops/{name}", "programs/{name}", "programs/{owner}/{name}"):
-        api.add_route(f"/v1/{path}", Calls(api), ["POST"], include_in_schema=False)  # type: ignore[arg-type]
+        endpoint: Any = _Endpoint(is_op=path.startswith("ops/"))
+        api.add_route(f"/v1/{path}", endpoint, ["POST"], include_in_schema=False)
 
 
-class Calls:
-    """A plain ASGI application, which needs none of FastAPI's layers before it."""
+class _Endpoint:
+    """Plain ASGI, as a call has no parameter that FastAPI would have to resolve."""
 
-    def __init__(self, api: FastAPI) -> None:
-        self._api = api
-
-    @cached_property
-    def _parts(self) -> tuple[Service, Metrics]:
-        return self._api.state.service, self._api.state.metrics
+    def __init__(self, is_op: bool) -> None:
+        self._is_op = is_op
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        _, _, kind, name = scope["path"].split("/", 3)
-        scope["template"], scope["path_params"] = f"/v1/{kind}/{{name}}", {"name": name}
-        service, metrics = self._parts
-        call = _Call(service, metrics, scope, name, is_op=kind == "ops")
-        await serve_admitted(service, call.serve, scope, receive, send)
+        request = Request(scope)
+        await TransferResponse(request, _Call(request, self._is_op).serve)(scope, receive, send)
 
 
 class _Call:
-    def __init__(
-        self, service: Service, metrics: Metrics, scope: Scope, name: str, is_op: bool
-    ) -> None:
-        self._service, self._metrics, self._scope, self._name = service, metrics, scope, name
-        self._owner, self._headers = scope["user"].name, headers_of(scope)
-        self._op = find_op(name) if is_op else None
+    def __init__(self, request: Request, is_op: bool) -> None:
+        self._service, self._scope = service_of(request), request.scope
+        self._name, context = "/".join(request.path_params.values()), context_of(request.scope)
+        self._owner, self._headers = user_of(request).name, context.headers
+        self._op = find_op(self._name) if is_op else None
         # A label for each program would let users grow the metrics without bound.
-        self._label = scope["op"] = self._op.name if self._op else "program"
-        self._query = raw_query(scope)
+        context.op = self._op.name if self._op else "program"
+        self._query = raw_query(request.scope)
 
     async def serve(self, transfer: Transfer) -> None:
         if rest := await transfer.rest_of_the_query():
@@ -92,10 +79,7 @@ class _Call:
         async with transfer.body(options.timeout) as body:
             reply = await call.answer(body)
         await call.commit()
-        try:
-            await transfer.send(reply)
-        finally:
-            self._metrics.count_reply(self._label, reply.timing)
+        await transfer.send(reply)
 
     async def as_a_job(self, transfer: Transfer) -> None:
         service, key = self._service, self._headers.get("idempotency-key") or None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Request, Response
 
 import app as package
-from app.api.metrics import Metrics
+from app.api.context import context_of
 from app.api.requests import query_of, service_of, user_of
 from app.api.transfers import ENCODINGS, Transfer, TransferResponse
 from app.calls.options import Callee
@@ -117,8 +117,7 @@ def _encoding_insisted_on(request: Request) -> Encoding | None:
 async def infer(request: Request, name: str) -> Response:
     """Call an op or a program. Its parameters or variables are the request's `parameters`."""
     callee, service, owner = await _model(request, name), service_of(request), user_of(request).name
-    label = request.scope["op"] = callee.name if isinstance(callee, Op) else "program"
-    metrics: Metrics = request.app.state.metrics
+    context_of(request.scope).op = callee.name if isinstance(callee, Op) else "program"
     query_of(request, Strict)
     framing = Framing(name, _header_length(request), _encoding_insisted_on(request))
 
@@ -130,7 +129,6 @@ async def infer(request: Request, name: str) -> Response:
                 reply = await inference.answer(body)
             await inference.call.commit()
         count_execution(statistics, reply.timing or Timing())
-        metrics.count_reply(label, reply.timing)
         headers: dict[str, str] = {}
         if inference.header_length is not None:
             headers = {"content-type": _BINARY, LENGTH_HEADER: str(inference.header_length)}
