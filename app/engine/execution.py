@@ -15,7 +15,7 @@ from app.engine.schedule import NOTHING, Abilities, Launch, Output, Schedule, sc
 from app.errors import Problem
 from app.graph.core import Graph, Kind, Node, RuntimeScalar
 from app.kernels.interface import Backend, GpuBackend, Place
-from app.tensors import Array, Shape, TensorSpec
+from app.tensors import Array, DType, Shape, TensorSpec
 
 # By their launches. Some 100 MB at most.
 _SCHEDULES: WeighedCache[tuple[Schedule, ...]] = WeighedCache(100_000)
@@ -29,9 +29,13 @@ def execute(
     signature, compute = plan.signature, partial(_compute, plan, backend, runner or Run)
     with np.errstate(all="ignore"), backend.session():
         if runner is None and hasattr(backend, "repeated"):
-            call = signature.key, *signature.sizes, repr(signature.values)
-            return cast(GpuBackend, backend).repeated(call, tensors, place, compute)
+            call, gpu = (signature.key, *signature.sizes), cast(GpuBackend, backend)
+            return gpu.repeated(call, signature.values, tensors, place, compute)
         return compute(tensors, place)
+
+
+def _number(scalar: RuntimeScalar, dtype: DType, arguments: Mapping[str, Any]) -> Array:
+    return np.array(scalar.of(arguments)).astype(dtype)
 
 
 def _compute(
@@ -189,6 +193,10 @@ class Run:
                 if isinstance(param, int):
                     params[name] = self._shapes[param]
                 elif isinstance(param, RuntimeScalar):
+                    if hasattr(self._backend, "variable"):
+                        # Only `SCALAR` takes one. A replay must not keep this call's value.
+                        number = partial(_number, param, params["dtype"])
+                        return self._backend.variable(number, self._signature.values)
                     params[name] = param.of(self._signature.values)
                 else:
                     params[name] = self._sizes[param.slot]

@@ -24,6 +24,8 @@ from app.tensors import Array, DType, Shape, TensorSpec
 Reduce = Literal["assign", "sum", "mean", "prod", "max", "min"]
 # Gives the memory for a result, by its name.
 Place = Callable[[str, TensorSpec], Array]
+# Gives a number as a 0-d array on the host, from a call's arguments.
+Variable = Callable[[Mapping[str, Any]], Array]
 
 
 class Cancelled(Exception):
@@ -269,13 +271,16 @@ class GpuBackend(Backend, Protocol):
     def lasting(self, shape: Shape, dtype: DType) -> Array:
         """Memory for a result that is kept after the call."""
 
+    def variable(self, number: Variable, arguments: Mapping[str, Any]) -> Array:
+        """`number(arguments)` on the device. A replay works it out from its own arguments."""
+
     def repeated(
-        self, call: Hashable, tensors: Mapping[str, Array], place: Place,
-        compute: Callable[[Mapping[str, Array], Place], dict[str, Array]],
+        self, call: Hashable, arguments: Mapping[str, Any], tensors: Mapping[str, Array],
+        place: Place, compute: Callable[[Mapping[str, Array], Place], dict[str, Array]],
     ) -> dict[str, Array]:  # fmt: skip
         """`compute(tensors, place)`, or the launches that it made before for an equal `call`.
 
-        `call` stands for all that it depends on, but for the values of the tensors.
+        `call` stands for all that it depends on, but for the values of tensors and of variables.
         """
 
 

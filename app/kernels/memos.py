@@ -6,6 +6,7 @@ An array is known by its memory, so any contiguous view of a watched array finds
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -56,6 +57,8 @@ class Memos:
         self.used_bytes = 0
         # Above 0 while a value is made that will be kept.
         self.deriving = 0
+        # Calls that give way to each other may be collecting at once.
+        self._hits: dict[object, set[int]] = {}
         self._watches: dict[Hashable, _Watch] = {}
         # The least recently used come first.
         self._memos: OrderedDict[_Question, _Memo] = OrderedDict()
@@ -91,6 +94,15 @@ class Memos:
         while self.used_bytes > nbytes:
             self._drop(next(iter(self._memos)))
 
+    @contextmanager
+    def noting_hits(self) -> Iterator[set[int]]:
+        """Collects the `id` of the owner of each array that `recall` has an answer for."""
+        key = object()
+        try:
+            yield self._hits.setdefault(key, set())
+        finally:
+            del self._hits[key]
+
     def recall(
         self, array: Array, tag: Hashable, derive: Callable[[], Derived],
         is_index: bool = False, also: tuple[Array, ...] = (),
@@ -106,14 +118,17 @@ class Memos:
             return derive()
         if (memo := self._memos.get(question)) is not None:
             self._memos.move_to_end(question)
+            for hits in self._hits.values():
+                hits.update(id(view.watch.owner()) for view in question.views)
             return cast(Derived, memo.value)
         self.deriving += 1
         try:
             value = derive()
         finally:
             self.deriving -= 1
-        # Deriving may have evicted the memo that `array` itself came from.
-        if self._question(tag, array, *also) == question:
+        # Deriving may have evicted the memo that `array` itself came from, or have given way to a
+        # call that asked the same.
+        if self._question(tag, array, *also) == question and question not in self._memos:
             self._keep(question, value, is_index)
         return value
 

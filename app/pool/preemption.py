@@ -28,7 +28,7 @@ class Preemption:
     ) -> None:
         """`serve` is the worker's loop. It must return once it has called `resume`."""
         self._signals, self._ledger, self._serve, self._report = signals, ledger, serve, report
-        # Threads start on demand. They are reused, as each has its own handle on cuBLAS.
+        # Threads start on demand, and are reused.
         self._threads = ThreadPoolExecutor(1 << 16, "serve", partial(bind_thread, device))
         self._numbers = itertools.count()
         self._wakers: dict[Paused, threading.Event] = {}

@@ -1,11 +1,12 @@
 """A call that comes again is replayed, and gives the very bits that it gives when worked out."""
 
+import json
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 
-from app.engine import Call, execute, execution, plan
+from app.engine import Call, Program, execute, execution, plan
 from app.errors import Problem
 from app.kernels import Resources, open_backend
 from app.kernels.memos import Memos
@@ -13,6 +14,7 @@ from app.memory import Memory
 from app.tensors import TensorSpec
 from tests.support.compute import run
 from tests.support.gpu import GPU, afresh
+from tests.support.graphs import graph
 from tests.support.layers import layer_inputs, layers
 
 
@@ -100,8 +102,9 @@ def test_nothing_stale_is_replayed():
         worker.check("segment_reduce", x, num_segments=9)
 
     worker = Worker()
-    for slope in (0.5, 0.25, 0.0, -0.0):
-        assert thrice("leaky_relu", x, slope=slope) == [False, False, True]
+    assert thrice("leaky_relu", x, slope=0.5) == [False, False, True]
+    for slope in (0.25, 0.0, -0.0):
+        assert all(thrice("leaky_relu", x, slope=slope))
     # An index that comes with the call is checked each time.
     assert not any(thrice("gather", x | {"index": np.array([1, 5])}))
 
@@ -115,3 +118,66 @@ def test_inputs_that_were_one_tensor_may_be_two():
     worker.put(b=normal(1, 5))
     worker.check("multiply", {})
     assert worker.replayed == [False, False, True, False]
+
+
+@pytest.mark.parametrize("dtype", ["U1", "M8[s]", "int32"])
+def test_other_labels_of_the_same_shape_are_another_call(dtype):
+    worker, earlier = Worker(), []
+    for ids in ([7, 3, 3, 7, 5], [3, 3, 5, 5, 7]):
+        # The first ones stay, and so does all that was derived from them.
+        worker.put(segment_ids=np.array(ids).astype(dtype))
+        earlier.append(worker.residents["segment_ids"][0])
+        worker.memos.watch(ids[0], earlier[-1])
+        worker.memos.forget("segment_ids")
+        for seed in range(3):
+            worker.check("segment_reduce", {"x": normal(seed, 5, 2)}, compact=True)
+        assert worker.replayed[-3:] == [False, False, True]
+
+
+def test_a_training_step_is_replayed_though_its_seed_rate_and_counter_change():
+    program = graph(
+        "x ids count", {"out": "pooled", "next": "counted"},
+        dropped=("dropout", "x", {"p": 0.5, "seed": "$seed"}),
+        fast=("multiply", "dropped", "$rate"),
+        pooled=("segment_reduce", "fast", "ids"), counted=("add", "count", 1),
+    )  # fmt: skip
+    worker = Worker()
+    worker.put(ids=np.arange(40) % 3, x=normal(0, 40, 3).astype(np.float64))
+    for t in range(12):
+        worker.put(count=np.array([t, t]))
+        worker.check(program, {}, seed=t, rate=0.9**t)
+    assert all(worker.replayed[2:])
+
+
+def test_a_recording_keeps_the_arrays_that_a_program_holds():
+    pytest.importorskip("orjson")
+    source = json.loads(graph("a b", "y", y=("multiply", "a", "b")).text)
+    worker, program = Worker(), Program(json.dumps(source | {"defaults": {"b": [1.0, 2.0, 3.0]}}))
+    for seed in range(4):
+        worker.check(program, {"a": normal(seed, 3).astype(np.float64)})
+    assert worker.replayed == [False, False, True, True]
+
+
+def test_a_replay_leaves_the_results_of_earlier_ones_alone():
+    backend = Worker().backend()
+    planned = plan(Call("softmax", {}), {"x": TensorSpec.of(normal(0, 2, 9000))})
+
+    def kept(seed):
+        x = {"x": normal(seed, 2, 9000)}
+        return execute(planned, x, backend, lambda _, s: backend.lasting(s.shape, s.dtype))["out"]
+
+    for seed, result in enumerate([kept(seed) for seed in range(6)]):
+        with afresh():
+            assert backend.fetch(result).tobytes() == backend.fetch(kept(seed)).tobytes()
+
+
+def test_a_call_whose_arena_does_not_fit_is_worked_out_the_next_time():
+    from app.kernels.cuda.gpu import Gpu
+
+    worker, x = Worker(), {"x": normal(0, 7, 11)}
+    for _ in range(2):
+        worker.check("tanh", x)
+    with patch.object(Gpu, "replay", side_effect=MemoryError):
+        with pytest.raises(Problem, match="too little free memory"):
+            worker.check("tanh", x)
+        worker.check("tanh", x)

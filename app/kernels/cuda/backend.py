@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from app.kernels.cuda import (
 from app.kernels.cuda.arrays import DeviceArray
 from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.repeats import Compute, Place, Repeats
-from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.interface import Classes, Resources, Scatter, Softmax, Variable
 from app.kernels.loops import Index, Loop
 from app.kernels.maps import Map
 from app.kernels.numpy import grouping as plain_grouping
@@ -58,9 +59,13 @@ class CudaBackend:
     def session(self) -> AbstractContextManager[None]:
         return self._gpu.session()
 
+    def variable(self, number: Variable, arguments: Mapping[str, Any]) -> OnGpu:
+        return self._gpu.variable(number, arguments)
+
     def repeated(
-        self, call: Hashable, tensors: Mapping[str, Array], place: Place, compute: Compute
-    ) -> dict[str, Array]:
+        self, call: Hashable, arguments: Mapping[str, Any], tensors: Mapping[str, Array],
+        place: Place, compute: Compute,
+    ) -> dict[str, Array]:  # fmt: skip
         placed = {}
 
         def on_gpu(name: str, spec: TensorSpec) -> OnGpu:
@@ -68,7 +73,7 @@ class CudaBackend:
             return self.counterpart(placed[name])
 
         inputs = {name: self.upload(array) for name, array in tensors.items()}
-        results = self._repeats.run(self._gpu, call, inputs, on_gpu, compute)
+        results = self._repeats.run(self._gpu, call, arguments, inputs, on_gpu, compute)
         for name, array in results.items():
             self.download(array, placed[name])
         return {name: placed[name] for name in results}

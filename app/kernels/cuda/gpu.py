@@ -6,9 +6,9 @@ All work goes to the default stream, in order. Only transfers run beside it.
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,12 @@ from app.errors import Code, Problem
 from app.kernels.cuda import pools
 from app.kernels.cuda.arrays import Block, DeviceArray
 from app.kernels.cuda.compiling import cubin_of, text_of
-from app.kernels.cuda.library import cupy
+from app.kernels.cuda.library import cublas, cupy
 from app.kernels.cuda.modules import BLOCK, INDICES, Module
+from app.kernels.cuda.pacing import BUS_FACTOR, LAUNCH_BYTES, PART_BYTES, Pace
 from app.kernels.cuda.recording import Action, Recorder, Recording
 from app.kernels.cuda.transfers import Transfers, new_event
-from app.kernels.interface import DeviceLost, Resources
+from app.kernels.interface import DeviceLost, Resources, Variable
 from app.tensors import INT64, Array, DType, Shape, pieces, span_of
 
 # In the launch code, an array on the GPU. Ops know it as an `Array`.
@@ -30,6 +31,10 @@ OnGpu = Any
 # Enough to fill any GPU many times over. Kernels loop over what is left.
 MOST_BLOCKS = 1 << 13
 _MOST_MODULES = 4096
+# The largest array from the host that a recording keeps.
+_MOST_CONSTANT_BYTES = 1 << 20
+# A radix sort reads and writes its keys and their order several times.
+_SORTING_PASSES = 16
 _OUT_OF_MEMORY_WORDS = ("out of memory", "ALLOC_FAILED", "bad_alloc")
 _KERNEL_NAME = re.compile(r"^KERNEL (?:__launch_bounds__\(.+?\)\s+)?(\w+)", re.MULTILINE)
 
@@ -46,6 +51,11 @@ class Context:
         self.capturing = cupy.cuda.Stream(non_blocking=True)
         # The kernels of each, by name. A module is unloaded when the last of them is dropped.
         self.modules: dict[Module, dict[str, Any]] = {}
+
+    @cached_property
+    def cublas_handle(self) -> int:
+        """CuPy's own belongs to one thread, but a recording is replayed on any."""
+        return int(cublas().create())
 
     def load(self, module: Module) -> dict[str, Any]:
         """The driver loads a kernel only once it is asked for by name, so this asks for all."""
@@ -71,12 +81,13 @@ class Gpu:
     def __init__(self, number: int, resources: Resources) -> None:
         self.context = context_of(number)
         self._stream = cupy.cuda.Stream.null
-        self.resources = resources
+        self.resources, self._pace = resources, Pace(resources, self._stream)
         self._recorder: Recorder | None = None
 
     @contextmanager
     def session(self) -> Iterator[None]:
         """Ends with the GPU idle, so that a fault shows in the call that caused it."""
+        self._pace = Pace(self.resources, self._stream)
         try:
             yield
         except (MemoryError, RuntimeError) as error:
@@ -134,19 +145,42 @@ class Gpu:
         if host.nbytes <= INT64.itemsize:
             # As a kernel's argument it needs no pinned buffer, and so no wait.
             array = self.empty(host.shape, host.dtype, lasting=True)
-            word = int.from_bytes(host.tobytes(), "little", signed=True)
-            self.launch(INDICES, "set_bytes", host.nbytes, array, host.nbytes, word)
+            self._set(array, host)
             return array
-        self._recorder = None
+        if host.nbytes > _MOST_CONSTANT_BYTES:
+            self._stop_recording()
         array = self.watched(host.shape, host.dtype, lasting=True)
-        array.block.unsent = host
+        array.block.unsent = np.ascontiguousarray(host)
+        if self._recorder is not None:
+            # Nothing has been read back, so every replay would send the same values.
+            self._recorder.keep(array.block)
+        return array
+
+    def _set(self, target: OnGpu | int, host: Array) -> None:
+        word = int.from_bytes(host.tobytes(), "little", signed=True)
+        self.launch(INDICES, "set_bytes", host.nbytes, target, host.nbytes, word)
+
+    def variable(self, number: Variable, arguments: Mapping[str, Any]) -> OnGpu:
+        recorder, self._recorder = self._recorder, None
+        array = self.upload(number(arguments))
+        if recorder is not None:
+            recorder.variables[array.block.serial] = number
+        self._recorder = recorder
         return array
 
     def download(self, array: OnGpu, host: Array) -> None:
         # What the call does next may depend on these values, so it cannot be replayed.
-        self._recorder = None
+        self._stop_recording()
         self._arrive(array.block)
-        self.context.transfers.fetch(array.address, host, array.block.last_use or self._now())
+        ready = array.block.last_use or self._now()
+        for start, data in self._in_parts(host):
+            self.context.transfers.fetch(array.address + start, data, ready)
+
+    def _in_parts(self, host: Array) -> Iterator[tuple[int, Array]]:
+        data, step = host.reshape(-1, copy=False).view(np.uint8), PART_BYTES // BUS_FACTOR
+        for start in range(0, data.size, step):
+            self._pace.before(min(step, data.size - start) * BUS_FACTOR)
+            yield start, data[start : start + step]
 
     def fetch(self, array: OnGpu) -> Array:
         host = self.resources.memory.empty(array.shape, array.dtype)
@@ -160,43 +194,52 @@ class Gpu:
 
     def _arrive(self, block: Block) -> None:
         if block.unsent is not None:
-            host, block.unsent = block.unsent, None
-            sent = self.context.transfers.send(host, block.address, block.last_use)
-            self._stream.wait_event(sent)
-            block.last_use = None
+            free = block.last_use
+            for start, data in self._in_parts(block.unsent):
+                sent = self.context.transfers.send(data, block.address + start, free)
+                self._stream.wait_event(sent)
+            # Only now, since a cancel or another call may come between the parts.
+            block.unsent = block.last_use = None
 
-    def _using(self, blocks: Sequence[Block], work: Callable[..., Any], *args: Any) -> Any:
+    def _using(
+        self, blocks: Sequence[Block], work: int, issue: Callable[..., Any], *args: Any
+    ) -> Any:
         """Around anything that is put in the stream."""
-        self.resources.stop_if_cancelled()
         for block in blocks:
             self._arrive(block)
-        result = work(*args)
+        self._pace.before(work)
+        result = issue(*args)
         if watched := [block for block in blocks if block.last_use is not None]:
             done = self._now()
             for block in watched:
                 block.last_use = done
         return result
 
-    def issue(self, action: Action, *args: Any) -> None:
-        """Every argument becomes a number: an array its address, and None null."""
+    def issue(self, action: Action, *args: Any, work: int = 0) -> None:
+        """Every argument becomes a number: an array its address, and None null.
+
+        `work` is as `Pace` counts it, for what takes longer than one pass over the arrays.
+        """
         words = [a.address if isinstance(a, DeviceArray) else a or 0 for a in args]
-        blocks = [a.block for a in args if isinstance(a, DeviceArray)]
-        self._using(blocks, action.issue, words, self._stream)
+        arrays = [a for a in args if isinstance(a, DeviceArray)]
+        work = max(work, sum([a.nbytes for a in arrays]), LAUNCH_BYTES)
+        self._using([a.block for a in arrays], work, action.issue, words, self._stream)
         if self._recorder is not None:
-            self._recorder.add(action, args, words)
+            self._recorder.add(action, args, words, work)
 
     def launch(
         self, module: Module, name: str, threads: int, *args: Any,
-        block: int = BLOCK, loops: bool = True,
+        block: int = BLOCK, loops: bool = True, work: int = 0,
     ) -> None:  # fmt: skip
         """Every argument goes as 8 bytes. Only a kernel that `loops` may get fewer threads."""
         if threads == 0:
             return
         if (kernels := self.context.modules.get(module)) is None:
+            self.resources.give_way()
             with self.resources.compiling():
                 kernels = self.context.load(module)
         blocks = min(pieces(threads, block), MOST_BLOCKS) if loops else pieces(threads, block)
-        self.issue(Action(partial(_launch, kernels[name], blocks, block)), *args)
+        self.issue(Action(partial(_launch, kernels[name], blocks, block)), *args, work=work)
 
     def zero(self, array: OnGpu) -> None:
         if array.size:
@@ -213,31 +256,42 @@ class Gpu:
         return self._by_cupy(cupy.cumsum, counts)
 
     def _by_cupy(self, function: Callable[[Any], Any], array: OnGpu) -> OnGpu:
-        self._recorder = None
-        memory = array.block.memory + (array.address - array.block.address)
-        with cupy.cuda.using_allocator(self._allocate):
-            operand = cupy.ndarray(array.shape, array.dtype, memory)
-            result = self._using([array.block], function, operand)
+        def issue() -> Any:
+            memory = array.block.memory + (array.address - array.block.address)
+            with cupy.cuda.using_allocator(self._allocate):
+                return function(cupy.ndarray(array.shape, array.dtype, memory))
+
+        self._stop_recording()
+        result = self._using([array.block], _SORTING_PASSES * array.nbytes, issue)
         return DeviceArray(Block(result.data), array.shape, INT64)
 
-    def start_recording(self) -> None:
+    @contextmanager
+    def recorded(self) -> Iterator[Recorder]:
         self._recorder = Recorder()
+        try:
+            yield self._recorder
+        finally:
+            self._recorder = None
 
-    def stop_recording(self) -> Recorder | None:
-        """None if something was done that a replay cannot do."""
-        recorder, self._recorder = self._recorder, None
-        return recorder
+    def _stop_recording(self) -> None:
+        """For what a replay cannot do."""
+        if self._recorder is not None:
+            self._recorder.is_whole, self._recorder = False, None
 
-    def replay(self, recording: Recording, given: Sequence[Block]) -> None:
+    def replay(
+        self, recording: Recording, given: Sequence[Block], arguments: Mapping[str, Any]
+    ) -> None:
         arena = pools.allocate(recording.arena_bytes)
+        for number, offset in recording.variables:
+            self._set(arena.ptr + offset, number(arguments))
         addresses = (*[block.address for block in given], arena.ptr)
 
         def run() -> None:
-            for part in recording.parts(addresses, self._stream, self.context.capturing):
-                self.resources.stop_if_cancelled()
-                part()
+            for issue, work in recording.parts(addresses, self._stream, self.context.capturing):
+                self._pace.before(work)
+                issue()
 
-        self._using(list(itertools.compress(given, recording.uses)), run)
+        self._using(list(itertools.compress(given, recording.uses)), 0, run)
 
 
 def _launch(kernel: Any, blocks: int, threads: int, words: Sequence[int], stream: Any) -> None:

@@ -20,8 +20,9 @@ from app.kernels.cuda.rows import (
     pack_size,
 )
 from app.kernels.loops import BY_GROUP as GROUPED_KINDS
-from app.kernels.loops import PRODUCT, Loop, Sink
+from app.kernels.loops import PRODUCT, Loop, RowTerm, Sink
 from app.kernels.maps import CONSTANT, LOAD
+from app.tensors import dtype_named
 
 # The most steps of a warp in one task.
 _STEPS = 16
@@ -35,6 +36,8 @@ class Rendered(NamedTuple):
     module: Module
     # The most rows of a task.
     part: int
+    # Of one row, as `Pace` counts it.
+    row_work: int
 
 
 def render(kernel: Loop, sinks: Sequence[Sink], aligned: bool) -> Rendered:
@@ -49,7 +52,8 @@ class _Renderer:
         team = min(power_of_two(widest // pack_size(widest)), WARP)
         self._part = max(WARP // team * _STEPS, _LEAST_PART if self._grouped else 0)
         # The blocks that must fit a multiprocessor. Left to itself, the compiler spills for more.
-        self._blocks = 3 if widest <= WARP * MOST_IN_A_PACK else 1
+        multiplies = any(term.function == PRODUCT for term in kernel.terms)
+        self._blocks = 3 - multiplies if widest <= WARP * MOST_IN_A_PACK else 1
         self._rows = Rows(kernel, team, self._grouped, aligned)
         self._results: list[str] = []
         # Statements for the end of a task: for any, for a whole group, and for a part of one.
@@ -140,7 +144,8 @@ class _Renderer:
             '#include "loops.cuh"',
             f"constexpr int TEAM = {rows.team}, PART = {self._part}, WARPS = {BLOCK // WARP};",
             *(f"__device__ const int table{n}{table}" for n, table in enumerate(rows.tables)),
-            f"KERNEL __launch_bounds__(WARPS * WARP, {self._blocks}) loop({', '.join(parameters)}) {{",
+            f"KERNEL __launch_bounds__(WARPS * WARP, {self._blocks})",
+            f"loop({', '.join(parameters)}) {{",
             "const int lane = threadIdx.x % TEAM, leader = threadIdx.x % WARP - lane;",
             *rows.statements[ONCE],
             "FOR_EACH_WARP(number, tasks) {", start_task, *rows.statements[BY_GROUP],
@@ -166,7 +171,14 @@ class _Renderer:
                 f"KERNEL merge_parts(i64 all_cuts, {groups}, i64 size, {', '.join(self._results)})"
             )
             lines += (f"{head} {{", _START_MERGE, *self._merges, "}\n}")
-        return Rendered(Module("loop.cu", (), "\n".join(lines) + "\n"), self._part)
+        module = Module("loop.cu", (), "\n".join(lines) + "\n")
+        return Rendered(module, self._part, sum(_work(kernel, term) for term in kernel.terms))
+
+
+def _work(kernel: Loop, term: RowTerm) -> int:
+    if term.function == PRODUCT:
+        return kernel.terms[term.operands[0]].width * term.width
+    return term.width * (dtype_named(term.dtype).itemsize if term.function == LOAD else 1)
 
 
 _READERS = (LOAD, PRODUCT)

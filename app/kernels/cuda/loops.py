@@ -80,7 +80,9 @@ def _launch(
     constants, indices, inputs = operands
     sinks = tuple(sink for sink, _ in results)
     arrays = (*inputs, *(array for _, own in results for array in own))
-    module, part = _rendered(kernel, sinks, not any(x.address % _PACK_BYTES for x in arrays))
+    module, part, row_work = _rendered(
+        kernel, sinks, not any(x.address % _PACK_BYTES for x in arrays)
+    )
     tasks = cuts = pieces(len(span), part)
     groups = None
     if any(sink.kind in BY_GROUP for sink in sinks):
@@ -111,7 +113,7 @@ def _launch(
 
     gpu.launch(
         module, "loop", blocks * BLOCK, span.start, span.stop, tasks, *(groups or (None,) * 3),
-        *constants, *lists, *inputs, *written,
+        *constants, *lists, *inputs, *written, work=len(span) * row_work,
     )  # fmt: skip
     if groups and len(span) > part:
         size = indices[0].size

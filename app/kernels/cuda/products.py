@@ -9,6 +9,7 @@ from app.errors import Code, Problem
 from app.kernels.cuda.copying import copy
 from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.library import cublas, cupy
+from app.kernels.cuda.pacing import product_work
 from app.kernels.cuda.recording import Action
 from app.tensors import FLOAT32, FLOAT64, name_of
 
@@ -46,7 +47,7 @@ def matmul(gpu: Gpu, a: OnGpu, b: OnGpu, out: OnGpu) -> None:
 
 def _multiply(gpu: Gpu, a: OnGpu, b: OnGpu, out: OnGpu) -> None:
     """cuBLAS goes by columns. To it, a matrix that lies by rows is the transposed one."""
-    library, handle = cublas(), gpu.context.device.cublas_handle
+    library, handle = cublas(), gpu.context.cublas_handle
     by_rows, count = _is_by_rows(out), len(out) if out.ndim == 3 else 1
     first, second = (b, a) if by_rows else (a, b)
     rows, columns = out.shape[-2:]
@@ -75,4 +76,5 @@ def _multiply(gpu: Gpu, a: OnGpu, b: OnGpu, out: OnGpu) -> None:
             zero, addresses[2], *of_out, *stack, sums, library.CUBLAS_GEMM_DEFAULT,
         )  # fmt: skip
 
-    gpu.issue(Action(issue, can_be_captured=False), first, second, out)
+    work = product_work(out.size * a.shape[-1], out.dtype)
+    gpu.issue(Action(issue, can_be_captured=False), first, second, out, work=work)

@@ -5,7 +5,6 @@ same addresses come a second time, its kernels are captured as CUDA graphs. CuPy
 call be captured, so those run between the graphs.
 """
 
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,13 +12,15 @@ from typing import Any, NamedTuple
 
 from app.cache import WeighedCache
 from app.kernels.cuda.arrays import Block, DeviceArray
+from app.kernels.cuda.pacing import PART_BYTES
+from app.kernels.interface import Variable
 
 # That of CuPy's pool, so that cuBLAS picks the same kernels for an array in the arena.
 _ALIGNMENT = 512
-# A cancel is seen between graphs.
-_MOST_IN_A_GRAPH = 256
 # A pool in a steady state goes round a few addresses.
 _MOST_PLACEMENTS = 8
+# So many bytes of constants weigh as much as a step.
+_BYTES_A_STEP = 1024
 
 
 class Action(NamedTuple):
@@ -34,6 +35,14 @@ class _Step(NamedTuple):
     words: list[int]
     # For each word that is an address: its place, its block's serial, and its offset in that.
     addresses: list[tuple[int, int, int]]
+    work: int
+
+
+class Part(NamedTuple):
+    """A graph or a single step, with its work as `Pace` counts it."""
+
+    issue: Callable[[], object]
+    work: int
 
 
 class Recorder:
@@ -42,14 +51,26 @@ class Recorder:
         # By serial: the size of each block that the call allocated, and each block that it used.
         self.allocated: dict[int, int] = {}
         self.used: dict[int, weakref.ref[Block]] = {}
+        # By the serial of its block.
+        self.variables: dict[int, Variable] = {}
+        self.constants: list[Block] = []
+        # What the recording would cost to keep, in steps.
+        self.weight = 1
+        # False once the call has done something that a replay cannot do.
+        self.is_whole = True
 
-    def add(self, action: Action, args: Sequence[Any], words: list[int]) -> None:
+    def keep(self, constant: Block) -> None:
+        self.weight += self.allocated.pop(constant.serial) // _BYTES_A_STEP
+        self.constants.append(constant)
+
+    def add(self, action: Action, args: Sequence[Any], words: list[int], work: int) -> None:
         addresses = []
         for place, arg in enumerate(args):
             if isinstance(arg, DeviceArray):
                 self.used[arg.block.serial] = weakref.ref(arg.block)
                 addresses.append((place, arg.block.serial, arg.address - arg.block.address))
-        self.steps.append(_Step(action, words, addresses))
+        self.steps.append(_Step(action, words, addresses, work))
+        self.weight += 1
 
 
 def _arena(steps: Sequence[_Step], sizes: dict[int, int]) -> tuple[dict[int, int], int]:
@@ -78,58 +99,74 @@ class Recording:
     def __init__(self, recorder: Recorder, given: Sequence[Block]) -> None:
         """`given` are the blocks of the inputs and the results, which each replay has anew."""
         self._steps, self._given = recorder.steps, [block.serial for block in given]
-        own = set(self._given)
+        self._constants, own = recorder.constants, set(self._given)
         sizes = {serial: n for serial, n in recorder.allocated.items() if serial not in own}
         self._offsets, self.arena_bytes = _arena(self._steps, sizes)
+        # Each with its offset in the arena. All are written first, so none shares its place.
+        self.variables: list[tuple[Variable, int]] = []
+        for serial, number in recorder.variables.items():
+            self.variables.append((number, self.arena_bytes))
+            self._offsets[serial] = self.arena_bytes
+            self.arena_bytes += _ALIGNMENT
         self.uses = [serial in recorder.used for serial in self._given]
         # What earlier calls derived from resident indices. The memos decide how long it is kept.
-        others = recorder.used.keys() - own - sizes.keys()
+        others = recorder.used.keys() - own - self._offsets.keys()
         self._borrowed = [recorder.used[serial] for serial in others]
-        self._placements: WeighedCache[list[Callable[[], object]]] = WeighedCache(_MOST_PLACEMENTS)
-
-    def __len__(self) -> int:
-        return len(self._steps)
+        self._placements: WeighedCache[list[Part]] = WeighedCache(_MOST_PLACEMENTS)
 
     def borrow(self) -> list[Any] | None:
         """The blocks to hold during a replay, or None if one is gone."""
         blocks = [each() for each in self._borrowed]
         return None if None in blocks else blocks
 
-    def parts(
-        self, addresses: tuple[int, ...], stream: Any, capturing: Any
-    ) -> Sequence[Callable[[], object]]:
-        """What to call in turn, for these addresses of the given blocks and then of the arena."""
-        known = self._placements.get(addresses)
-        if known:
+    def parts(self, addresses: tuple[int, ...], stream: Any, capturing: Any) -> Sequence[Part]:
+        """What to issue in turn, for these addresses of the given blocks and then of the arena."""
+        if known := self._placements.get(addresses):
             return known
         starts = {block.serial: block.address for block in self.borrow() or ()}
         starts.update((serial, addresses[-1] + offset) for serial, offset in self._offsets.items())
         starts.update(zip(self._given, addresses, strict=False))
-        placed = []
-        for action, words, pointers in self._steps:
-            placed.append((action, words := words.copy()))
+        steps = []
+        for action, words, pointers, work in self._steps:
+            steps.append(_Step(action, words := words.copy(), pointers, work))
             for place, serial, offset in pointers:
                 words[place] = starts[serial] + offset
         if known is None:
             # A graph costs more to make than one run saves.
             self._placements.put(addresses, [], weight=1)
-            return [partial(action.issue, words, stream) for action, words in placed]
-        parts: list[Callable[[], object]] = []
-        for captured, group in itertools.groupby(placed, lambda step: step[0].can_be_captured):
-            while steps := list(itertools.islice(group, _MOST_IN_A_GRAPH if captured else 1)):
-                if len(steps) == 1:
-                    parts.append(partial(steps[0][0].issue, steps[0][1], stream))
-                else:
-                    parts.append(partial(_captured(steps, capturing).launch, stream))
+            return [_alone(step, stream) for step in steps]
+        parts = [
+            Part(partial(_captured(run, capturing).launch, stream), sum(s.work for s in run))
+            if len(run) > 1
+            else _alone(run[0], stream)
+            for run in _runs(steps)
+        ]
         self._placements.put(addresses, parts, weight=1)
         return parts
 
 
-def _captured(steps: Sequence[tuple[Action, list[int]]], stream: Any) -> Any:
+def _alone(step: _Step, stream: Any) -> Part:
+    return Part(partial(step.action.issue, step.words, stream), step.work)
+
+
+def _runs(steps: Sequence[_Step]) -> list[list[_Step]]:
+    """The steps that can share a graph. A graph cannot be left midway, so it is at most a part."""
+    runs: list[list[_Step]] = []
+    room = 0
+    for step in steps:
+        if not step.action.can_be_captured or step.work > room:
+            runs.append([])
+            room = PART_BYTES if step.action.can_be_captured else 0
+        runs[-1].append(step)
+        room -= step.work
+    return runs
+
+
+def _captured(steps: Sequence[_Step], stream: Any) -> Any:
     stream.begin_capture()
     try:
-        for action, words in steps:
-            action.issue(words, stream)
+        for step in steps:
+            step.action.issue(step.words, stream)
     finally:
         graph = stream.end_capture()
     return graph

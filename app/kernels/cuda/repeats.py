@@ -1,14 +1,15 @@
-"""Replays a call that has been made before, with the same sizes, numbers and resident indices.
+"""Replays a call that has been made before, with the same sizes and the same resident indices.
 
 A call is recorded when it comes a second time, since the first has sorted and checked its indices.
-If it then reads nothing back from the GPU, its launches cannot depend on any value of an input, but
-for what the memos know of the integer ones. So those must be the very same tensors.
+If it then reads nothing back from the GPU, its launches depend on the values of an input only
+through what the memos know of it. So each input that the memos knew must be the very same tensor.
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from app.cache import WeighedCache
+from app.kernels.cuda.arrays import Block
 from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.recording import Recording
 from app.tensors import TensorSpec
@@ -16,8 +17,8 @@ from app.tensors import TensorSpec
 Place = Callable[[str, TensorSpec], OnGpu]
 Compute = Callable[[Mapping[str, OnGpu], Place], dict[str, OnGpu]]
 
-# Bounds on the calls that have come once, and on the steps of all recordings.
-_MOST_SEEN, _MOST_STEPS = 256, 1 << 14
+# Bounds on the kinds of call that are remembered, and on the weight of all recordings.
+_MOST_KINDS, _MOST_WEIGHT = 256, 1 << 14
 
 
 class _Recorded(NamedTuple):
@@ -27,55 +28,72 @@ class _Recorded(NamedTuple):
     names: list[str]
 
 
+class _Kind:
+    """The calls that differ only in the values of their inputs and variables."""
+
+    def __init__(self) -> None:
+        # The places of the inputs that the memos knew in the latest recording.
+        self.indices: list[int] = []
+
+    def key(self, blocks: Sequence[Block]) -> Hashable:
+        return self, *[(place, blocks[place].serial) for place in self.indices]
+
+
 class Repeats:
     def __init__(self) -> None:
-        self._seen: WeighedCache[bool] = WeighedCache(_MOST_SEEN)
-        self._recorded: WeighedCache[_Recorded] = WeighedCache(_MOST_STEPS)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._kinds: WeighedCache[_Kind] = WeighedCache(_MOST_KINDS)
+        self._recorded: WeighedCache[_Recorded] = WeighedCache(_MOST_WEIGHT)
 
     def run(
-        self, gpu: Gpu, call: Hashable, inputs: Mapping[str, OnGpu], place: Place, compute: Compute
-    ) -> dict[str, OnGpu]:
+        self, gpu: Gpu, call: Hashable, arguments: Mapping[str, Any],
+        inputs: Mapping[str, OnGpu], place: Place, compute: Compute,
+    ) -> dict[str, OnGpu]:  # fmt: skip
         """All arrays are on the GPU, and each result has a new block."""
         blocks = [array.block for array in inputs.values()]
-        key = call, _identity(inputs)
-        known = self._recorded.get(key)
-        if known is not None and (borrowed := known.recording.borrow()) is not None:
+        try:
+            if (kind := self._kinds.get(key := (call, _layout(inputs)))) is None:
+                self._kinds.put(key, _Kind(), weight=1)
+                return compute(inputs, place)
+            known = self._recorded.get(kind.key(blocks))
+            if known is None or (borrowed := known.recording.borrow()) is None:
+                return self._record(gpu, kind, inputs, place, compute)
             results = {name: place(name, spec) for name, spec in known.placed}
-            gpu.replay(known.recording, [*blocks, *(x.block for x in results.values())])
+            gpu.replay(known.recording, blocks + [x.block for x in results.values()], arguments)
             del borrowed
             return {name: results[name] for name in known.names}
-        if known is None and not self._seen.get(key):
-            self._seen.put(key, True, weight=1)
-            return compute(inputs, place)
+        except MemoryError:
+            # Graphs take memory, and an arena can need more than its arrays would one by one.
+            self._forget()
+            raise
 
-        placed = []
+    def _record(
+        self, gpu: Gpu, kind: _Kind, inputs: Mapping[str, OnGpu], place: Place, compute: Compute
+    ) -> dict[str, OnGpu]:
+        blocks, placed = [array.block for array in inputs.values()], []
 
         def noting(name: str, spec: TensorSpec) -> OnGpu:
             placed.append((name, spec))
             blocks.append((array := place(name, spec)).block)
             return array
 
-        gpu.start_recording()
-        try:
+        with gpu.recorded() as recorder, gpu.resources.memos.noting_hits() as known:
             results = compute(inputs, noting)
-        finally:
-            recorder = gpu.stop_recording()
-        if recorder is not None and len(recorder.steps) < _MOST_STEPS:
-            recording = Recording(recorder, blocks)
-            self._recorded.put(key, _Recorded(recording, placed, list(results)), 1 + len(recording))
+        if recorder.is_whole and recorder.weight <= _MOST_WEIGHT:
+            kind.indices = [n for n in range(len(inputs)) if id(blocks[n]) in known]
+            recorded = _Recorded(Recording(recorder, blocks), placed, list(results))
+            self._recorded.put(kind.key(blocks), recorded, recorder.weight)
         return results
 
 
-def _identity(inputs: Mapping[str, OnGpu]) -> Hashable:
-    """Which inputs share a block, where each lies in its own, and which the integer ones are."""
-    firsts: dict[int, int] = {}
+def _layout(inputs: Mapping[str, OnGpu]) -> Hashable:
+    """Which inputs share a block, and where each lies in its own."""
+    firsts: dict[Block, int] = {}
     return tuple(
         [
-            (
-                firsts.setdefault(x.block.serial, number),
-                x.address - x.block.address,
-                x.dtype.kind in "iu" and x.block.serial,
-            )
+            (firsts.setdefault(x.block, number), x.address - x.block.address)
             for number, x in enumerate(inputs.values())
         ]
     )

@@ -7,6 +7,7 @@ from app.kernels.cuda.gpu import Gpu, OnGpu
 from app.kernels.cuda.grouping import Targets, by_index, fold
 from app.kernels.cuda.indexing import taken
 from app.kernels.cuda.modules import BLOCK, LEADER_BYTES, MOST_LEADERS, PART_ROWS, TILE
+from app.kernels.cuda.pacing import product_work
 from app.tensors import name_of, pieces
 
 
@@ -50,6 +51,7 @@ def segment_matmul(gpu: Gpu, x: OnGpu, ids: OnGpu, weight: OnGpu, out: OnGpu, pa
     gpu.launch(
         modules.segment_matmul(name_of(x.dtype)), "multiply_rows", tiles * BLOCK,
         keys, order, count, size, depth, width, x, weight, out,
+        work=product_work(out.size * depth, out.dtype),
     )  # fmt: skip
 
 
@@ -62,6 +64,7 @@ def segment_outer(gpu: Gpu, x: OnGpu, y: OnGpu, ids: OnGpu, out: OnGpu, padded: 
     gpu.launch(
         module, "add_outer_products", tiles * BLOCK,
         keys, order, count, size, height, width, x, y, out, partials,
+        work=product_work(x.size * width, out.dtype),
     )  # fmt: skip
     gpu.launch(
         module, "merge_parts", partials.size, keys, count, size, height * width, partials, out

@@ -26,12 +26,13 @@ def new_event() -> Any:
 
 
 class Transfers:
+    """Its `data` are flat arrays of bytes."""
+
     def __init__(self) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._stages = (_Stage(), _Stage())
 
-    def _parts(self, host: Array) -> Iterator[tuple[_Stage, int, Array]]:
-        data = host.reshape(-1).view(np.uint8)
+    def _parts(self, data: Array) -> Iterator[tuple[_Stage, int, Array]]:
         for turn, start in enumerate(range(0, data.size, _STAGE_BYTES)):
             yield self._stages[turn % 2], start, data[start : start + _STAGE_BYTES]
 
@@ -39,10 +40,10 @@ class Transfers:
         cupy.cuda.runtime.memcpyAsync(target, source, size, direction, self.stream.ptr)
         stage.crossed.record(self.stream)
 
-    def send(self, host: Array, address: int, after: Any) -> Any:
+    def send(self, data: Array, address: int, after: Any) -> Any:
         """Returns the event of its arrival. The last parts may still be on their way."""
         self.stream.wait_event(after)
-        for stage, start, part in self._parts(host):
+        for stage, start, part in self._parts(data):
             stage.crossed.synchronize()
             stage.bytes[: part.size] = part
             direction = cupy.cuda.runtime.memcpyHostToDevice
@@ -51,14 +52,14 @@ class Transfers:
         arrived.record(self.stream)
         return arrived
 
-    def fetch(self, address: int, host: Array, after: Any) -> None:
+    def fetch(self, address: int, data: Array, after: Any) -> None:
         def collect(stage: _Stage, part: Array) -> None:
             stage.crossed.synchronize()
             part[:] = stage.bytes[: part.size]
 
         self.stream.wait_event(after)
         on_the_bus: list[tuple[_Stage, Array]] = []
-        for stage, start, part in self._parts(host):
+        for stage, start, part in self._parts(data):
             direction = cupy.cuda.runtime.memcpyDeviceToHost
             self._cross(stage, stage.memory.ptr, address + start, part.size, direction)
             on_the_bus.append((stage, part))

@@ -8,11 +8,14 @@ import ctypes
 import itertools
 import mmap
 import os
+import subprocess
 import tempfile
+import threading
 import time
 import weakref
 from collections import deque
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,13 +31,27 @@ while _HOLD_FILE and Path(_HOLD_FILE).exists():
 _ALIGNMENT, _JUNK, _MOST_JUNK = 16, 0x7B, 1 << 26
 _LIBC = ctypes.CDLL(None)
 _POOL_UNIT, _MOST_SPARE_SIZES, _MOST_SPARE_BYTES = 512, 100, 1 << 22
+_MOST_PARAMETER_BYTES = 32764
 _turns, _block_numbers = itertools.count(), itertools.count()
 
 # `waits` counts the times that the host has waited for the GPU.
 state = SimpleNamespace(
-    fault=None, eager=False, used=0, capacity=_CAPACITY, allocator=None, waits=0,
+    fault=None, eager=False, used=0, capacity=_CAPACITY, allocator=None, waits=0, device=0,
     log=deque(maxlen=10_000),
 )  # fmt: skip
+
+
+# As in CUDA, each thread has its own current device, which is 0 at first.
+_thread = threading.local()
+
+
+def check_thread():
+    assert getattr(_thread, "device", 0) == state.device, "this thread is on another GPU"
+
+
+def check_no_capture():
+    """Allocations and waits would not be part of a graph, so it would silently lack them."""
+    assert all(stream.captured is None for stream in Stream.by_handle.values()), "during a capture"
 
 
 def fail(reason):
@@ -77,7 +94,10 @@ class MemoryPool:
             yield from ((b - a, a, block) for a, b in zip(ends[::2], ends[1::2], strict=True))
 
     def malloc(self, size):
-        rounded = max(size + -size % _POOL_UNIT, _POOL_UNIT)
+        check_thread(), check_no_capture()
+        if size == 0:
+            return MemoryPointer(SimpleNamespace(ptr=0), 0)
+        rounded = size + -size % _POOL_UNIT
         if not (fit := min((gap for gap in self._gaps() if gap[0] >= rounded), default=None)):
             if state.used + rounded > state.capacity:
                 self.free_all_blocks()
@@ -181,7 +201,11 @@ class Stream:
             self._done += 1
             self._waiting.popleft()()
 
+    def launches_ahead(self):
+        return sum(hasattr(work, "is_a_kernel") for work in self._waiting)
+
     def wait_event(self, event):
+        check_no_capture()
         stream, position = event.point
         self.enqueue(lambda: stream.run_until(position))
 
@@ -205,11 +229,13 @@ class Event:
         self.point = (Stream.null, 0)
 
     def record(self, stream=None):
+        check_no_capture()
         stream = stream or Stream.null
         stream.enqueue(lambda: setattr(self, "time", time.perf_counter()))
         self.point = (stream, stream.issued)
 
     def synchronize(self):
+        check_no_capture()
         state.waits += 1
         self.point[0].run_until(self.point[1])
 
@@ -219,22 +245,32 @@ def get_elapsed_time(start_event, end_event):
 
 
 class Device:
-    compute_capability, cublas_handle = "90", 1
+    compute_capability = "90"
 
     def __init__(self, device=None):
         self.id = device
 
     def use(self):
-        state.device = self.id
+        state.device = _thread.device = self.id
 
     def synchronize(self):
+        check_no_capture()
         state.waits += 1
         for stream in Stream.by_handle.values():
             stream.run_until(stream.issued)
 
 
+@cache
+def _load_threads():
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).parents[1] / "threads.cpp", Path(folder, "threads.so")
+        subprocess.run(["g++", "-O1", "-fPIC", "-shared", source, "-o", library], check=True)
+        return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
 class Module:
     def load(self, cubin):
+        _load_threads()
         with tempfile.NamedTemporaryFile(suffix=".so") as file:
             file.write(cubin)
             file.flush()
@@ -245,6 +281,8 @@ class Module:
 
         def launch(grid, block, args, shared_mem=0, stream=None):
             assert all(type(arg) is np.int64 for arg in args)
+            assert 8 * len(args) <= _MOST_PARAMETER_BYTES
+            check_thread()
             words = (ctypes.c_longlong * len(args))(*args)
 
             def run():
@@ -252,8 +290,9 @@ class Module:
                 if status := entry(*grid, *block, words, len(args), next(_turns)):
                     fail(f"{name}: {('a bad launch', 'threads diverged')[status - 1]}")
 
+            run.is_a_kernel = True
             (stream or Stream.null).enqueue(run)
-            if state.eager:
+            if state.eager and stream is Stream.null:
                 Stream.null.run_until(Stream.null.issued)
 
         return launch

@@ -9,9 +9,14 @@ from ml_dtypes import bfloat16
 CUBLAS_OP_N, CUBLAS_OP_T, CUBLAS_GEMM_DEFAULT = 0, 1, -1
 CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_64F = 68, 70
 
+_HANDLE = 1
 _DTYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: bfloat16}
 # The types of both factors, of the result and of the sums, as cuBLAS's manual allows them.
 _ALLOWED = {(2, 2, 0, 68), (14, 14, 0, 68), (0, 0, 0, 68), (1, 1, 1, 70)}
+
+
+def create():
+    return _HANDLE
 
 
 def _stack(address, code, count, stride, rows, columns, line, flip=CUBLAS_OP_N):
@@ -29,7 +34,8 @@ def gemmStridedBatchedEx(
     beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
 ):  # fmt: skip
     assert (Atype, Btype, Ctype, computeType) in _ALLOWED, "CUBLAS_STATUS_NOT_SUPPORTED"
-    assert not any(stream.captured is not None for stream in cuda.Stream.by_handle.values())
+    assert handle == _HANDLE
+    cuda.check_thread(), cuda.check_no_capture()
     a = _stack(A, Atype, batchCount, strideA, m, k, lda, transa)
     b = _stack(B, Btype, batchCount, strideB, k, n, ldb, transb)
     c = _stack(C, Ctype, batchCount, strideC, m, n, ldc)

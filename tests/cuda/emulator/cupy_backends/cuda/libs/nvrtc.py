@@ -2,31 +2,19 @@
 
 import hashlib
 import re
-import shutil
 import subprocess
 import tempfile
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 _SHIM = Path(__file__).parents[3] / "shim.h"
 # A misaligned 128-bit access, or an index past a shared array, traps as it would fault on a GPU.
 _FLAGS = (
-    "-Og -std=c++17 -fPIC -fno-strict-aliasing -fno-gnu-unique "
+    "-O0 -pipe -std=c++17 -fPIC -fno-strict-aliasing -fno-gnu-unique "
     "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
 )
 # Python has loaded the C and maths libraries, and reading them would double the linker's time.
 _LINKING = "-shared -Wl,-Bsymbolic -nostdlib -lgcc"
-
-
-@cache
-def _precompiled():
-    """A folder with the shim, which takes longer to parse than a generated kernel to compile."""
-    folder = tempfile.TemporaryDirectory()
-    subprocess.run(
-        ["g++", *_FLAGS.split(), "-xc++-header", shutil.copy(_SHIM, folder.name)], check=True
-    )
-    return folder
 
 
 class NVRTCError(RuntimeError):
@@ -51,7 +39,7 @@ def compileProgram(prog, options):
     passed = [option for option in options if option[:2] in ("-D", "-I")]
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernels.so")
-        command = ["g++", *_FLAGS.split(), *passed, "-include", Path(_precompiled().name, "shim.h")]
+        command = ["g++", *_FLAGS.split(), *passed, "-include", _SHIM]
         command += ["-xc++", "-", "-o", library, *_LINKING.split()]
         done = subprocess.run(command, input=prog.source + exports, text=True, capture_output=True)
         prog.log = done.stderr
