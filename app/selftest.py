@@ -19,7 +19,7 @@ _ROWS, _SHORT_ROWS, _WIDTH = 1 << 15, 300, 64
 # A GPU's rates show only on more rows than `numpy` can check in the time.
 _ROWS_TIMED_ON_A_GPU = 1 << 19
 # On a GPU these are a plain run, a recorded one, a replay, and then CUDA graphs.
-_RUNS, _TIMED_RUNS = 5, 8
+_RUNS, _TIMED_RUNS = 8, 8
 _BYTES = 1 << 36
 # Of the largest value of a result.
 _TOLERANCE = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-12}
@@ -62,6 +62,7 @@ def cases(rows: int) -> Iterator[Case]:
     column, square = normal(rows), normal(_WIDTH, _WIDTH) / _WIDTH
     stack, halves = x[: rows - rows % 32].reshape(-1, 32, _WIDTH), dtype_named("bfloat16")
     yield case("element-wise", "tanh", {}, x=x, grad_out=g)
+    yield case("transpose", "transpose", {}, x=x)
     yield case("sum", "sum", {"axes": (0,)}, x=x, grad_out=g[0])
     yield case("softmax of rows", "softmax", {"axis": 1}, x=x, grad_out=g)
     yield case("softmax of columns", "log_softmax", {"axis": 0}, x=x, grad_out=g)
@@ -70,6 +71,8 @@ def cases(rows: int) -> Iterator[Case]:
     for reduce in ("mean", "max"):
         pooled = {"x": x, "segment_ids": ids, "grad_out": table}
         yield case(f"segment {reduce}", "segment_reduce", {"reduce": reduce}, **pooled)
+    cells = {"x": table, "index": (ids[:, None] + np.arange(_WIDTH)) % groups, "src": x}
+    yield case("scatter of elements", "scatter", {"reduce": "sum"}, **cells, grad_out=table)
     yield case("top rows", "segment_topk", {"k": 2}, x=column, segment_ids=ids)
     yield case("product", "matmul", {}, a=x, b=square, grad_out=g)
     yield case("product of halves", "matmul", {}, a=x.astype(halves), b=square.astype(halves))

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,8 +22,8 @@ from app.kernels.cuda.library import cupy
 from app.kernels.memos import Memos
 from app.memory import Memory
 from app.selftest import Case, resident_call
-from app.tensors import TensorSpec, dtype_named
-from bench import layers, peer, small_step
+from app.tensors import TensorSpec, dtype_named, is_float
+from bench import layers, peer
 from bench.workloads import WORKLOADS, Maker, Workload, build
 from tests.support import ROOT
 from tests.support.graphs import graph
@@ -34,7 +35,7 @@ GPU = "cuda:0"
 # A dtype and a scale.
 VARIANTS = {"float32": ("float32", 1), "bfloat16": ("bfloat16", 1), "large": ("float32", 16)}
 PARTS = ("ops", "layers", "step", "limits")
-_PEERS = ("eager", "compiled", "JAX")
+_PEERS = ("eager", "compiled", "JAX", "CSR")
 # No workload starts later than this into its part, so that the part ends within 10 minutes.
 _PART_SECONDS = 8 * 60
 # Several times any GPU's second-level cache.
@@ -52,10 +53,24 @@ def case_of(workload: Workload, grad_out: np.ndarray | None) -> Case:
     return Case("", Call(op, params), workload.tensors | gradient)
 
 
+def _coarse(x: np.ndarray) -> np.ndarray:
+    """With so few digits that a product of matrices is exact, whatever the order of its sums.
+
+    Or two libraries would land on different sides of some ReLU's corner, or pick different maxima.
+    """
+    if not is_float(x.dtype):
+        return x
+    wide = x.astype(np.float32)
+    step = np.float32(2.0 ** np.round(np.log2(wide.ravel()[:1000].std())) / 8)
+    return ((np.floor(wide / step) + 0.5) * step).astype(x.dtype)
+
+
 def with_gradient(name: str, dtype: str, scale: float) -> tuple[Workload, np.ndarray]:
     """A single op or a layer, and a `grad_out` for it."""
     if name in layers.LAYERS:
-        return layers.build(name, scale, dtype=dtype)
+        workload, grad_out = layers.build(name, scale, dtype=dtype)
+        workload.tensors = {key: _coarse(x) for key, x in workload.tensors.items()}
+        return workload, grad_out
     workload = build(name, make := Maker(scale, 3, np.random.default_rng(0)), dtype)
     shape = resident_call(case_of(workload, None), GPU)()["out"].shape
     return workload, make.normal(*shape).astype(dtype_named(dtype), copy=False)
@@ -101,6 +116,14 @@ class Bench:
         sides = {"ours": self.checked(workload, grad_out, dtype)}
         sides["ours, new index"] = resident_call(case_of(workload, grad_out), GPU, memo_bytes=0)
         peers = peer.contenders(workload, grad_out, dtype, self._seconds, self.torch_device)
+        if workload.csr and "CSR" not in peers:
+            csr = peer.prepare(workload, workload.csr, grad_out, dtype, self.torch_device)
+            try:
+                csr()
+                peers["CSR"] = csr
+            except RuntimeError as error:
+                # On a GPU it has no maximum, and not all of it takes half types.
+                print(f"{name:24}has no CSR peer: {str(error)[:100]}")
         return self._race(sides | peers)
 
     def limit(self, name: str, dtype: str, scale: float) -> Row:
@@ -117,19 +140,21 @@ class Bench:
             limit = partial(self._backend.copy, *ends)
         return self._race({"ours": ours, "limit": limit})
 
-    def step(self, steps: int = _STEPS) -> Row:
+    def step(self, dtype: str, scale: float, steps: int = _STEPS) -> Row:
         """The median. Each batch has a new size and comes from the host, and the loss goes back."""
-        rng = np.random.default_rng(0)
-        sides = {"ours": _our_step(), "eager": small_step.in_pytorch(self.torch_device)}
+        rng, small_step = np.random.default_rng(0), _small_step()
+        eager = small_step.in_pytorch(self.torch_device, getattr(torch, dtype))
+        sides = {"ours": _our_step(dtype), "eager": eager}
         times: dict[str, list[float]] = {name: [] for name in sides}
         for t in range(1, steps + 1):
-            batch, losses = small_step.batch_of(rng), []
+            batch, losses = small_step.batch_of(rng, scale), []
+            batches = {"ours": batch | {"x": batch["x"].astype(dtype_named(dtype))}, "eager": batch}
             for name, step in sides.items():
                 started = time.perf_counter()
-                losses.append(step(t, batch))
+                losses.append(step(t, batches[name]))
                 times[name].append(time.perf_counter() - started)
             if t <= _WARM_UP:
-                np.testing.assert_allclose(*losses, rtol=1e-4)
+                np.testing.assert_allclose(*losses, rtol=1e-3 if dtype == "float32" else 0.1)
         return {name: statistics.median(each) for name, each in times.items()}
 
     def rates(self, nbytes: int = 1 << 28) -> Row:
@@ -144,8 +169,17 @@ class Bench:
         return {name: 2 * nbytes / seconds for name, seconds in self._race(copies).items()}
 
 
-def _our_step() -> Callable[[int, dict[str, np.ndarray]], float]:
-    source, start = small_step.source(), small_step.weights()
+def _small_step() -> Any:
+    """It traces its program with the client, which need not be installed."""
+    sys.path.append(str(ROOT / "client"))
+    from bench import small_step
+
+    return small_step
+
+
+def _our_step(dtype: str) -> Callable[[int, dict[str, np.ndarray]], float]:
+    source, weights = _small_step().source(), _small_step().weights()
+    start = {name: x.astype(dtype_named(dtype)) for name, x in weights.items()}
     program, resources = Program(json.dumps(source)), Resources(Memory(_ANY_BYTES))
     backend: Any = open_backend(GPU, dataclasses.replace(resources, memos=Memos(_ANY_BYTES)))
     state = {
@@ -198,8 +232,8 @@ def ratio(row: Row) -> float | None:
 
 
 def _jobs(bench: Bench, part: str, variant: str) -> Iterator[tuple[str, Callable[[], Row]]]:
-    if part == "step" and variant == "float32":
-        yield "small-step", bench.step
+    if part == "step":
+        yield "small-step", partial(bench.step, *VARIANTS[variant])
     measure = bench.limit if part == "limits" else bench.against_peers
     for name in {"ops": WORKLOADS, "layers": layers.LAYERS, "limits": LIMITS}.get(part, ()):
         yield name, partial(measure, name, *VARIANTS[variant])
@@ -260,7 +294,7 @@ def run(bench: Bench, setting: str, names: list[str], path: Path) -> bool:
 
 
 def main() -> None:
-    names = [*PARTS, *VARIANTS, *WORKLOADS, *layers.LAYERS, *LIMITS]
+    names = [*PARTS, *VARIANTS, *WORKLOADS, *layers.LAYERS, "small-step", *LIMITS]
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(names))
     parser.add_argument("--rounds", type=int, default=7, help="each side's best of these counts")

@@ -4,7 +4,7 @@ Each layer is written once, over the few functions in which the libraries differ
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -107,10 +107,14 @@ def _in_jax(s: Any, t: Any, nodes: int) -> Any:
 
 def _as_csr(name: str, targets: np.ndarray, nodes: int) -> Callable[..., Any] | None:
     """Its row pointers are made beforehand, and it is not charged for them."""
-    pointers = torch.from_numpy(np.searchsorted(targets, np.arange(nodes + 1)))
+    pointers_on = cache(torch.from_numpy(np.searchsorted(targets, np.arange(nodes + 1))).to)
 
     def product(s: Any, values: Any, x: Any, reduce: str) -> Any:
-        matrix = torch.sparse_csr_tensor(pointers.to(x.device), s, values, (nodes, nodes))
+        matrix = torch.sparse_csr_tensor(pointers_on(x.device), s, values, (nodes, nodes))
+        if x.is_cuda and reduce != "amax":
+            # On a GPU its product takes no `reduce`.
+            sums, counts = torch.sparse.mm(matrix, x), pointers_on(x.device).diff
+            return sums if reduce == "sum" else sums / counts().clamp(min=1)[:, None]
         return torch.sparse.mm(matrix, x, reduce)
 
     def sage(reduce: str, x: Any, s: Any, t: Any, W: Any, V: Any) -> Any:
@@ -119,7 +123,7 @@ def _as_csr(name: str, targets: np.ndarray, nodes: int) -> Callable[..., Any] | 
     def gcn(x: Any, s: Any, t: Any, W: Any, e: Any) -> Any:
         # The gradient of a CSR tensor's values does not bear duplicate entries.
         h = x @ W
-        by_edge = _ValuesGradient.apply(e, h.detach(), s, t, pointers)
+        by_edge = _ValuesGradient.apply(e, h.detach(), s, t, pointers_on(x.device))
         return product(s, e.detach()[:, 0], h, "sum") + by_edge
 
     return {"gcn": gcn, "sage": partial(sage, "mean"), "sage-max": partial(sage, "amax")}.get(name)
@@ -136,7 +140,7 @@ class _ValuesGradient(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, g: Any) -> Any:
         e, h, s, pointers = context.saved_tensors
-        pattern = torch.sparse_csr_tensor(pointers.to(h.device), s, e[:, 0], (len(h), len(h)))
+        pattern = torch.sparse_csr_tensor(pointers, s, e[:, 0], (len(h), len(h)))
         sampled = torch.sparse.sampled_addmm(pattern, g, h.T, beta=0)
         return sampled.values()[:, None], None, None, None, None
 

@@ -19,10 +19,10 @@ _GRAPHS, _WIDTH, _CLASSES, _LAYERS, _RATE, _BATCHES = 32, 32, 4, 3, 1e-3, 100
 _WARM_UP = 5
 
 
-def batch_of(rng: np.random.Generator) -> dict[str, np.ndarray]:
+def batch_of(rng: np.random.Generator, scale: float = 1) -> dict[str, np.ndarray]:
     """Each graph is a ring with chords, in both directions, as a molecule roughly is."""
-    sizes = rng.integers(12, 28, _GRAPHS)
-    graph = np.repeat(np.arange(_GRAPHS), sizes)
+    sizes = rng.integers(12, 28, max(round(_GRAPHS * scale), 2))
+    graph = np.repeat(np.arange(len(sizes)), sizes)
     first, nodes = (np.cumsum(sizes) - sizes)[graph], np.arange(len(graph))
     others = first + (nodes - first + rng.integers(1, 4, len(graph))) % sizes[graph]
     return {
@@ -30,7 +30,7 @@ def batch_of(rng: np.random.Generator) -> dict[str, np.ndarray]:
         "source": np.concatenate([nodes, others]),
         "target": np.concatenate([others, nodes]),
         "graph": graph,
-        "labels": rng.integers(0, _CLASSES, _GRAPHS),
+        "labels": rng.integers(0, _CLASSES, len(sizes)),
     }
 
 
@@ -43,20 +43,23 @@ def weights() -> dict[str, np.ndarray]:
     return found
 
 
-def _logits(w: Any, x: Any, source: Any, target: Any, graph: Any, pool: Any, relu: Any) -> Any:
+def _logits(
+    w: Any, x: Any, source: Any, target: Any, graph: Any, graphs: Any, pool: Any, relu: Any
+) -> Any:
     def linear(x: Any, n: int) -> Any:
         return x @ w[f"w{n}"] + w[f"b{n}"]
 
     for n in range(0, 2 * _LAYERS, 2):
         x = relu(linear(relu(linear(x + pool(x, source, target, x.shape[0]), n)), n + 1))
-    return linear(pool(x, None, graph, _GRAPHS), 2 * _LAYERS)
+    return linear(pool(x, None, graph, graphs), 2 * _LAYERS)
 
 
 def adam_step(w, m, v, x, source, target, graph, labels, *, t):
     def pool(x: Any, source: Any, ids: Any, count: Any) -> Any:
         return ops.segment_reduce(x if source is None else x[source], ids, num_segments=count)
 
-    loss = ops.cross_entropy(_logits(w, x, source, target, graph, pool, ops.relu), labels).mean()
+    logits = _logits(w, x, source, target, graph, labels.shape[0], pool, ops.relu)
+    loss = ops.cross_entropy(logits, labels).mean()
     g = ops.grad(loss, w)
     m = {k: 0.9 * m[k] + 0.1 * g[k] for k in w}
     v = {k: 0.999 * v[k] + 0.001 * g[k] ** 2 for k in w}
@@ -76,9 +79,9 @@ def _ours(client: Any) -> Callable[..., float]:
     return lambda t, batch: float(step(*state, **batch, t=t, keep=(None, *state), device="cpu")[0])
 
 
-def in_pytorch(device: str = "cpu") -> Callable[..., float]:
+def in_pytorch(device: str = "cpu", dtype: torch.dtype = torch.float32) -> Callable[..., float]:
     w = {
-        name: torch.tensor(each, device=device, requires_grad=True)
+        name: torch.tensor(each, dtype=dtype, device=device, requires_grad=True)
         for name, each in weights().items()
     }
     optimizer = torch.optim.Adam(w.values(), _RATE)
@@ -88,9 +91,10 @@ def in_pytorch(device: str = "cpu") -> Callable[..., float]:
         return x.new_zeros(count, _WIDTH).index_add_(0, ids, rows)
 
     def step(t: int, batch: dict[str, np.ndarray]) -> float:
-        *inputs, labels = (torch.as_tensor(each, device=device) for each in batch.values())
+        x, *indices, labels = (torch.as_tensor(each, device=device) for each in batch.values())
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(_logits(w, *inputs, pool, torch.relu), labels)
+        logits = _logits(w, x.to(dtype), *indices, len(labels), pool, torch.relu)
+        loss = torch.nn.functional.cross_entropy(logits, labels)
         loss.backward()
         optimizer.step()
         return loss.item()

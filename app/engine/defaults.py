@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from app.errors import Code, Problem, excerpt
-from app.formats import json as json_format
 from app.formats.common import Selection
 from app.graph.core import Graph, Kind, Primitive, Value
 from app.kernels.interface import Backend
@@ -53,10 +52,13 @@ class Defaults:
                 self.residents[name] = _spelled(default["tensor"])
             else:
                 written[name] = default
-        body, selection = json.dumps(written).encode(), Selection((), None, integral)
-        arrays = (
-            json_format.read(memoryview(body), selection, Memory(_MOST_BYTES)) if written else {}
-        )
+        arrays = {}
+        if written:
+            # Imported late, so that the engine runs on a machine that has no orjson.
+            from app.formats import json as json_format
+
+            body, selection = json.dumps(written).encode(), Selection((), None, integral)
+            arrays = json_format.read(memoryview(body), selection, Memory(_MOST_BYTES))
         self._constants = {name: _Constant(array) for name, array in arrays.items()}
         self.inputs = frozenset((*self.residents, *written))
 

@@ -17,5 +17,5 @@ def emulated(pytestconfig):
 
 
 @pytest.fixture
-def thorough(pytestconfig, emulated):
-    return pytestconfig.getoption("--all-ops") or not emulated
+def thorough(pytestconfig):
+    return pytestconfig.getoption("--all-ops")

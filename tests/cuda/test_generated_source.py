@@ -59,8 +59,11 @@ def _map_of(uses):
     return Map(2, tuple(terms), tuple(outputs))
 
 
-def test_nvrtc_compiles_every_function_and_conversion():
+def test_nvrtc_compiles_every_function_and_conversion(thorough):
     uses = _uses()
+    if not thorough:
+        # Each function in float32, and a sample of the other dtypes.
+        uses = [use for n, use in enumerate(uses) if "float32" in use[2] or n % 8 == 0]
     starts = range(0, len(uses), _USES_IN_A_MAP)
     kernels = [_map_of(uses[start : start + _USES_IN_A_MAP]) for start in starts]
     jobs = pickle.dumps(list(zip(kernels, itertools.cycle([1, 2]))))

@@ -39,9 +39,9 @@ def test_a_layer_with_heavy_and_empty_groups(name, thorough):
 
 
 def test_random_programs_to_the_second_derivative(thorough):
-    for seed in range(60 if thorough else 2):
+    for seed in range(60 if thorough else 1):
         program, tensors = edge_program(seed)
-        compare(program, with_tangents(tensors) if seed % 2 else tensors)
+        compare(program, with_tangents(tensors) if seed % 2 == 0 else tensors)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])

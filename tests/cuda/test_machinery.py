@@ -86,7 +86,7 @@ def test_copies_are_free_to_overlap_kernels(emulated):
     assert after_fold.index("download 24") < after_fold.index("hand_back")
 
 
-def test_the_warm_up_covers_the_usual_float32_calls(monkeypatch):
+def test_the_warm_up_covers_the_usual_float32_calls(monkeypatch, seeds):
     from app.kernels.cuda.gpu import context_of
 
     context = context_of(0)
@@ -94,7 +94,7 @@ def test_the_warm_up_covers_the_usual_float32_calls(monkeypatch):
     warm_up(GPU)
     warmed = set(context.modules)
     for op, dtype in samplers("float32"):
-        for seed in range(2):
+        for seed in seeds(1, 8):
             sample = SAMPLERS[op].sample(seed, dtype, wild=True)
             signed = {n: t.astype(INT64) for n, t in sample.tensors.items() if t.dtype.kind == "u"}
             sample.replacing(**signed).run(GPU)
@@ -104,11 +104,12 @@ def test_the_warm_up_covers_the_usual_float32_calls(monkeypatch):
         assert module.text or (module.source == "scatter.cu" and wide), module
 
 
-def test_a_small_kept_array_pins_no_large_block(emulated):
+def test_a_small_kept_array_pins_no_large_block(emulated, monkeypatch):
     if not emulated:
         pytest.skip("reads the emulator's count")
     import cupy
 
+    monkeypatch.setattr(cupy, "_DEFAULT_POOL", cupy.cuda.MemoryPool())
     resources = Resources(Memory(1 << 30), memos=Memos(1 << 30))
     backend, large = open_backend(GPU, resources), (1 << 24,)
     rest(GPU)

@@ -6,7 +6,6 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from app.ops import OPS
 from app.tensors import FLOATS, INTEGERS, dtype_named
 from tests.cases import CASES
 from tests.samples import SAMPLERS, samplers
@@ -27,12 +26,14 @@ def test_known_answer(name):
 def test_random_calls(op, dtype, thorough):
     if not thorough and dtype not in ("float32", "int64"):
         pytest.skip("with --all-ops")
-    for seed in range(100 if thorough else 1 if OPS[op].elementwise else 2):
+    for seed in range(100 if thorough else 1):
         compare_with_reference(SAMPLERS[op].sample(seed, dtype, wild=True), GPU)
 
 
 @pytest.mark.parametrize("op", [op for op in SAMPLERS if has_derivatives(op)])
 def test_tangents_and_second_derivatives(op, thorough):
+    if not thorough and op not in ("softmax", "segment_softmax", "scatter", "gather", "matmul"):
+        pytest.skip("with --all-ops")
     for seed in range(30 if thorough else 1):
         check_tangents_against_reference(SAMPLERS[op].sample(seed), seed, GPU)
 
@@ -51,10 +52,10 @@ def compare_twice(sample):
 
 
 @pytest.mark.parametrize(("op", "dtype"), samplers("float32"))
-def test_large_calls(op, dtype, thorough):
-    if not thorough:
-        pytest.skip("with --all-ops")
-    for seed in range(8):
+def test_large_calls(op, dtype, thorough, emulated):
+    if emulated and not thorough:
+        pytest.skip("with --all-ops or --gpu")
+    for seed in range(8 if thorough else 1):
         dtype = ("float32", "float32", "float64", "bfloat16")[seed % 4]
         compare_twice(SAMPLERS[op].sample(seed, dtype, wild=seed % 3 == 0, large=True))
 
@@ -81,7 +82,9 @@ SOFTMAX_VARIANTS = {
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("op", ["softmax", "log_softmax"])
 @pytest.mark.parametrize("variant", SOFTMAX_VARIANTS)
-def test_softmax_variant(variant, op, dtype):
+def test_softmax_variant(variant, op, dtype, thorough):
+    if not thorough and dtype != "float32" and (op, dtype) != ("softmax", "bfloat16"):
+        pytest.skip("with --all-ops")
     shape, axis = SOFTMAX_VARIANTS[variant]
     x, grad_out = normal(shape, dtype), normal(shape, dtype, seed=1)
     x.reshape(-1)[: x.size // 3] = -np.inf

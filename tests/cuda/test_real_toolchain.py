@@ -33,13 +33,14 @@ def python(script, *arguments):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize(("architecture", "first"), [("80", 0), ("90", 4)])
-def test_nvrtc_compiles_every_module_within_its_bounds(architecture, first, pytestconfig):
+@pytest.mark.parametrize("architecture", ["80", "90"])
+def test_nvrtc_compiles_every_module_within_its_bounds(architecture, pytestconfig):
     usual, every = set(modules.for_dtype("float32")), sorted(modules.everything())
     if not pytestconfig.getoption("--all-ops"):
-        # One module of each file, a sample of the rest, and for sm_90 all that float32 needs.
-        one_of_each = {module.source: module for module in every}.values()
-        every = {*one_of_each, *every[first::16], *(usual if architecture == "90" else ())}
+        # One module of each file, and for sm_90 the forms of softmax that are short of registers.
+        one_of_each = {module.source: module for module in sorted(usual)}.values()
+        tight = (m for m in usual if "-DFORM=9" in m.macros)
+        every = {*one_of_each, *tight} if architecture == "90" else {*every[::100]}
     for module, (cubin, ptx, kernels) in usage_of(every, architecture).items():
         magic, headers, size, count = struct.unpack_from("<4s28xQ14xHH", cubin)
         assert magic == b"\x7fELF" and headers + size * count <= len(cubin)

@@ -55,9 +55,11 @@ SABOTAGE = {
 
 
 @pytest.mark.parametrize("name", SABOTAGE)
-def test_the_loss_is_noticed(name, emulated, tmp_path):
+def test_the_loss_is_noticed(name, emulated, thorough, tmp_path):
     if not emulated:
         pytest.skip("a test of the emulator")
+    if not thorough and name != "barrier before reading":
+        pytest.skip("with --all-ops")
     file, present, instead, selection = SABOTAGE[name]
     for folder in ("app", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

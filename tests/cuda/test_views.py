@@ -9,7 +9,7 @@ from tests.support.graphs import graph
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_kernels_take_a_view_that_starts_anywhere(dtype):
+def test_kernels_take_a_view_that_starts_anywhere(dtype, emulated):
     steps = {
         "mapped": ("exp", "rows"),
         "normalised": ("softmax", "rows"),
@@ -25,6 +25,7 @@ def test_kernels_take_a_view_that_starts_anywhere(dtype):
     )  # fmt: skip
     tensors = {"x": np.linspace(1, 2, 97).astype(dtype), "edges": [[0, 0, 0], [2, 0, 2]]}
     expected = run(program, tensors, "numpy")
-    for device in (GPU, "cpu"):
+    # A machine that is borrowed for its GPU may lack what the CPU's kernels need.
+    for device in (GPU, "cpu") if emulated else (GPU,):
         for name, found in run(program, tensors, device).items():
             assert_close(found, expected[name], name)
