@@ -6,7 +6,14 @@ from app import logs
 from app.api.context import RequestContext
 from app.service.tensor_io import Timing
 
-_POLLED = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/v1/status")
+POLLED = (
+    "/healthz",
+    "/readyz",
+    "/v2/health/live",
+    "/v2/health/ready",
+    "/v1/status",
+    "/v1/status/storage",
+)
 # Even on those routes, an operator wants to see these.
 _NOTABLE = (401, 403, 500)
 _LONGEST_NAME = 300
@@ -16,7 +23,7 @@ _PHASES = [f"{phase}_ms" for phase in Timing._fields]
 def log(context: RequestContext, ended: float) -> None:
     """`ended` is in seconds since 1970."""
     status = context.status
-    if context.route in _POLLED and status not in _NOTABLE:
+    if context.route in POLLED and status not in _NOTABLE:
         return
     fields = {
         "id": context.id,

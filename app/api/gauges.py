@@ -69,4 +69,7 @@ def for_an_admin(status: Status, idle_bytes: int) -> Iterator[Metric]:
     yield _single("kept_bytes", "What keep has made", kept.used)
     yield _single("kept_bytes_limit", "The most that may be kept", kept.limit or 0)
     yield _single("stored_bytes", "Tensors, programs and jobs on disk", stored.used)
+    if disk := status.disk:
+        free = (disk.limit or 0) - disk.used
+        yield _single("disk_free_bytes", "Free space on the state folder's disk", free)
     yield _single("log_lines_dropped_total", "Lines that stderr did not take", logs.dropped_lines())

@@ -1,4 +1,4 @@
-"""The last minutes of calls, for the status page's charts."""
+"""The totals and the last minutes of calls, for the status page."""
 
 import math
 import time
@@ -20,6 +20,23 @@ class _Step:
     def __init__(self) -> None:
         self.calls = self.failed = self.bytes_in = self.bytes_out = 0
         self.latencies: Counter[int] = Counter()
+
+    def add(self, record: RequestContext, latency_bin: int) -> None:
+        self.bytes_in += record.bytes_in
+        self.bytes_out += record.bytes_out
+        if record.is_call:
+            self.calls += 1
+            if record.status < 400:
+                self.latencies[latency_bin] += 1
+            else:
+                self.failed += 1
+
+    def merge(self, other: "_Step") -> None:
+        self.calls += other.calls
+        self.failed += other.failed
+        self.bytes_in += other.bytes_in
+        self.bytes_out += other.bytes_out
+        self.latencies.update(other.latencies)
 
     def _quantile(self, share: float) -> float | None:
         left = share * self.latencies.total()
@@ -49,6 +66,8 @@ class History:
         self._clock = clock
         # By user, with everyone's under None, and then by step number, the oldest first.
         self._steps: dict[str | None, dict[int, _Step]] = defaultdict(dict)
+        # The sum of the steps that have been dropped from there.
+        self._earlier: dict[str | None, _Step] = defaultdict(_Step)
 
     def add(self, record: RequestContext) -> None:
         now = int(self._clock() / STEP_SECONDS)
@@ -58,18 +77,18 @@ class History:
             if (step := steps.get(now)) is None:
                 step = steps[now] = _Step()
                 if len(steps) > STEPS + 1:
-                    del steps[next(iter(steps))]
-            step.bytes_in += record.bytes_in
-            step.bytes_out += record.bytes_out
-            if record.is_call:
-                step.calls += 1
-                if record.status < 400:
-                    step.latencies[position] += 1
-                else:
-                    step.failed += 1
+                    self._earlier[whose].merge(steps.pop(next(iter(steps))))
+            step.add(record, position)
 
     def of(self, user: str | None) -> Chart:
         """Everyone's for None."""
         steps, now = self._steps[user], int(self._clock() / STEP_SECONDS)
         moments = [steps.get(number, _IDLE).moment for number in range(now - STEPS, now)]
-        return Chart(step_seconds=STEP_SECONDS, steps=moments)
+        recent, total = _Step(), _Step()
+        for number, step in steps.items():
+            (recent if number >= now - STEPS else total).merge(step)
+        total.merge(recent)
+        total.merge(self._earlier[user])
+        return Chart(
+            step_seconds=STEP_SECONDS, steps=moments, recent=recent.moment, total=total.moment
+        )

@@ -16,6 +16,7 @@ from prometheus_client import (
 from prometheus_client.registry import Collector
 
 from app.api import gauges
+from app.api.access_log import POLLED
 from app.api.backlog import Backlog
 from app.api.context import RequestContext
 from app.api.history import History
@@ -82,8 +83,8 @@ class Metrics:
         if record.is_call:
             outcome = "ok" if record.status < 400 else "failed"
             _labelled(self._user_calls, record.owner, outcome).inc()
-        # Or the page would chart its own polling.
-        if record.route != "/v1/status":
+        # The charts leave out the page's own files and polling, and what monitors ask for.
+        if record.route.startswith(("/v1/", "/v2/")) and record.route not in POLLED:
             self._history.add(record)
 
     def chart(self, user: str | None) -> Chart:

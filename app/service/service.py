@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 class Service:
     def __init__(self, settings: Settings, devices: Devices, state: State) -> None:
         self.limits = limits = settings.limits
-        self.keys = state.keys
+        self.keys, self.state_folder = state.keys, state.folder
         self._cleanup = state.cleanup
         self.devices = devices
         self.buffers = BufferPool(limits.max_buffer_bytes)

@@ -13,6 +13,25 @@ from tests.support.browser import browser_tab
 from tests.support.server import ASYNC, wait_for
 
 PREFIX = "/team/gw"
+# It runs in the page, as a round trip to the browser for each click would cost far more.
+EXECUTE = """async (op) => {
+    // Swagger UI redraws every op that is listed at each step, so this lists only one.
+    ui.layoutActions.updateFilter(`/v1/ops/${op}`);
+    const find = async (part) => {
+        const selector = `#operations-ops-${op} ${part}`;
+        for (const end = Date.now() + 60000; Date.now() < end; ) {
+            if (document.querySelector(selector)) return document.querySelector(selector);
+            await new Promise((resume) => setTimeout(resume, 5));
+        }
+        throw new Error(`${op} never showed ${selector}`);
+    };
+    (await find(".opblock-summary-control")).click();
+    await find("textarea");
+    (await find(".execute")).click();
+    const reply = await find(".live-responses-table .response");
+    const text = (selector) => reply.querySelector(selector).textContent;
+    return { status: text(".response-col_status"), body: text("pre") };
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -79,34 +98,31 @@ def test_a_prefix_is_always_a_path(server, header, prefix):
     assert job.startswith(f"{prefix}/v1/jobs/")
 
 
-def one_op_for_each_kind_of_field():
-    """The page treats all fields of a kind alike, and each op takes it a second."""
-    chosen = {}
-    for op in OPS.values():
-        chosen.setdefault(bool(op.example.body), op)
-        for each in op.parameters:
-            example = op.example.params.get(each.name)
-            if example is not None or each.required:
-                chosen.setdefault((each.kind, each.is_element, type(example)), op)
-    return dict.fromkeys(chosen.values())
+def without_repeats(route):
+    """Drawing a field is slow, so only the first op keeps those that all ops have alike."""
+    document = route.fetch().json()
+    operations = [document["paths"][f"/v1/ops/{name}"]["post"] for name in OPS]
+    first = operations[0]["parameters"]
+    common = [each for each in first if all(each in other["parameters"] for other in operations)]
+    (device,) = [each for each in first if each["name"] == "device"]
+    for operation in operations[1:]:
+        own = [each for each in operation["parameters"] if each not in common]
+        operation.update(parameters=[*own, device], responses={"200": {"description": ""}})
+    # So that nothing is compiled.
+    device["schema"]["default"] = "numpy"
+    route.fulfill(json=document)
 
 
-def test_execute_in_the_docs_runs_the_examples(server, proxy, pytestconfig):
-    ops = OPS.values() if pytestconfig.getoption("--all-ops") else one_op_for_each_kind_of_field()
+def test_execute_in_the_docs_runs_every_example(server, proxy):
     with browser_tab() as page:
+        page.route(f"{proxy}/openapi.json", without_repeats)
         page.goto(f"{proxy}/docs")
-        for op in ops:
-            block = page.locator(f"#operations-ops-{op.name}")
-            block.locator(".opblock-summary-control").dispatch_event("click")
-            block.locator(".try-out__btn").dispatch_event("click")
-            with page.expect_response(f"{proxy}/v1/ops/{op.name}?*") as sent:
-                block.locator(".execute").dispatch_event("click")
-            expected = server.send(
-                "POST", f"/v1/ops/{op.name}", json.dumps(op.example.body), **op.example.params
-            )
-            assert (sent.value.status, sent.value.json()) == (200, expected.json()), op.name
-            assert (
-                block.locator(".live-responses-table .response .response-col_status").inner_text()
-                == "200"
-            )
-            block.locator(".opblock-summary-control").dispatch_event("click")
+        page.wait_for_selector(".opblock")
+        for op in OPS.values():
+            shown = page.evaluate(EXECUTE, op.name)
+            body, query = json.dumps(op.example.body), op.example.params | {"device": "numpy"}
+            expected = server.send("POST", f"/v1/ops/{op.name}", body, **query)
+            assert (shown["status"], json.loads(shown["body"])) == ("200", expected.json()), op.name
+        page.get_by_role("link", name="Status page").click()
+        page.wait_for_selector("#devices tr")
+        assert page.locator("#curl").text_content().startswith(f"curl '{proxy}/v1/ops/")

@@ -83,7 +83,10 @@ def test_another_user_sees_only_the_workers_and_zeros(team):
     }
     status = quiet.client.get("/v1/status").json()
     assert [user["name"] for user in status["users"]] == ["quiet"] and status["jobs"] == []
-    assert not any(status["job_counts"].values())
+    assert not any(status["job_counts"].values()) and status["disk"] is None
+    assert status["history"]["total"]["calls"] == 0
+    assert quiet.client.get("/v1/status?owner=busy").json()["jobs_matching"] == 0
+    assert quiet.client.get("/v1/status/storage?owner=busy").status_code == 403
     assert not any(fill["used"] for fill in status["memory"].values())
     for text in (quiet.client.get(path).text for path in ("/metrics", "/v1/status")):
         assert '"busy",' not in text and '="busy"' not in text and "chief" not in text
@@ -129,6 +132,7 @@ def test_history_gives_quantiles_and_forgets():
     history.add(replace(other, status=429, seconds=50))
     history.add(replace(other, op=None))
     assert not any(step.calls for step in history.of(None).steps), "the step is not over"
+    assert history.of(None).total.calls == history.of(None).recent.calls == 101
 
     now += STEP_SECONDS
     everyone, two = history.of(None).steps[-1], history.of("two").steps[-1]
@@ -142,6 +146,9 @@ def test_history_gives_quantiles_and_forgets():
         now += STEP_SECONDS
     assert [step.calls for step in history.of(None).steps] == [1] * STEPS
     assert len(history._steps[None]) <= STEPS + 1
+    assert history.of(None).total.calls == 101 + 3 * STEPS
+    assert history.of(None).recent.calls == STEPS
+    assert (history.of("two").total.failed, history.of("two").recent.failed) == (1, 0)
 
 
 def test_a_gpu_is_named_by_its_driver(tmp_path):

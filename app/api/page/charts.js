@@ -1,7 +1,7 @@
-// The line charts. A gap in a line is a step with nothing to measure.
+// The totals, and the line charts under them. A gap in a line is a step with nothing to measure.
 
-import { byId, element } from "./dom.js";
-import { bytes, duration, rounded } from "./units.js";
+import { byId, element, update } from "./dom.js";
+import { bytes, count, duration, rounded } from "./units.js";
 
 const HEIGHT = 100;
 
@@ -21,10 +21,9 @@ function line(values, top) {
 function draw(id, { series, spell, least, base = 10, filled = true }, span) {
   const top = ceiling(Math.max(least, ...series.flatMap(({ values }) => values)), base);
   const last = series[0].values.length - 1;
-  const legend = series.map(({ name, colour, values }) => {
-    const now = values[last] === null ? "–" : spell(values[last]);
-    return element("span", {}, element("b", { class: colour }, now), name);
-  });
+  const legend = series.map(({ name, colour, total }) =>
+    element("span", {}, element("b", { class: colour }, total), name),
+  );
   const area = ({ colour, values }) =>
     element("path", { class: `area ${colour}`, d: `${line(values, top)}V${HEIGHT}H0z` });
   const picture = element(
@@ -37,22 +36,31 @@ function draw(id, { series, spell, least, base = 10, filled = true }, span) {
       .reverse()
       .map(({ colour, values }) => element("path", { class: `line ${colour}`, d: line(values, top) })),
   );
-  byId(id).replaceChildren(
-    byId(id).firstElementChild,
+  update(byId(id), [
     element("div", { class: "legend" }, ...legend),
     element("div", { class: "plot" }, element("small", {}, spell(top)), picture),
     element("div", { class: "ends" }, element("small", {}, `${duration(span)} ago`), element("small", {}, "now")),
-  );
+  ]);
 }
 
-export function showCharts({ step_seconds: step, steps }) {
+export function showCharts({ step_seconds: step, steps, recent, total }) {
   const span = step * steps.length;
-  const level = (name, colour, field) => ({ name, colour, values: steps.map((each) => each[field]) });
-  const rate = (name, colour, field) => ({ name, colour, values: steps.map((each) => each[field] / step) });
-  const calls = [rate("all", "accent", "calls"), rate("failed", "bad", "failed")];
+  const level = (name, colour, field) => ({
+    name,
+    colour,
+    values: steps.map((each) => each[field]),
+    total: recent[field] === null ? "–" : duration(recent[field]),
+  });
+  const rate = (name, colour, field, spell) => ({
+    name,
+    colour,
+    values: steps.map((each) => each[field] / step),
+    total: spell(total[field]),
+  });
+  const calls = [rate("in all", "accent", "calls", count), rate("failed", total.failed ? "bad" : "quiet", "failed", count)];
   const latency = [level("median", "accent", "median_seconds"), level("p95", "second", "p95_seconds")];
-  const traffic = [rate("in", "accent", "bytes_in"), rate("out", "second", "bytes_out")];
-  draw("calls", { series: calls, spell: rounded, least: 1 }, span);
+  const traffic = [rate("in", "accent", "bytes_in", bytes), rate("out", "second", "bytes_out", bytes)];
+  draw("calls", { series: calls, spell: (n) => `${rounded(n)}/s`, least: 1 }, span);
   draw("latency", { series: latency, spell: duration, least: 0.001, filled: false }, span);
   draw("traffic", { series: traffic, spell: (n) => `${bytes(n)}/s`, least: 1025, base: 1024 }, span);
 }

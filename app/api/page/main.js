@@ -1,32 +1,21 @@
-// Polls the server, asks for a key when it needs one, and sends what the buttons ask for.
+// Polls the server, and asks for a key when it needs one.
 
+import { notify } from "./actions.js";
+import { forgetKey, request, storedKey, storeKey } from "./api.js";
 import { showCharts } from "./charts.js";
-import { byId } from "./dom.js";
-import { showTables } from "./tables.js";
+import { byId, say } from "./dom.js";
+import { jobQuery, resetJobs, showJobs } from "./jobs.js";
+import { closeStorage, refreshStorage } from "./storage.js";
 import { duration } from "./units.js";
+import { showUsage } from "./usage.js";
+import { showWelcome } from "./welcome.js";
 
 const POLL_MILLISECONDS = 2000;
-const PATIENCE_MILLISECONDS = 8000;
-const KEY = "gradwire-key";
 
 let timer;
 let latestPoll = 0;
-let lastHeard = null;
-
-async function ask(method, path) {
-  const key = sessionStorage.getItem(KEY);
-  const response = await fetch(path, {
-    method,
-    headers: key ? { Authorization: `Bearer ${key}` } : {},
-    signal: AbortSignal.timeout(PATIENCE_MILLISECONDS),
-  });
-  return { ok: response.ok, status: response.status, body: await response.json() };
-}
-
-function say(id, text) {
-  if (byId(id).textContent !== text) byId(id).textContent = text;
-  byId(id).hidden = !text;
-}
+// When the data on screen arrived, and for which key. It is null while there is none.
+let shown = null;
 
 function showState(state, colour) {
   say("state", state);
@@ -34,50 +23,64 @@ function showState(state, colour) {
 }
 
 function showStatus(status) {
-  lastHeard = new Date();
+  if (!shown) showWelcome(status);
+  shown = { time: new Date(), key: storedKey() };
   showState(status.state, status.state === "ready" ? "good" : "second");
   say("unreachable", "");
   say("about", `${status.version} · up ${duration(status.uptime_seconds)}`);
   say("who", status.user);
-  byId("forget").hidden = !sessionStorage.getItem(KEY);
-  byId("login").hidden = true;
   byId("board").hidden = false;
   byId("board").classList.remove("stale");
   showCharts(status.history);
-  showTables(status);
+  showUsage(status);
+  showJobs(status);
 }
 
-function showTrouble(what) {
-  const age = lastHeard ? ` What you see is from ${lastHeard.toLocaleTimeString("en-GB")}.` : "";
-  showState("unreachable", "bad");
+function showTrouble({ status, body }) {
+  const what = status ? `The server refuses: ${body.detail}.` : "The server cannot be reached.";
+  const age = shown ? ` What you see is from ${shown.time.toLocaleTimeString("en-GB")}.` : "";
+  showState(status ? "refused" : "unreachable", "bad");
   say("unreachable", `${what} Trying again.${age}`);
   byId("board").classList.add("stale");
 }
 
+// It asks the server nothing, so it works while the server is down.
+function clear() {
+  shown = null;
+  closeStorage();
+  resetJobs();
+  notify("");
+  for (const part of document.querySelectorAll("[data-private]")) part.replaceChildren();
+  byId("board").hidden = true;
+}
+
 function askForKey(refusal) {
-  sessionStorage.removeItem(KEY);
-  lastHeard = null;
+  clearTimeout(timer);
+  latestPoll++;
+  forgetKey();
+  clear();
   showState("locked", "quiet");
-  for (const id of ["unreachable", "notice", "about", "who"]) say(id, "");
-  for (const id of ["users", "jobs"]) byId(id).replaceChildren();
+  say("unreachable", "");
   say("refusal", refusal);
-  byId("forget").hidden = byId("board").hidden = true;
+  byId("forget").hidden = true;
   byId("login").hidden = false;
   byId("key").focus();
 }
 
 async function poll() {
   clearTimeout(timer);
+  // The key can change in /docs while the browser keeps this page for its Back button.
+  if (shown && shown.key !== storedKey()) clear();
+  byId("forget").hidden = !storedKey();
+  byId("login").hidden = true;
   const own = ++latestPoll;
-  const reply = await ask("GET", "v1/status").catch(() => null);
-  if (own !== latestPoll) return;
-  if (reply?.status === 401) {
-    askForKey(sessionStorage.getItem(KEY) ? "That key is not known here, or has been revoked." : "");
-    return;
-  }
+  const reply = await request("GET", `v1/status?${new URLSearchParams(jobQuery())}`);
+  if (!reply || own !== latestPoll) return;
+  if (reply.status === 401) return askForKey(storedKey() ? "That key is not known here, or has been revoked." : "");
   if (!document.hidden) timer = setTimeout(poll, POLL_MILLISECONDS);
-  if (reply?.ok) showStatus(reply.body);
-  else showTrouble(reply ? `The server refuses: ${reply.body.detail}.` : "The server cannot be reached.");
+  if (!reply.ok) return showTrouble(reply);
+  showStatus(reply.body);
+  refreshStorage();
 }
 
 byId("login").addEventListener("submit", (event) => {
@@ -86,27 +89,17 @@ byId("login").addEventListener("submit", (event) => {
   byId("key").value = "";
   // fetch would throw on such a header, and that would look like a server that is down.
   if (!/^[!-~]{1,200}$/.test(key)) return askForKey("That is not a key: one begins with gw_.");
-  sessionStorage.setItem(KEY, key);
+  storeKey(key);
+  showState("connecting", "quiet");
   poll();
 });
 
-byId("forget").addEventListener("click", () => {
-  sessionStorage.removeItem(KEY);
-  poll();
-});
+byId("forget").addEventListener("click", () => askForKey(""));
 
-byId("board").addEventListener("click", async ({ target }) => {
-  const { method, path, question } = target.dataset;
-  if (!method || !confirm(question)) return;
-  target.disabled = true;
-  const reply = await ask(method, path).catch(() => null);
-  say("notice", reply?.ok ? "" : `That did not work: ${reply?.body.detail ?? "no answer came"}.`);
-  target.disabled = false;
-  poll();
-});
-
-document.addEventListener("visibilitychange", () => {
-  if (!document.hidden && byId("login").hidden) poll();
-});
+for (const event of ["refresh", "visibilitychange"]) {
+  document.addEventListener(event, () => {
+    if (!document.hidden && (byId("login").hidden || storedKey())) poll();
+  });
+}
 
 poll();

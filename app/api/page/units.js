@@ -1,4 +1,4 @@
-// Numbers as people read them.
+// Numbers and names as people read them.
 
 export const count = (number) => number.toLocaleString("en");
 
@@ -17,3 +17,19 @@ export function duration(seconds) {
   const number = seconds / size;
   return `${number >= 10 ? count(Math.round(number)) : Number(number.toFixed(1))} ${unit}`;
 }
+
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+// A limit this large stands for none.
+export const isLimit = (limit) => limit !== null && limit < 2 ** 53;
+
+export const usage = (used, limit) => (isLimit(limit) ? `${bytes(used)} of ${bytes(limit)}` : bytes(used));
+
+export function moment(text) {
+  const date = new Date(text);
+  const today = date.toDateString() === new Date().toDateString();
+  return today ? date.toLocaleTimeString("en-GB") : date.toLocaleDateString("sv");
+}
+
+// The one user of a server with no keys has an empty name.
+export const userName = (name) => name || "local user";

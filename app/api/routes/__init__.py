@@ -6,7 +6,18 @@ from fastapi_offline import FastAPIOffline
 import app as package
 from app.api import openapi
 from app.api.auth import DOCS_ASSETS
-from app.api.routes import calls, inference, jobs, programs, server, status, tensors, users
+from app.api.routes import (
+    calls,
+    inference,
+    jobs,
+    pages,
+    programs,
+    server,
+    status,
+    storage,
+    tensors,
+    users,
+)
 from app.ops import OPS
 from app.schemas.query import query_model
 
@@ -26,7 +37,7 @@ def create_app() -> FastAPI:
     for name in OPS:
         query_model(name)
     calls.add_routes(api)
-    for family in (tensors, programs, jobs, inference, users, server, status):
+    for family in (tensors, programs, jobs, inference, users, server, status, storage, pages):
         api.include_router(family.router)
     openapi.add_calls(api)
     return api

@@ -4,15 +4,14 @@ import dataclasses
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from app.api.auth import DOCS_ASSETS
 from app.api.metrics import Metrics
 from app.api.protocol import LONGEST_HEAD
 from app.api.requests import service_of, user_of
 from app.api.routes.status import status_of
 from app.api.routes.users import limits_of
+from app.api.status import StatusQuery
 from app.calls.items import MAX_BATCH_ITEMS, MAX_BATCH_RESULTS
 from app.calls.programs import MAX_PROGRAM_BYTES, MAX_PROGRAM_STEPS
 from app.formats.arrow.framing import MOST_BATCHES
@@ -75,20 +74,9 @@ async def readiness(request: Request) -> dict[str, str]:
     return {"status": "ready"}
 
 
-@router.get("/docs", include_in_schema=False)
-async def docs() -> Response:
-    """Its links are relative, so that it works under any prefix of a proxy's."""
-    return get_swagger_ui_html(
-        title="gradwire - Swagger UI",
-        openapi_url="./openapi.json",
-        swagger_js_url=f".{DOCS_ASSETS}/swagger-ui-bundle.js",
-        swagger_css_url=f".{DOCS_ASSETS}/swagger-ui.css",
-        swagger_favicon_url=f".{DOCS_ASSETS}/favicon.png",
-    )
-
-
 @router.get("/metrics", response_class=Response)
 async def prometheus_metrics(request: Request) -> Response:
     """An admin sees all. Others see the devices, and their own use."""
     metrics: Metrics = request.app.state.metrics
-    return Response(metrics.exposition(status_of(request)), media_type=CONTENT_TYPE_LATEST)
+    status = status_of(request, StatusQuery.model_validate({"limit": 0}))
+    return Response(metrics.exposition(status), media_type=CONTENT_TYPE_LATEST)

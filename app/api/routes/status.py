@@ -1,26 +1,24 @@
-"""The status page, and the one route that feeds it."""
+"""The route that feeds the status page."""
 
-import heapq
+import math
+import shutil
 import time
 from collections import Counter
-from functools import cache
+from collections.abc import Callable
 from itertools import islice
-from pathlib import Path
 from typing import get_args
 
 from fastapi import APIRouter, Request, Response
-from starlette.exceptions import HTTPException
 
 import app
-from app.api.auth import PAGE_ASSETS
 from app.api.hardware import model_of
 from app.api.metrics import Metrics
+from app.api.openapi import taking
 from app.api.requests import query_of, service_of, user_of
 from app.api.routes.jobs import described
 from app.api.routes.users import usage_of, users_of
-from app.api.status import DeviceStatus, Fill, MemoryStatus, Status
+from app.api.status import DeviceStatus, Fill, JobFilter, MemoryStatus, Status, StatusQuery
 from app.errors import Problem
-from app.schemas.query import Strict
 from app.schemas.stored import UserUsage
 from app.service.jobs import Job
 from app.service.jobs.job import State
@@ -28,31 +26,18 @@ from app.service.service import Service
 
 router = APIRouter(tags=["server"])
 
-_UNFINISHED_JOBS_SHOWN = 40
-_ENDED_JOBS_SHOWN = 8
+_JOB_FILTERS: dict[JobFilter, Callable[[Job], bool]] = {
+    "all": lambda job: True,
+    "unfinished": lambda job: job.row.ended is None,
+    "failures": lambda job: job.failed > 0,
+    "succeeded": lambda job: job.row.state in ("done", "failed") and not job.failed,
+    "cancelled": lambda job: job.row.state == "cancelled",
+}
 # A limit this large stands for none.
 _BOUNDLESS = 1 << 53
 
-_PAGE = Path(__file__).parent.parent / "page"
-_MEDIA_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-        "require-trusted-types-for 'script'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-cache",
-}
 
-
-def status_of(request: Request) -> Status:
+def status_of(request: Request, query: StatusQuery) -> Status:
     """All that an admin may see, or else the devices and what is the user's own."""
     service, user = service_of(request), user_of(request)
     metrics: Metrics = request.app.state.metrics
@@ -61,6 +46,7 @@ def status_of(request: Request) -> Status:
     users = [usage_of(service, *role) for role in roles.items()]
     jobs = service.jobs.of(whose)
     counts = Counter(map(service.jobs.state_of, jobs))
+    listed = _listed(jobs, query)
     return Status(
         version=app.__version__,
         state=_state_of(service),
@@ -80,12 +66,15 @@ def status_of(request: Request) -> Status:
             for name, pool in service.devices.pools.items()
         ],
         memory=_memory_of_all(service, users) if user.admin else _memory_of(users[0]),
+        disk=_disk_of(service) if user.admin else None,
         users=users,
         job_counts={state: counts[state] for state in get_args(State)},
+        jobs_with_failures=sum(map(_JOB_FILTERS["failures"], jobs)),
         jobs=[
             described(service, job, dict(islice(job.errors.items(), 1)))
-            for job in _worth_showing(jobs)
+            for job in listed[query.offset : query.offset + query.limit]
         ],
+        jobs_matching=len(listed),
         history=metrics.chart(whose),
     )
 
@@ -119,38 +108,24 @@ def _memory_of(user: UserUsage) -> MemoryStatus:
     )
 
 
-def _worth_showing(jobs: list[Job]) -> list[Job]:
-    unfinished = [job for job in jobs if job.row.ended is None]
-    ended = (job for job in reversed(jobs) if job.row.ended is not None)
-    latest = heapq.nlargest(_ENDED_JOBS_SHOWN, ended, key=lambda job: job.row.ended or 0)
-    return unfinished[:_UNFINISHED_JOBS_SHOWN] + latest
+def _listed(jobs: list[Job], query: StatusQuery) -> list[Job]:
+    """The unfinished ones, the oldest first, and then the others, the last to end first."""
+    wanted = _JOB_FILTERS[query.jobs]
+    jobs = [job for job in jobs if query.owner in (None, job.row.owner) and wanted(job)]
+    return sorted(jobs, key=lambda job: -(job.row.ended or math.inf))
 
 
-@router.get("/v1/status")
+def _disk_of(service: Service) -> Fill | None:
+    try:
+        total, _, free = shutil.disk_usage(service.state_folder)
+    except OSError:
+        # The page and the metrics are needed most when the disk has failed.
+        return None
+    return Fill(used=total - free, limit=total)
+
+
+@router.get("/v1/status", openapi_extra=taking(StatusQuery))
 async def status(request: Request, response: Response) -> Status:
     """What the status page shows. Who is no admin sees the devices, and only their own use."""
-    query_of(request, Strict)
     response.headers["Cache-Control"] = "no-store"
-    return status_of(request)
-
-
-@cache
-def _page_files() -> dict[str, tuple[bytes, str]]:
-    return {
-        path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
-        for path in _PAGE.iterdir()
-        if path.suffix in _MEDIA_TYPES
-    }
-
-
-@router.get(PAGE_ASSETS + "/{name}", include_in_schema=False)
-async def page_file(name: str) -> Response:
-    if name not in _page_files():
-        raise HTTPException(404)
-    content, media_type = _page_files()[name]
-    return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-
-
-@router.get("/", include_in_schema=False)
-async def page() -> Response:
-    return await page_file("index.html")
+    return status_of(request, query_of(request, StatusQuery))
