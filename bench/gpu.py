@@ -103,21 +103,26 @@ class Bench:
         turns = [[self._seconds(call) for call in sides.values()] for _ in range(self.rounds)]
         return dict(zip(sides, map(min, zip(*turns, strict=True)), strict=True))
 
-    def checked(self, workload: Workload, grad_out: np.ndarray | None, dtype: str) -> Any:
+    def checked(
+        self, workload: Workload, grad_out: np.ndarray | None, dtype: str, gradients: bool = True
+    ) -> Any:
         """Our call, once its results have agreed with PyTorch's."""
         ours = resident_call(case_of(workload, grad_out), GPU)
         results = {name: self._backend.fetch(array) for name, array in ours().items()}
-        peer.check(workload, results, grad_out, dtype, self.torch_device)
+        peer.check(workload, results, grad_out if gradients else None, dtype, self.torch_device)
         return ours
 
     def against_peers(self, name: str, dtype: str, scale: float) -> Row:
         workload, grad_out = with_gradient(name, dtype, scale)
         workload.jax = workload.jax if self.has_jax else None
-        sides = {"ours": self.checked(workload, grad_out, dtype)}
+        by_csr, workload.csr = workload.csr, None
+        # Its maximum is of rounded rows, which tie where those of the float32 reference do not.
+        gradients = (name, dtype) != ("edgeconv", "bfloat16")
+        sides = {"ours": self.checked(workload, grad_out, dtype, gradients)}
         sides["ours, new index"] = resident_call(case_of(workload, grad_out), GPU, memo_bytes=0)
         peers = peer.contenders(workload, grad_out, dtype, self._seconds, self.torch_device)
-        if workload.csr and "CSR" not in peers:
-            csr = peer.prepare(workload, workload.csr, grad_out, dtype, self.torch_device)
+        if by_csr:
+            csr = peer.prepare(workload, by_csr, grad_out, dtype, self.torch_device)
             try:
                 csr()
                 peers["CSR"] = csr

@@ -3,6 +3,7 @@
 An array is known by its memory, so any contiguous view of a watched array finds its memos.
 """
 
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -49,6 +50,17 @@ class _Memo(NamedTuple):
     keys: list[Hashable]
 
 
+@dataclass
+class Trace:
+    """What one call has asked of the memos."""
+
+    # The `id` of the owner of each array about which it took an answer from another call.
+    relied_on: set[int] = field(default_factory=set)
+    derived: set[_Question] = field(default_factory=set)
+    # Whether something that it derived is still kept.
+    left_memos: bool = False
+
+
 class Memos:
     """For one thread at a time. With a limit of 0 it keeps nothing."""
 
@@ -57,8 +69,8 @@ class Memos:
         self.used_bytes = 0
         # Above 0 while a value is made that will be kept.
         self.deriving = 0
-        # Calls that give way to each other may be collecting at once.
-        self._hits: dict[object, set[int]] = {}
+        # By thread, since a call that gives way keeps its own.
+        self._traces: dict[int, Trace] = {}
         self._watches: dict[Hashable, _Watch] = {}
         # The least recently used come first.
         self._memos: OrderedDict[_Question, _Memo] = OrderedDict()
@@ -94,14 +106,18 @@ class Memos:
         while self.used_bytes > nbytes:
             self._drop(next(iter(self._memos)))
 
+    def is_watched(self, array: Array) -> bool:
+        return self._view_of(array) is not None
+
     @contextmanager
-    def noting_hits(self) -> Iterator[set[int]]:
-        """Collects the `id` of the owner of each array that `recall` has an answer for."""
-        key = object()
+    def traced(self) -> Iterator[Trace]:
+        """Around one call. Its result is complete only afterwards."""
+        trace = self._traces[threading.get_ident()] = Trace()
         try:
-            yield self._hits.setdefault(key, set())
+            yield trace
         finally:
-            del self._hits[key]
+            del self._traces[threading.get_ident()]
+        trace.left_memos = any(question in self._memos for question in trace.derived)
 
     def recall(
         self, array: Array, tag: Hashable, derive: Callable[[], Derived],
@@ -116,10 +132,11 @@ class Memos:
         question = self._question(tag, array, *also)
         if question is None:
             return derive()
+        trace = self._traces.get(threading.get_ident()) if self._traces else None
         if (memo := self._memos.get(question)) is not None:
             self._memos.move_to_end(question)
-            for hits in self._hits.values():
-                hits.update(id(view.watch.owner()) for view in question.views)
+            if trace is not None and question not in trace.derived:
+                trace.relied_on.update(id(view.watch.owner()) for view in question.views)
             return cast(Derived, memo.value)
         self.deriving += 1
         try:
@@ -130,6 +147,8 @@ class Memos:
         # call that asked the same.
         if self._question(tag, array, *also) == question and question not in self._memos:
             self._keep(question, value, is_index)
+            if trace is not None:
+                trace.derived.add(question)
         return value
 
     def _question(self, tag: Hashable, *arrays: Array) -> _Question | None:

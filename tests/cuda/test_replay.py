@@ -1,6 +1,8 @@
 """A call that comes again is replayed, and gives the very bits that it gives when worked out."""
 
+import itertools
 import json
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -12,6 +14,7 @@ from app.kernels import Resources, open_backend
 from app.kernels.memos import Memos
 from app.memory import Memory
 from app.tensors import TensorSpec
+from tests.samples import SAMPLERS, samplers
 from tests.support.compute import run
 from tests.support.gpu import GPU, afresh
 from tests.support.graphs import graph
@@ -22,6 +25,9 @@ class Worker:
     """Its residents stay on the GPU. Other inputs, and the results, cross the bus."""
 
     def __init__(self):
+        from app.kernels.cuda.backend import _repeats_on
+
+        _repeats_on.cache_clear()
         self.memos, self.residents, self.replayed = Memos(1 << 30), {}, []
 
     def backend(self):
@@ -31,7 +37,8 @@ class Worker:
         for name, array in tensors.items():
             self.residents[name] = self.backend().upload(array), array
             self.memos.forget(name)
-            self.memos.watch(name, self.residents[name][0])
+            if array.dtype.kind in "iuSUM":
+                self.memos.watch(name, self.residents[name][0])
 
     def check(self, op, sent, **params):
         there, copies = ({n: pair[k] for n, pair in self.residents.items()} for k in (0, 1))
@@ -39,13 +46,21 @@ class Worker:
             params if isinstance(op, str) else op.bind("", {n: str(v) for n, v in params.items()})
         )
         planned = plan(Call(op, bound), {n: TensorSpec.of(x) for n, x in (sent | there).items()})
+        placed = set()
+
+        def place(name, spec):
+            assert name not in placed, "it would take room in the reply twice"
+            placed.add(name)
+            return Memory(1 << 30).empty(spec.shape, spec.dtype)
+
         with patch.object(execution, "_compute", wraps=execution._compute) as computed:
-            found = execute(
-                planned, sent | there, self.backend(), lambda _, s: np.empty(s.shape, s.dtype)
-            )
+            found = execute(planned, sent | there, self.backend(), place)
         self.replayed.append(not computed.called)
-        with afresh():
-            expected = run(op, sent | copies, GPU, **params)
+        try:
+            with afresh():
+                expected = run(op, sent | copies, GPU, **params)
+        except Problem as problem:
+            pytest.fail(f"an answer in place of an error: {problem}")
         assert list(found) == list(expected)
         for name, value in expected.items():
             assert found[name].tobytes() == value.tobytes(), name
@@ -105,8 +120,35 @@ def test_nothing_stale_is_replayed():
     assert thrice("leaky_relu", x, slope=0.5) == [False, False, True]
     for slope in (0.25, 0.0, -0.0):
         assert all(thrice("leaky_relu", x, slope=slope))
-    # An index that comes with the call is checked each time.
-    assert not any(thrice("gather", x | {"index": np.array([1, 5])}))
+
+
+def test_an_index_that_comes_with_the_call_is_checked_at_the_end_of_each_replay():
+    worker, x = Worker(), {"x": normal(0, 6, 2)}
+    for index in ([1, 5], [2, 2], [0, -6], [3, 4]):
+        worker.check("gather", x | {"index": np.array(index)})
+    assert worker.replayed == [False, False, True, True]
+    with pytest.raises(Problem, match=r"index\[1\] is 6"):
+        worker.check("gather", x | {"index": np.array([1, 6])})
+
+
+@pytest.mark.parametrize(
+    "other", [[0, 0, 1, 4], [0, 2, 1, 2], [0, 0, 1, 1 << 40]], ids=["size", "order", "too large"]
+)
+def test_a_replay_gives_up_where_it_reads_back_something_else(other):
+    worker, x = Worker(), {"x": normal(0, 4, 2)}
+    for ids in ([0, 0, 1, 2], [0, 1, 1, 2], [0, 2, 2, 2]):
+        worker.check("segment_reduce", x | {"segment_ids": np.array(ids)})
+    with pytest.raises(Problem) if max(other) > 9 else nullcontext():
+        worker.check("segment_reduce", x | {"segment_ids": np.array(other)})
+    assert worker.replayed[:3] == [False, False, True] and not any(worker.replayed[3:])
+
+
+def test_a_loss_with_new_labels_each_time():
+    worker = Worker()
+    for seed, labels in enumerate(([0, 1, 3], [3, 0, 2], [2, 3, 0], [0, 0, 3], [1, -100, 2])):
+        body = {"x": normal(seed, 3, 4), "labels": np.array(labels), "grad_out": normal(0, 3)}
+        worker.check("cross_entropy", body)
+    assert worker.replayed == [False, False, True, True, False]
 
 
 def test_inputs_that_were_one_tensor_may_be_two():
@@ -149,6 +191,19 @@ def test_a_training_step_is_replayed_though_its_seed_rate_and_counter_change():
     assert all(worker.replayed[2:])
 
 
+def test_int32_edges_as_the_rows_of_one_resident():
+    program = graph(
+        "x edges", "y", s=("take", "edges", 0), t=("take", "edges", 1),
+        sent=("take", "x", "s"), y=("segment_reduce", "sent", "t"),
+    )  # fmt: skip
+    worker = Worker()
+    for edges in ([[0, 2, 1, 2], [2, 0, 1, 0]], [[1, 1, 0, 2], [0, 2, 2, 1]]):
+        worker.put(edges=np.int32(edges))
+        for seed in range(3):
+            worker.check(program, {"x": normal(seed, 3, 8)})
+        assert worker.replayed[-3:] == [False, False, True]
+
+
 def test_a_recording_keeps_the_arrays_that_a_program_holds():
     pytest.importorskip("orjson")
     source = json.loads(graph("a b", "y", y=("multiply", "a", "b")).text)
@@ -181,3 +236,25 @@ def test_a_call_whose_arena_does_not_fit_is_worked_out_the_next_time():
         with pytest.raises(Problem, match="too little free memory"):
             worker.check("tanh", x)
         worker.check("tanh", x)
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_any_op_after_its_inputs_are_shuffled(resident, seeds):
+    """Indices and offsets too, so that some calls turn bad, or get results of other sizes."""
+    rng, replays = np.random.default_rng(0), 0
+    for (op, dtype), seed in itertools.product(samplers("float32"), seeds(1, 6)):
+        worker, sample = Worker(), SAMPLERS[op].sample(seed, dtype, wild=True)
+        tensors = {name: np.array(x, order="C") for name, x in sample.tensors.items()}
+        for changes in ("", "", "", "f", "fbiuUM"):
+            for name, x in tensors.items():
+                if x.dtype.kind in changes:
+                    tensors[name] = rng.permutation(x.ravel()).reshape(x.shape)
+                if resident and worker.residents.get(name, (None, None))[1] is not tensors[name]:
+                    worker.put(**{name: tensors[name]})
+            try:
+                worker.check(op, {} if resident else tensors, **sample.params)
+            except Problem:
+                with pytest.raises(Problem):
+                    run(op, tensors, "numpy", **sample.params)
+        replays += sum(worker.replayed)
+    assert replays > 2 * len(samplers("float32"))

@@ -66,7 +66,7 @@ class CudaBackend:
         self, call: Hashable, arguments: Mapping[str, Any], tensors: Mapping[str, Array],
         place: Place, compute: Compute,
     ) -> dict[str, Array]:  # fmt: skip
-        placed = {}
+        placed: dict[str, OnGpu] = {}
 
         def on_gpu(name: str, spec: TensorSpec) -> OnGpu:
             placed[name] = place(name, spec)
@@ -75,7 +75,12 @@ class CudaBackend:
         inputs = {name: self.upload(array) for name, array in tensors.items()}
         results = self._repeats.run(self._gpu, call, arguments, inputs, on_gpu, compute)
         for name, array in results.items():
-            self.download(array, placed[name])
+            if name not in placed:
+                placed[name] = place(name, TensorSpec(array.dtype, array.shape))
+            if not isinstance(placed[name], DeviceArray):
+                self._gpu.download(array, placed[name])
+            elif placed[name] is not array:
+                self.copy(array, placed[name])
         return {name: placed[name] for name in results}
 
     def upload(self, host: OnGpu) -> OnGpu:

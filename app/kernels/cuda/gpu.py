@@ -20,7 +20,7 @@ from app.kernels.cuda.compiling import cubin_of, text_of
 from app.kernels.cuda.library import cublas, cupy
 from app.kernels.cuda.modules import BLOCK, INDICES, Module
 from app.kernels.cuda.pacing import BUS_FACTOR, LAUNCH_BYTES, PART_BYTES, Pace
-from app.kernels.cuda.recording import Action, Recorder, Recording
+from app.kernels.cuda.recording import Action, Diverged, Recorder, Recording
 from app.kernels.cuda.transfers import Transfers, new_event
 from app.kernels.interface import DeviceLost, Resources, Variable
 from app.tensors import INT64, Array, DType, Shape, pieces, span_of
@@ -31,7 +31,7 @@ OnGpu = Any
 # Enough to fill any GPU many times over. Kernels loop over what is left.
 MOST_BLOCKS = 1 << 13
 _MOST_MODULES = 4096
-# The largest array from the host that a recording keeps.
+# The largest array from or for the host whose values a recording keeps.
 _MOST_CONSTANT_BYTES = 1 << 20
 # A radix sort reads and writes its keys and their order several times.
 _SORTING_PASSES = 16
@@ -152,7 +152,7 @@ class Gpu:
         array = self.watched(host.shape, host.dtype, lasting=True)
         array.block.unsent = np.ascontiguousarray(host)
         if self._recorder is not None:
-            # Nothing has been read back, so every replay would send the same values.
+            # A replay that has read back the same values so far would send the same ones.
             self._recorder.keep(array.block)
         return array
 
@@ -169,7 +169,7 @@ class Gpu:
         return array
 
     def download(self, array: OnGpu, host: Array) -> None:
-        # What the call does next may depend on these values, so it cannot be replayed.
+        # What the call does next may depend on these values, and nothing here checks them.
         self._stop_recording()
         self._arrive(array.block)
         ready = array.block.last_use or self._now()
@@ -182,9 +182,20 @@ class Gpu:
             self._pace.before(min(step, data.size - start) * BUS_FACTOR)
             yield start, data[start : start + step]
 
-    def fetch(self, array: OnGpu) -> Array:
+    def fetch(self, array: OnGpu, steers: bool = True) -> Array:
+        """A replay waits for the values too, and goes on only if they are the same.
+
+        Unless they `steer`, later kernels are safe whatever they are, so it looks only at its end.
+        """
         host = self.resources.memory.empty(array.shape, array.dtype)
+        if array.nbytes > _MOST_CONSTANT_BYTES:
+            self._stop_recording()
+        recorder, self._recorder = self._recorder, None
         self.download(array, host)
+        if recorder is not None and array.size:
+            check = partial(_expect, self.context.transfers, host.tobytes())
+            recorder.expect(Action(check, can_be_captured=False), array, last=not steers)
+        self._recorder = recorder
         return host
 
     def _now(self) -> Any:
@@ -296,6 +307,13 @@ class Gpu:
 
 def _launch(kernel: Any, blocks: int, threads: int, words: Sequence[int], stream: Any) -> None:
     kernel((blocks,), (threads,), tuple(map(np.int64, words)), 0, stream)
+
+
+def _expect(transfers: Transfers, expected: bytes, words: Sequence[int], stream: Any) -> None:
+    (ready := new_event()).record(stream)
+    transfers.fetch(words[0], found := np.empty(len(expected), np.uint8), ready)
+    if found.tobytes() != expected:
+        raise Diverged
 
 
 def _zero(words: Sequence[int], stream: Any) -> None:

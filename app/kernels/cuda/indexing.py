@@ -80,7 +80,7 @@ def gather(gpu: Gpu, x: OnGpu, index: OnGpu, out: OnGpu, padded: bool) -> None:
     def check() -> None:
         nonlocal launched
         launch_gather(gpu, x, index, out, padded, fault := gpu.zeros(1))
-        if gpu.fetch(fault)[0]:
+        if gpu.fetch(fault, steers=False)[0]:
             raise OutOfRange
         launched = True
 

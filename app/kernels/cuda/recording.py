@@ -12,15 +12,19 @@ from typing import Any, NamedTuple
 
 from app.cache import WeighedCache
 from app.kernels.cuda.arrays import Block, DeviceArray
-from app.kernels.cuda.pacing import PART_BYTES
+from app.kernels.cuda.pacing import BUS_FACTOR, PART_BYTES
 from app.kernels.interface import Variable
 
 # That of CuPy's pool, so that cuBLAS picks the same kernels for an array in the arena.
 _ALIGNMENT = 512
 # A pool in a steady state goes round a few addresses.
 _MOST_PLACEMENTS = 8
-# So many bytes of constants weigh as much as a step.
+# So many bytes of kept values weigh as much as a step.
 _BYTES_A_STEP = 1024
+
+
+class Diverged(Exception):
+    """A replay has read back another value than the recorded call did."""
 
 
 class Action(NamedTuple):
@@ -48,6 +52,8 @@ class Part(NamedTuple):
 class Recorder:
     def __init__(self) -> None:
         self.steps: list[_Step] = []
+        # Those that a replay puts off until its end.
+        self.last_steps: list[_Step] = []
         # By serial: the size of each block that the call allocated, and each block that it used.
         self.allocated: dict[int, int] = {}
         self.used: dict[int, weakref.ref[Block]] = {}
@@ -62,6 +68,13 @@ class Recorder:
     def keep(self, constant: Block) -> None:
         self.weight += self.allocated.pop(constant.serial) // _BYTES_A_STEP
         self.constants.append(constant)
+
+    def expect(self, action: Action, array: DeviceArray, last: bool) -> None:
+        """`action` holds the values that were read from `array`, and checks them."""
+        self.add(action, [array], [array.address], array.nbytes * BUS_FACTOR)
+        self.weight += array.nbytes // _BYTES_A_STEP
+        if last:
+            self.last_steps.append(self.steps.pop())
 
     def add(self, action: Action, args: Sequence[Any], words: list[int], work: int) -> None:
         addresses = []
@@ -98,7 +111,8 @@ def _arena(steps: Sequence[_Step], sizes: dict[int, int]) -> tuple[dict[int, int
 class Recording:
     def __init__(self, recorder: Recorder, given: Sequence[Block]) -> None:
         """`given` are the blocks of the inputs and the results, which each replay has anew."""
-        self._steps, self._given = recorder.steps, [block.serial for block in given]
+        self._steps = recorder.steps + recorder.last_steps
+        self._given = [block.serial for block in given]
         self._constants, own = recorder.constants, set(self._given)
         sizes = {serial: n for serial, n in recorder.allocated.items() if serial not in own}
         self._offsets, self.arena_bytes = _arena(self._steps, sizes)
