@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import gc
 import logging
 import os
 import signal
@@ -145,8 +144,6 @@ async def _serve(settings: Settings, state: State, listener: socket.socket) -> N
         timeout_graceful_shutdown=_FLUSH_SECONDS,
     )
     sys.setswitchinterval(_SWITCH_SECONDS)
-    # Or each full collection stops the event loop while it walks all modules and routes.
-    gc.freeze()
     server = _Server(config, service, listener)
     # From here on jobs may run, so a signal must drain.
     signal.signal(signal.SIGTERM, server.handle_exit)

@@ -8,6 +8,7 @@ element. A result given as None is not wanted.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -26,6 +27,8 @@ Reduce = Literal["assign", "sum", "mean", "prod", "max", "min"]
 Place = Callable[[str, TensorSpec], Array]
 # Gives a number as a 0-d array on the host, from a call's arguments.
 Variable = Callable[[Mapping[str, Any]], Array]
+
+_POLL_SECONDS = 0.01
 
 
 class Cancelled(Exception):
@@ -75,6 +78,15 @@ class Resources:
         if self.signals[Signal.GIVE_WAY]:
             self.pause()
         self.stop_if_cancelled()
+
+    def giving_way_during(self, work: Callable[[], bytes]) -> bytes:
+        """Runs a compiler on a thread, so that other calls can use the device meanwhile."""
+        with ThreadPoolExecutor(1) as thread:
+            running = thread.submit(work)
+            while not wait([running], _POLL_SECONDS).done:
+                if self.signals[Signal.GIVE_WAY]:
+                    self.pause()
+            return running.result()
 
     @contextmanager
     def compiling(self) -> Iterator[None]:

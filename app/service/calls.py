@@ -13,6 +13,7 @@ from app.engine import Outline, Plan, Program
 from app.errors import Code, Problem
 from app.formats.common import Piece, in_item
 from app.formats.reply import Format
+from app.kernels import gpu_number
 from app.memory import Memory, aligned
 from app.ops.record import Specs
 from app.pool.buffers import Lease
@@ -27,6 +28,7 @@ from app.service.threads import BYTES_FOR_A_STEP, in_cancellable_thread, in_thre
 
 _STEPS_CHECKED_EARLY = 64
 _FEW_TENSORS = 1024
+_RENDERED_ON_A_GPU = 1 << 18
 
 # Makes a reply's body of the results.
 Frame = Callable[[Format, Mapping[str, HostTensor]], Awaitable[list[Piece]]]
@@ -63,7 +65,13 @@ class CallRun:
 
     async def answer(self, lease: Lease) -> Reply:
         body = await self.io.outlined(lease, self.options.selection)
-        if body.parts is None and not is_a_batch([*(body.outline.specs or ()), *self.residents]):
+        # Unpacking cannot give way to other users, so a GPU's one worker unpacks only small JSON.
+        small_json = body.outline.format is Format.JSON and body.outline.specs is not None
+        if (
+            body.parts is None
+            and (small_json or not self._devices.may_choose_a_gpu(self.options.device))
+            and not is_a_batch([*(body.outline.specs or ()), *self.residents])
+        ):
             # The worker that computes it unpacks it too, which saves a trip and a copy.
             return await self.answer_with(body.outline.format, {}, body)
         return await self.answer_with(*await self.io.unpacked(body))
@@ -91,12 +99,18 @@ class CallRun:
         size = _room_for(plan.returned) if plan and not is_batch else None
         spaces = [self._admission.lease(size) for _ in devices]
         gathered = _Gathered(io.limits.max_call_bytes)
+        # Encoding cannot give way either, so a CPU worker does that for a GPU's long reply.
+        chosen = None
+        if plan and gpu_number(devices[0]) is not None and (size or 0) > _RENDERED_ON_A_GPU:
+            chosen = reply_format(options, body_format, plan)
+            chosen = chosen if chosen in (Format.JSON, Format.PARQUET) else None
 
         async def compute(chunk: Chunk) -> int:
             work, reads, space = chunk.work, chunk.reads, spaces[chunk.lane]
             if not is_batch:
                 raw = packed and packed.raw
-                work = work._replace(body_format=body_format, keep=_target_of(keeps), raw=raw)
+                in_body = None if chosen else body_format
+                work = work._replace(body_format=in_body, keep=_target_of(keeps), raw=raw)
                 reads += [whole(packed.lease)] if packed else []
             written = keeps if isinstance(keeps, Lease) else keeps.values()
             start = space.size if is_batch else 0
@@ -112,6 +126,7 @@ class CallRun:
         if options.dry_run:
             return await self._dry_reply(results.specs, device)
         self._take_kept(keeps, results, gathered.last)
+        results = results._replace(format=chosen) if chosen else results
         if results.format is None or results.text is not None:
             pieces: list[Piece] = [space.view()[results.text]] if results.text else []
         else:

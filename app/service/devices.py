@@ -53,6 +53,9 @@ class Devices:
     def keeps_in_shared_memory(self, device: str) -> bool:
         return self.on_this_machine and device in DEVICES
 
+    def may_choose_a_gpu(self, requested: str) -> bool:
+        return bool(self._gpus) and requested not in DEVICES
+
     def check_room(self, owner: str, requested: str, residents: Mapping[str, Resident]) -> None:
         """Before the body is read. Where `auto` has a choice, only the body can tell."""
         if requested != "auto" or not self._gpus:

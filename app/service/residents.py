@@ -76,7 +76,7 @@ class Residents:
 
     async def load(self) -> None:
         for (owner, name), (file, shared, ttl, expires) in (await self._store.load()).items():
-            resident = self._durable(owner, file, just_written=False) if file else None
+            resident = self._owned(owner, Durable(file, self._store, False)) if file else None
             entry = Entry(resident, shared, ttl, expires=expires)
             if resident is not None:
                 resident.names = 1
@@ -88,8 +88,8 @@ class Residents:
         entries = filter(None, map(self._entries.get(owner, {}).get, names))
         return [e.resident for e in entries if e.resident and e.durable == durable]
 
-    def _durable(self, owner: str, stored: Stored, just_written: bool) -> Resident:
-        resident = Durable(stored, self._store, just_written)
+    def _owned(self, owner: str, resident: Durable) -> Resident:
+        stored = resident.stored
         resident.leave = lambda _: self._remove(stored)
         resident.charge(self._accounts[owner].storage)
         return resident
@@ -235,9 +235,14 @@ class Residents:
         account, size = self._accounts[owner], sum(t.spec.nbytes for t in tensors.values())
         self._check_count(owner, tensors)
         freed = sum(each.nbytes for each in self._replaced(owner, tensors, durable=True))
+
+        def write() -> dict[str, Durable]:
+            files = self._store.write(arrays_of(tensors), go_on)
+            return {n: Durable(file, self._store, just_written=True) for n, file in files.items()}
+
         with account.storage.reserving(size, freed):
-            files = await in_disk_thread(lambda: self._store.write(arrays_of(tensors), go_on))
-        residents = {n: self._durable(owner, file, just_written=True) for n, file in files.items()}
+            written = await in_disk_thread(write)
+        residents = {name: self._owned(owner, each) for name, each in written.items()}
         entries = {
             n: Entry(each, n in shared, ttl, expires=_expiry(ttl)) for n, each in residents.items()
         }

@@ -10,6 +10,7 @@ from app.pool.buffers import BufferPool
 from app.service.accounts import Accounts
 from app.service.admission import Admission
 from app.service.devices import Devices
+from app.service.garbage import Collections
 from app.service.jobs import Jobs
 from app.service.models import Models
 from app.service.parsing import Parser
@@ -55,6 +56,7 @@ class Service:
             limits.job_retention,
         )
         self._has_spares = settings.spare_workers > 0
+        self._collections = Collections()
         self.draining = False
         self.in_flight: set[Admission] = set()
         self._chores: list[asyncio.Task[None]] = []
@@ -63,6 +65,7 @@ class Service:
         self.devices.start()
         for part in (self.accounts, self.residents, self.programs, self.jobs):
             await part.load()
+        self._collections.start()
         self.jobs.resume()
         self._chores = [
             asyncio.create_task(_every(_SWEEP_SECONDS, self._sweep)),
@@ -147,6 +150,7 @@ class Service:
 
     async def _sweep(self) -> None:
         self.buffers.discard_unneeded()
+        self._collections.catch_up(idle=not (self.in_flight or self.jobs.unfinished))
         if self._cleanup.put_off:
             await in_disk_thread(self._cleanup.catch_up)
         await self.residents.sweep(min((each.arrived for each in self.in_flight), default=now()))

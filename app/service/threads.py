@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from app.errors import Shortage, reporting_a_shortage
 from app.service.loop_share import LoopShare
+from app.store.state import DATABASE_TURN
 
 Outcome = TypeVar("Outcome")
 
@@ -28,6 +29,7 @@ class ThreadShare:
     loop: LoopShare = field(default_factory=LoopShare)
     general: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     disk: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
+    database: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 # That of the user whom this task works for.
@@ -37,6 +39,7 @@ THREAD_SHARE: ContextVar[ThreadShare | None] = ContextVar("thread_share", defaul
 async def on_behalf_of(share: ThreadShare, work: Callable[[], Any]) -> Any:
     """Awaits `work()` within that user's share of the event loop and of the threads."""
     THREAD_SHARE.set(share)
+    DATABASE_TURN.set(share.database)
     return await share.loop.run(work())
 
 

@@ -124,7 +124,7 @@ class JobStore:
             detail = f"{problem}; its number was lost too, so it has the lowest one that is free"
             problem = Problem(problem.code, detail, problem.field)
         rest = itertools.islice((i for i in items if i not in finished), row.items - len(finished))
-        await self._state.change([_item_row(row.id, i, problem, 0) for i in rest], frees=True)
+        await self._state.change((_item_row(row.id, i, problem, 0) for i in rest), frees=True)
 
     async def progress(self, job: str, most_errors: int) -> Progress:
         query = "SELECT count(*), count(problem), max(results_end) FROM job_items WHERE job = ?"

@@ -2,13 +2,16 @@
 
 import asyncio
 import fcntl
+import itertools
+import re
 import sqlite3
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from app.errors import Code, Problem, SetupError
 from app.store import database, files
@@ -16,6 +19,13 @@ from app.store.cleanup import Cleanup
 from app.store.keys import Keys
 
 Statement = tuple[str, Sequence[Any]]
+Outcome = TypeVar("Outcome")
+
+# That of the user whom this task works for. So the thread's queue holds one request of each user.
+DATABASE_TURN: ContextVar[asyncio.Lock | None] = ContextVar("database_turn", default=None)
+# In one statement, for any version of SQLite.
+MOST_VARIABLES = 999
+_PLAIN_ROW = re.compile(r"\(\?(, \?)*\)")
 
 # Given up when the disk is full, so that deleting can still be recorded.
 _RESERVE_BYTES = 1 << 20
@@ -55,27 +65,29 @@ class State:
         self._lock.close()
 
     async def rows(self, query: str, *values: Any) -> list[Any]:
-        return await asyncio.get_running_loop().run_in_executor(
-            self._thread, lambda: self._writer.execute(query, values).fetchall()
-        )
+        return await self._in_turn(lambda: self._writer.execute(query, values).fetchall())
+
+    async def _in_turn(self, work: Callable[[], Outcome]) -> Outcome:
+        async with DATABASE_TURN.get() or nullcontext():
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     async def change(
         self, statements: Iterable[Statement], frees: bool = False, flush: bool = True
     ) -> None:
         """All or none. One that `frees` works on a full disk too.
 
-        Without `flush` it survives the server's death, but perhaps not the machine's.
+        Without `flush` it survives the server's death, but perhaps not the machine's. `statements`
+        is read on the database's thread, so a generator keeps the work of making them off the loop.
         """
-        if statements := list(statements):
-            await asyncio.get_running_loop().run_in_executor(
-                self._thread, self._change, statements, frees, flush
-            )
+        await self._in_turn(lambda: self._change(list(_merged(statements)), frees, flush))
 
     def note(self, statement: Statement) -> None:
         """A change that nobody waits for. On a full disk it may be left out."""
         self._thread.submit(self._change, [statement], False, False)
 
     def _change(self, statements: list[Statement], frees: bool, flush: bool) -> None:
+        if not statements:
+            return
         if not frees:
             self._restore_reserve()
         try:
@@ -105,6 +117,18 @@ class State:
     def _restore_reserve(self) -> None:
         if not self._reserve.exists():
             files.write_new(self._reserve, [bytes(_RESERVE_BYTES)])
+
+
+def _merged(statements: Iterable[Statement]) -> Iterator[Statement]:
+    """Joins runs of like inserts, since each statement has to win the GIL back from the loop."""
+    for text, run in itertools.groupby(statements, key=lambda statement: statement[0]):
+        start, keyword, row = text.rpartition(" VALUES ")
+        if not (keyword and _PLAIN_ROW.fullmatch(row)):
+            yield from run
+            continue
+        while some := [*itertools.islice(run, MOST_VARIABLES // row.count("?"))]:
+            rows = ", ".join([row] * len(some))
+            yield f"{start}{keyword}{rows}", [value for _, values in some for value in values]
 
 
 def _locked(folder: Path) -> IO[str]:

@@ -1,6 +1,7 @@
 """Stored tensors: a row for each name, and an npy file for each durable value."""
 
 import asyncio
+import itertools
 import json
 import secrets
 import time
@@ -15,7 +16,7 @@ from app.formats.common import Piece
 from app.pool.placement import HostTensor
 from app.store import files
 from app.store.checksums import Stored, checksum_of
-from app.store.state import State, Statement
+from app.store.state import MOST_VARIABLES, State, Statement
 from app.tensors import Array, TensorSpec
 
 # Rows that only say "this was lost" are not kept without bound.
@@ -108,8 +109,9 @@ class TensorStore:
         named = [row.stored for row in rows.values() if row and row.stored]
         await _for_each(self._cleanup.mark, replaced)
         try:
-            statements = [_statement(*key, row) for key, row in rows.items()]
-            await self._state.change(statements, not any(rows.values()), bool(named or replaced))
+            await self._state.change(
+                _statements(rows), not any(rows.values()), bool(named or replaced)
+            )
         except Exception:
             named = replaced
             raise
@@ -133,9 +135,16 @@ async def _for_each(action: Callable[[Path], None], group: list[Stored]) -> None
             await asyncio.sleep(0)
 
 
-def _statement(owner: str, name: str, row: TensorRow | None) -> Statement:
-    if row is None:
-        return "DELETE FROM tensors WHERE owner = ? AND name = ?", (owner, name)
+def _statements(rows: Mapping[Key, TensorRow | None]) -> Iterator[Statement]:
+    deleted = (key for key, row in rows.items() if row is None)
+    for owner, keys in itertools.groupby(deleted, key=lambda key: key[0]):
+        while names := [name for _, name in itertools.islice(keys, MOST_VARIABLES - 1)]:
+            marks = ", ".join("?" * len(names))
+            yield f"DELETE FROM tensors WHERE owner = ? AND name IN ({marks})", (owner, *names)
+    yield from (_insert(*key, row) for key, row in rows.items() if row is not None)
+
+
+def _insert(owner: str, name: str, row: TensorRow) -> Statement:
     place: tuple[Any, ...] = (None,) * 4
     if row.stored is not None:
         part, checksum = row.stored

@@ -34,6 +34,8 @@ def create_app() -> FastAPI:
         responses=openapi.PROBLEM_RESPONSES,
         generate_unique_id_function=lambda route: route.name,
     )
+    # `server.py` has a route in place of FastAPI's own.
+    api.routes.remove(next(each for each in api.routes if getattr(each, "name", "") == "openapi"))
     for name in OPS:
         query_model(name)
     calls.add_routes(api)

@@ -1,9 +1,11 @@
 """What the server says of itself."""
 
 import dataclasses
+import json
+from functools import cache
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from app.api.metrics import Metrics
@@ -22,6 +24,7 @@ from app.schemas.query import MAX_TIMEOUT
 from app.service.jobs.manager import MAX_STORED_JOBS
 from app.service.programs import MAX_PROGRAMS
 from app.service.residents import MAX_TENSORS
+from app.service.threads import in_thread
 from app.tensors import MAX_RANK
 
 router = APIRouter(tags=["server"])
@@ -59,6 +62,18 @@ async def limits(request: Request) -> LimitsDescription:
         max_stored_jobs=MAX_STORED_JOBS,
         user=limits_of(service, user_of(request).name),
     )
+
+
+@cache
+def _openapi_text(api: FastAPI) -> str:
+    return json.dumps(api.openapi(), ensure_ascii=False, separators=(",", ":"))
+
+
+@router.get("/openapi.json", include_in_schema=False)
+async def openapi_document(request: Request) -> Response:
+    """FastAPI's own route would make the document on the event loop, and encode it each time."""
+    text = await in_thread(lambda: _openapi_text(request.app))
+    return Response(text, media_type="application/json")
 
 
 @router.get("/healthz", **_PUBLIC)

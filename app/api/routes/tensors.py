@@ -29,6 +29,7 @@ from app.schemas.stored import (
 )
 from app.service.residents import Entry, key_of
 from app.service.tensor_io import Reply
+from app.service.threads import BYTES_FOR_A_STEP, in_thread
 from app.store.tensors import Key
 from app.tensors import name_of
 
@@ -49,6 +50,13 @@ def _described(reader: str, owner: str, name: str, entry: Entry) -> ResidentDesc
         device=entry.resident.gpu or "cpu",
         ttl=entry.ttl,
     )
+
+
+async def _all_described(owner: str, entries: Mapping[str, Entry]) -> list[ResidentDescription]:
+    def describe() -> list[ResidentDescription]:
+        return [_described(owner, owner, name, entry) for name, entry in entries.items()]
+
+    return await in_thread(describe, len(entries) * BYTES_FOR_A_STEP)
 
 
 @router.get("", response_model=ResidentPage, openapi_extra=taking(TensorListQuery))
@@ -118,7 +126,7 @@ def _storing(
         residents = service_of(request).residents
         named, arrived = name_them(parts), io.admission.arrived
         stored = await residents.store(owner, named, query.share, query.ttl, arrived)
-        await transfer.send_json(summarise([_described(owner, owner, *e) for e in stored.items()]))
+        await transfer.send_json(summarise(await _all_described(owner, stored)))
 
     return TransferResponse(request, serve)
 
@@ -256,4 +264,4 @@ async def _persisted(
             entries |= await residents.persist(owner, changed, shared, entries)
     else:
         entries = await residents.store(owner, tensors, bool(query.share), None, admission.arrived)
-    return [_described(owner, owner, name, entry) for name, entry in entries.items()]
+    return await _all_described(owner, entries)

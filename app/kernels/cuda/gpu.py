@@ -57,11 +57,11 @@ class Context:
         """CuPy's own belongs to one thread, but a recording is replayed on any."""
         return int(cublas().create())
 
-    def load(self, module: Module) -> dict[str, Any]:
+    def load(self, module: Module, cubin: bytes | None = None) -> dict[str, Any]:
         """The driver loads a kernel only once it is asked for by name, so this asks for all."""
         if module not in self.modules:
             loaded = cupy.cuda.Module()
-            loaded.load(cubin_of(module, self.architecture))
+            loaded.load(cubin or cubin_of(module, self.architecture))
             names = _KERNEL_NAME.findall(text_of(module))
             self.modules[module] = {name: loaded.get_function(name) for name in names}
         return self.modules[module]
@@ -248,7 +248,8 @@ class Gpu:
         if (kernels := self.context.modules.get(module)) is None:
             self.resources.give_way()
             with self.resources.compiling():
-                kernels = self.context.load(module)
+                compile_it = partial(cubin_of, module, self.context.architecture)
+                kernels = self.context.load(module, self.resources.giving_way_during(compile_it))
         blocks = min(pieces(threads, block), MOST_BLOCKS) if loops else pieces(threads, block)
         self.issue(Action(partial(_launch, kernels[name], blocks, block)), *args, work=work)
 
