@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.soak.loads import chain
 from tests.support import ROOT
 from tests.support.gpu import EMULATOR
 from tests.support.server import Server, assert_problem, suspend, tensors_of, wait_for
@@ -179,6 +180,41 @@ def test_what_is_kept_on_a_gpu_is_saved_at_a_stop(tmp_path, driver):
         assert server.listed()["w"]["device"] == "cuda:0"
     (file,) = (server.state_dir / "tensors").iterdir()
     assert np.load(file).tolist() == [0.5, 0.5] and "saved 1 kept" in server.log
+
+
+def test_long_calls_of_two_users_take_turns_on_one_gpu(tmp_path, driver, clients):
+    def phase(response, name):
+        return float(response.headers["server-timing"].split(f"{name};dur=")[1].split(",")[0])
+
+    env = driver | {"PYTHONPATH": str(EMULATOR), "GPUS": "1"}
+    with Server(tmp_path, "--workers", 1, env=env) as server:
+        users = [server.as_user(name) for name in ("ann", "bob", "eve")]
+        worker, calls = worker_of(server, "cuda:0"), []
+        for user in users:
+            user.send("PUT", "/v1/programs/long", chain(["negative", "cumsum"] * 200))
+        suspend(worker)
+        for value, user in enumerate(users, 1):
+            body = {"x": np.float32([0, value])}
+            calls.append(clients.submit(user.run, "long", body, device="cuda"))
+            wait_for(
+                lambda: (
+                    users[0].metric("workers_busy") + users[0].metric("queued_calls") == len(calls)
+                )
+            )
+        worker.resume()
+        assert [tensors_of(call.result())["out"].tolist() for call in calls] == [
+            [0, 1],
+            [0, 2],
+            [0, 3],
+        ]
+        # The first call found the worker idle, so it has waited only if it gave way.
+        assert phase(calls[0].result(), "queue") > 20
+
+        body = {"x": np.full(100_000, -1, np.float32)}
+        assert users[0].call("negative", body, device="cuda", format="json").json() == {
+            "out": [1] * 100_000
+        }
+        assert users[0].metric("worker_restarts") == 0 and "Traceback" not in server.log
 
 
 def test_a_gpu_whose_worker_cannot_start_is_reported_and_avoided(tmp_path, driver):

@@ -4,7 +4,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.soak import disks
+from tests.soak import disks, waits
+from tests.soak.loads import LOADS
+from tests.soak.rig import WORKERS
 from tests.soak.run import Soak
 from tests.soak.tally import Tally
 
@@ -14,6 +16,9 @@ def arguments():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=180, help="of work, without the checks")
     parser.add_argument("--no-mount", action="store_true", help="fill no tmpfs: use RLIMIT_FSIZE")
+    parser.add_argument(
+        "--loads", nargs="*", type=waits.known_load, default=[*LOADS], help="to measure waits under"
+    )
     # Set by the run itself, as it starts again in a mount namespace.
     parser.add_argument("--mount-in", type=Path, help=argparse.SUPPRESS)
     return parser.parse_args()
@@ -24,7 +29,10 @@ def soak(options, folder, disk):
     tally = Tally()
     run = Soak(folder, disk, tally, options.seed)
     run.run(options.seconds)
-    print(*tally.lines(), *run.notes, "passed" if tally.passed else "FAILED", sep="\n")
+    # Measured apart from the faults, as a killed server keeps everyone waiting.
+    seconds = min(options.seconds / 30, 5)
+    longest = [*waits.measure(options.loads, WORKERS, seconds, tally)]
+    print(*tally.lines(), *run.notes, *longest, "passed" if tally.passed else "FAILED", sep="\n")
     return 0 if tally.passed else 1
 
 

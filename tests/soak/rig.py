@@ -50,7 +50,7 @@ class Rig:
             return Keys(connection).create(name, admin)
 
     def _start(self):
-        flags = ("--workers", WORKERS, "--threads", 2)
+        flags = ("--workers", WORKERS, "--spare-workers", 1, "--threads", 2)
         self._server = Server(self._folder, *flags, command=PATIENT, ready=False)
         self._admin = self._server.with_key(self._admin_key).client
         self.process = psutil.Process(self._server.process.pid)
@@ -60,7 +60,7 @@ class Rig:
         return self._admin.get("/v1/status").json()
 
     def wait_for_all_workers(self):
-        wait_for(lambda: self.status()["devices"][0]["live"] == WORKERS, 300)
+        wait_for(lambda: self.status()["devices"][0]["live"] == WORKERS + 1, 300)
 
     def _unfinished_jobs(self):
         return [job for job in self.status()["jobs"] if job["expires"] is None]

@@ -16,11 +16,13 @@ ACKNOWLEDGED, REFUSED, UNANSWERED = Answer(200), Answer(507), Answer(None, may_h
 
 def test_a_short_soak():
     command = [sys.executable, "-m", "tests.soak", "--seed", "1", "--seconds", "6"]
+    command += ["--loads", "kept-tensors"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     faults = ("server killed", "worker killed", "disk full", "in the upload", "in the reply")
     for counted in (*faults, "call", "batch", "job", "program", "resident tensor"):
         assert re.search(rf"{counted}: [1-9]", done.stdout), done.stdout
+    assert re.search(r"kept-tensors +longest wait +\d+ ms", done.stdout), done.stdout
 
 
 @pytest.mark.parametrize(
