@@ -14,9 +14,8 @@ from tests.support.server import ASYNC, wait_for
 
 PREFIX = "/team/gw"
 # It runs in the page, as a round trip to the browser for each click would cost far more.
-EXECUTE = """async (op) => {
-    // Swagger UI redraws every op that is listed at each step, so this lists only one.
-    ui.layoutActions.updateFilter(`/v1/ops/${op}`);
+EXECUTE = """async ([op, description]) => {
+    ui.specActions.updateJsonSpec(JSON.parse(description));
     const find = async (part) => {
         const selector = `#operations-ops-${op} ${part}`;
         for (const end = Date.now() + 60000; Date.now() < end; ) {
@@ -98,28 +97,30 @@ def test_a_prefix_is_always_a_path(server, header, prefix):
     assert job.startswith(f"{prefix}/v1/jobs/")
 
 
-def without_repeats(route):
-    """Drawing a field is slow, so only the first op keeps those that all ops have alike."""
-    document = route.fetch().json()
-    operations = [document["paths"][f"/v1/ops/{name}"]["post"] for name in OPS]
-    first = operations[0]["parameters"]
-    common = [each for each in first if all(each in other["parameters"] for other in operations)]
-    (device,) = [each for each in first if each["name"] == "device"]
-    for operation in operations[1:]:
-        own = [each for each in operation["parameters"] if each not in common]
-        operation.update(parameters=[*own, device], responses={"200": {"description": ""}})
+def one_document_for_each_op(document):
+    """Swagger UI's time goes by the size of its document, and by the fields that it draws."""
+    operations = {name: document["paths"][f"/v1/ops/{name}"]["post"] for name in OPS}
+    fields = [operation["parameters"] for operation in operations.values()]
+    common = [each for each in fields[0] if all(each in others for others in fields)]
+    (device,) = [each for each in common if each["name"] == "device"]
     # So that nothing is compiled.
     device["schema"]["default"] = "numpy"
-    route.fulfill(json=document)
+    for name, operation in operations.items():
+        # Only the first op keeps the fields and replies that all ops have alike.
+        if operation["parameters"] is not fields[0]:
+            own = [each for each in operation["parameters"] if each not in common]
+            own = [each for each in own if each["name"] != "device"]
+            operation.update(parameters=[*own, device], responses={"200": {"description": ""}})
+        yield name, json.dumps(document | {"paths": {f"/v1/ops/{name}": {"post": operation}}})
+        document["components"]["schemas"] = {"Tensor": document["components"]["schemas"]["Tensor"]}
 
 
 def test_execute_in_the_docs_runs_every_example(server, proxy):
     with browser_tab() as page:
-        page.route(f"{proxy}/openapi.json", without_repeats)
         page.goto(f"{proxy}/docs")
         page.wait_for_selector(".opblock")
-        for op in OPS.values():
-            shown = page.evaluate(EXECUTE, op.name)
+        for name, document in one_document_for_each_op(server.client.get("/openapi.json").json()):
+            op, shown = OPS[name], page.evaluate(EXECUTE, [name, document])
             body, query = json.dumps(op.example.body), op.example.params | {"device": "numpy"}
             expected = server.send("POST", f"/v1/ops/{op.name}", body, **query)
             assert (shown["status"], json.loads(shown["body"])) == ("200", expected.json()), op.name

@@ -151,7 +151,7 @@ def test_the_docs_share_the_key_and_link_back(tab, team):
     _, member = team
     with opened(tab, member, member.key) as page:
         page.locator("nav").get_by_role("link", name="API docs").click()
-        page.locator(".operation-filter-input").fill("/v1/limits")
+        page.get_by_placeholder("Find an op").fill("/v1/limits")
         expect(page.locator(".opblock")).to_have_count(1)
         page.locator("#operations-server-limits .opblock-summary-control").dispatch_event("click")
         with page.expect_response("**/v1/limits") as sent:

@@ -16,12 +16,9 @@ const wrapActions = {
   },
 };
 
-// Swagger UI's own filter looks only at tags, and all ops share one. This one looks for the
-// phrase in the paths, and a whole path matches only itself.
+// Swagger UI's own filter looks only at tags, and all ops share one. This one looks at paths.
 function opsFilter(tags, phrase) {
-  const text = phrase.trim().toLowerCase();
-  const whole = tags.some((tag) => tag.get("operations").some((each) => each.get("path") === text));
-  const matches = (each) => (whole ? each.get("path") === text : each.get("path").includes(text));
+  const matches = (operation) => operation.get("path").includes(phrase.trim().toLowerCase());
   return tags
     .map((tag) => tag.update("operations", (operations) => operations.filter(matches)))
     .filter((tag) => tag.get("operations").size);
@@ -31,7 +28,18 @@ function plugin({ fn: { resolveSubtree } }) {
   // The resolver for OpenAPI 3.1 rebuilds the whole document whenever an op is opened, which
   // freezes the tab for seconds. The one for 3.0 does not, and our references suit both.
   const resolveQuickly = (spec, ...rest) => resolveSubtree({ ...spec, openapi: "3.0.3" }, ...rest);
-  return { fn: { opsFilter, resolveSubtree: resolveQuickly }, statePlugins: { auth: { wrapActions } } };
+  // The filter's placeholder says "Filter by tag", and no option changes it.
+  const relabelled = (Filter, { React }) => (props) =>
+    React.createElement(
+      "div",
+      { ref: (node) => node?.querySelector("input")?.setAttribute("placeholder", "Find an op or a route") },
+      React.createElement(Filter, props),
+    );
+  return {
+    fn: { opsFilter, resolveSubtree: resolveQuickly },
+    statePlugins: { auth: { wrapActions } },
+    wrapComponents: { FilterContainer: relabelled },
+  };
 }
 
 window.ui = SwaggerUIBundle({
@@ -43,7 +51,9 @@ window.ui = SwaggerUIBundle({
   filter: true,
   defaultModelsExpandDepth: 0,
   plugins: [plugin],
-  onComplete: () => storedKey() && ui.preauthorizeApiKey(SCHEME, storedKey()),
+  onComplete() {
+    if (storedKey()) ui.preauthorizeApiKey(SCHEME, storedKey());
+  },
 });
 
 // A page that the Back button restores would still hold a key that has been forgotten since.

@@ -33,8 +33,8 @@ function jobRow(job) {
     userName(job.owner),
     [badge(job), note(trouble?.detail)],
     [
-      `${count(finished - failed)} of ${count(items)} ok`,
-      failed ? element("span", { class: "bad" }, `, ${count(failed)} failed`) : null,
+      `${count(finished - failed)} of ${count(items)} ok${failed ? ", " : ""}`,
+      failed ? element("span", { class: "bad" }, `${count(failed)} failed`) : null,
       bar([(finished - failed) / items, COLOURS[state]], [failed / items, "bad"]),
     ],
     moment(job.created),
