@@ -124,6 +124,13 @@ def test_execute_in_the_docs_runs_every_example(server, proxy):
             body, query = json.dumps(op.example.body), op.example.params | {"device": "numpy"}
             expected = server.send("POST", f"/v1/ops/{op.name}", body, **query)
             assert (shown["status"], json.loads(shown["body"])) == ("200", expected.json()), op.name
+        page.route(
+            "**/v1/ops/*", lambda route: route.continue_(url=f"{route.request.url}&format=npz")
+        )
+        page.locator(".execute").click()
+        with page.expect_download() as saved:
+            page.get_by_text("Download file").click()
+        assert np.load(saved.value.path())["out"].tolist() == expected.json()["out"]
         page.get_by_role("link", name="Status page").click()
         page.wait_for_selector("#devices tr")
         assert page.locator("#curl").text_content().startswith(f"curl '{proxy}/v1/ops/")

@@ -24,6 +24,14 @@ function opsFilter(tags, phrase) {
     .filter((tag) => tag.get("operations").size);
 }
 
+// Swagger UI would show a binary reply as text, and its Download button would save that text.
+function offerAsFile(response) {
+  const binary = /^application\/(?:x-|vnd\.).*?(\w+)$/.exec(response.headers["content-type"]);
+  const suffix = binary && ({ stream: "arrows", file: "feather" }[binary[1]] ?? binary[1]);
+  if (suffix) response.headers["content-disposition"] = `attachment; filename=result.${suffix}`;
+  return response;
+}
+
 function plugin({ fn: { resolveSubtree } }) {
   // The resolver for OpenAPI 3.1 rebuilds the whole document whenever an op is opened, which
   // freezes the tab for seconds. The one for 3.0 does not, and our references suit both.
@@ -50,6 +58,7 @@ window.ui = SwaggerUIBundle({
   syntaxHighlight: false,
   filter: true,
   defaultModelsExpandDepth: 0,
+  responseInterceptor: offerAsFile,
   plugins: [plugin],
   onComplete() {
     if (storedKey()) ui.preauthorizeApiKey(SCHEME, storedKey());
