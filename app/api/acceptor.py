@@ -15,6 +15,14 @@ from app.settings import Limits
 _PAUSE_SECONDS = 0.02
 
 
+async def _next_connection(listener: socket.socket) -> socket.socket:
+    """One that is there takes no turn of the event loop, or a burst would hold up those behind."""
+    try:
+        return listener.accept()[0]
+    except BlockingIOError:
+        return (await asyncio.get_running_loop().sock_accept(listener))[0]
+
+
 async def accept(
     listener: socket.socket,
     new_protocol: Callable[[], asyncio.Protocol],
@@ -41,7 +49,7 @@ async def accept(
         while len(connections) + len(handshakes) >= most:
             await asyncio.sleep(_PAUSE_SECONDS)
         try:
-            peer, _ = await loop.sock_accept(listener)
+            peer = await _next_connection(listener)
         except ConnectionError:
             continue
         except (OSError, MemoryError):

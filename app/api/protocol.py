@@ -2,10 +2,13 @@
 
 import asyncio
 import re
+from collections import Counter
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from app.api.context import SCOPE_KEY as CONTEXT_KEY
+from app.api.context import RequestContext
 from app.api.problems import response_for
 from app.api.zero_copy import SCOPE_KEY, RawSocket
 from app.errors import Code, Problem
@@ -39,10 +42,33 @@ class Protocol(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        if len(self.connections) > self._limits.max_connections:
+        if len(self.connections) > self._limits.max_connections and not self._make_room():
             self._refuse()
         else:
             self._await_a_head()
+
+    @property
+    def _user(self) -> str | None:
+        """Whose key the last request had."""
+        context = self.cycle and self.cycle.scope.get(CONTEXT_KEY)
+        return context.owner if isinstance(context, RequestContext) else None
+
+    def _make_room(self) -> bool:
+        """Closes an idle connection of a user who has more than half of them."""
+        others = [each for each in self.connections if isinstance(each, Protocol) and each._user]
+        for user, count in Counter(each._user for each in others).most_common(1):
+            for each in others if 2 * count > self._limits.max_connections else ():
+                if each._user == user and each._is_idle:
+                    each.transport.close()
+                    return True
+        return False
+
+    @property
+    def _is_idle(self) -> bool:
+        answered = self.cycle.response_complete and not self.transport.get_write_buffer_size()
+        return (
+            answered and self._between_requests and not (self._held or self.transport.is_closing())
+        )
 
     def _refuse(self) -> None:
         detail = f"the server has {self._limits.max_connections} connections; try again shortly"

@@ -333,6 +333,14 @@ def test_tls_and_the_bounds_on_connections(tmp_path):
         wait_for(lambda: status_of_a_new_connection() == 200)
 
 
+def test_a_user_with_most_of_the_connections_gives_up_an_idle_one(tmp_path):
+    with Server(tmp_path, "--workers", 1, "--max-connections", 4, ready=False) as server:
+        ann, bob = server.as_user("ann"), server.as_user("bob")
+        hoard = [server.with_key(ann.key) for _ in range(4)]
+        for user in (*hoard, bob):
+            assert user.client.get("/v1/limits").status_code == 200
+
+
 def test_a_value_counts_for_as_long_as_a_call_holds_it(team, clients):
     user, value = team.server.as_user("pinner"), np.zeros(1000)
     with limited(team, "pinner", max_storage_bytes=10_000), worker_held(team, clients):

@@ -102,15 +102,18 @@ def tensor_listings(user):
 
 @load(204, 507)
 def kept_tensors(user):
-    """Tiny ones, and ones too large to be merged, until the user's share of descriptors is full."""
+    """Tiny ones, and then ones too large to be merged, until they take all descriptors they may."""
     numbers = itertools.count()
 
     def keep(size):
-        return user.call(
-            "full", b"", shape=size, value=1, dtype="float64", keep=f"out:k{next(numbers) % 2000}"
-        )
+        name = f"out:k{next(numbers)}"
+        return user.call("full", b"", shape=size, value=1, dtype="float64", keep=name)
 
-    return [partial(keep, 1), partial(keep, 150_000)] * 2
+    assert all(keep(1).is_success for _ in range(300))
+    while (response := keep(132_000)).is_success:
+        pass
+    assert "buffers" in response.json()["detail"]
+    return [partial(keep, 1)] * 2
 
 
 @load(200, 204)
