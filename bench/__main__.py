@@ -57,7 +57,9 @@ _USUAL: dict[str, Callable[[Server, argparse.Namespace], Rows]] = {
     "segment-ops": partial(_ops, segment_workloads.WORKLOADS, "standard"),
     "sparse-product": lambda server, a: sparse_product.rows(server, a.scale, a.skew, a.rounds),
     "small-step": lambda server, a: iter([("GIN", small_step.times(server, a.rounds))]),
-    "models": lambda server, a: models.rows(a.scale, a.threads, a.rounds),
+    "models": lambda server, a: models.rows(
+        a.scale, a.threads, a.rounds, a.skew, _chosen(models.CONVOLUTIONS, a)
+    ),
     "wire": lambda server, a: wire.rows(a.threads, a.rounds),
     "growth": lambda server, a: growth.rows(server, a.scale, a.threads),
 }
