@@ -84,6 +84,7 @@ LAYERS = {
         lambda x, edge_index: (torch.randn(len(x) // 4, len(x), WIDTH),),
     ),
     "GraphNorm": (lambda: pyg.GraphNorm(WIDTH), with_batch),
+    "HeteroLinear": (lambda: pyg.HeteroLinear(WIDTH, 4, 5), with_batch),
     "pooling": (pooling, with_batch),
 }
 

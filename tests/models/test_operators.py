@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch_geometric.nn import SimpleConv
 from torch_geometric.utils import segment
 
 import gradwire
-from tests.support.models import Model, check_against_local, close
+from tests.support.models import Model, check_against_local, close, graph
 
 
 def elementwise(m, x, ids):
@@ -25,6 +26,7 @@ def elementwise(m, x, ids):
         ((x > 0) & (y < 0)) | ~(x > 1) ^ (y > 1), (x > 0) + (y > 0), (x > 0) * x, x.lerp(y, 0.3),
         (x.detach() / halves).isinf(), x.detach().log().nan_to_num(), x.float() + 1, x.long(),
         x / x.size(0), x * x.size(0) ** -0.5, x * ids.max().item(), x * x.detach() * y.data,
+        (x * 3).asinh(), (positive + 1).acosh(), (ids & 3 | 8) ^ ~ids, (ids > 1) & True,
     ]  # fmt: skip
 
 
@@ -41,6 +43,7 @@ def layout(m, x, ids):
         x[:, :1].expand(-1, 4), x[:, :1].squeeze(1), x.tril(), x.diagonal(1), torch.eye(rows),
         torch.linspace(0, 1, 5), torch.arange(1, rows, 2), x.new_full((rows, 2), -torch.inf),
         x.repeat_interleave(2, 1), x.repeat_interleave(ids, 0), F.one_hot(ids, 5),
+        torch.arange(0, rows * 3, rows), torch.arange(rows / 2), x[: round(rows / 2)],
     ]  # fmt: skip
 
 
@@ -60,6 +63,8 @@ def indexing(m, x, ids):
         x.scatter(0, spread, 2.0), x.scatter_add(0, spread, x), x.scatter_add(1, each, x),
         x.index_add(0, ids, x, alpha=2), x.T.index_add(1, ids, x.T), x.index_fill(0, ids, 1),
         x.masked_select(x > 0), torch.zeros_like(mask).scatter(0, ids, mask), m.embedding(ids),
+        x.masked_select(mask[:, None]), x.masked_scatter(mask[:, None], x * 2), x.unfold(0, 3, 2),
+        ids.bincount(minlength=3), F.embedding_bag(ids, x, torch.tensor([0, 3, 3]), mode="mean"),
         *(
             x.scatter_reduce(0, spread, x.sin(), how, include_self=own)
             for how in ("sum", "mean", "prod", "amin")
@@ -79,8 +84,9 @@ def reductions(m, x, ids):
         x @ x.T, x @ x[0], cube @ cube.mT, torch.einsum("nab,nb->a", cube, x[:, :3]),
         torch.addmm(x[0], x, x[:6], beta=2, alpha=3), x.softmax(0), x.log_softmax(1),
         *x.topk(2), *x.topk(3, 0, largest=False), *ids.sort(stable=True), *x.sort(0, True),
-        *(segment(x, torch.tensor([0, 2, 2, 9]), how) for how in ("sum", "mean", "max")),
+        *(segment(x[:9], torch.tensor([0, 2, 2, 9]), how) for how in ("sum", "mean", "max")),
         m.group(x), m.instance(cube), m.batch(cube), m.layer(cube), F.rms_norm(x, (6,)),
+        F.pdist(x), F.bilinear(x[:, :2], x[:, 3:], cube[:4]), ids[:, None] @ ids[None], ids @ ids,
     ]  # fmt: skip
 
 
@@ -133,6 +139,16 @@ def test_random_operators_have_their_distributions_and_follow_the_seed(client):
     torch.manual_seed(1)
     assert all(map(torch.equal, remote(x), drawn))
     close(remote.eval()(x)[0], x)
+    order = gradwire.torch.remote(client, Model(lambda m, x: torch.randperm(x.size(0))))(x[:50])
+    assert order.tolist() != sorted(order.tolist()) == list(range(50))
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_negative_node_is_refused_as_it_is_locally(client, side):
+    x, edge_index = graph()
+    edge_index[side, 0] = -1
+    with pytest.raises(gradwire.InvalidRequest):
+        gradwire.torch.remote(client, SimpleConv())(x, edge_index)
 
 
 def test_each_missing_operator_is_listed_with_its_line(client):
@@ -174,6 +190,7 @@ def hooks(m, x):
         (lambda m, x: x.mul_(2), "changes an argument in place"),
         (clamps_its_weight, "changes weight in place"),
         (hooks, "register_hook"),
+        (lambda m, x: (x * m.weight).detach_(), "use detach"),
     ],
 )
 def test_what_a_program_would_get_wrong_is_refused(client, forward, words):

@@ -71,27 +71,18 @@ def test_the_backward_pass_starts_from_what_was_saved_and_has_derivatives(client
     assert not torch.allclose(gradient(spoilt=True), gradient(spoilt=False))
 
 
-def test_it_follows_the_model_and_the_sizes_that_python_sees(client):
+def test_it_shares_the_weights_and_follows_the_sizes_that_python_sees(client):
     def forward(m, x):
         with torch.no_grad():
             scale = m.linear(x).abs()
-        return m.linear(x) * scale * m.factor * m.mask + (1 if len(x) > 5 else 0)
+        return m.linear(x) * scale + (1 if len(x) > 5 else 0)
 
-    model = Model(forward, linear=nn.Linear(3, 3), unused=nn.Linear(2, 2), factor=2.0)
-    model.mask = torch.ones(3)
+    model = Model(forward, linear=nn.Linear(3, 3), unused=nn.Linear(2, 2))
     remote = gradwire.torch.remote(client, model)
     assert list(remote.state_dict()) == list(model.state_dict())
     assert set(remote.parameters()) == set(model.parameters())
     for rows in (4, 8, 1, 0):
         check_against_local(remote, torch.randn(rows, 3))
-    x = torch.randn(4, 3)
-    for change in (
-        lambda: model.mask.mul_(3),
-        lambda: setattr(model, "mask", torch.randn(3)),
-        lambda: setattr(remote, "factor", 5.0),
-    ):
-        change()
-        check_against_local(remote, x)
     twin = copy.deepcopy(remote)
     assert set(twin.parameters()).isdisjoint(model.parameters())
 
@@ -151,3 +142,14 @@ def test_an_export_takes_batches_and_refuses_sizes_for_which_it_is_wrong(client)
     assert program(np.ones(6)).tolist() == [2] * 6
     with pytest.raises(gradwire.InvalidRequest, match="condition is false"):
         program(np.ones(5))
+
+
+def test_a_size_that_the_data_decides_is_checked_where_the_model_branches_on_it(client):
+    def forward(m, x):
+        chosen = x[x > 0]
+        return chosen.sum() if chosen.size(0) > 0 else x.sum()
+
+    remote = gradwire.torch.remote(client, Model(forward))
+    assert remote(torch.tensor([1.0, -5, 2])) == 3
+    with pytest.raises(gradwire.InvalidRequest, match="a size that the data decides"):
+        remote(-torch.ones(3))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 import gradwire
-from tests.support.models import Model, close, graph
+from tests.support.models import Model, close, graph, local_step
 
 
 def regression(model, x, y):
@@ -26,18 +26,6 @@ def small():
 
 def batch(rows=8):
     return torch.randn(rows, 3), torch.randn(rows, 1)
-
-
-def local_step(model, loss, optimizer, clip_norm=None):
-    def step(*batch):
-        optimizer.zero_grad()
-        (value := loss(model, *batch)).backward()
-        if clip_norm is not None:
-            nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
-        optimizer.step()
-        return value.detach()
-
-    return step
 
 
 def both(client, model, loss, make, **options):
@@ -200,3 +188,40 @@ def test_what_it_cannot_do_is_refused(client):
     step = gradwire.torch.train_step(client, model, lambda m, x: m(x), SGD(model.parameters()))
     with pytest.raises(gradwire.TraceError, match="one element"):
         step(torch.ones(2, 3))
+
+
+def test_what_local_autograd_would_have_to_do_is_refused(client):
+    model, (x, y) = nn.Linear(3, 1), batch()
+    step = gradwire.torch.train_step(client, model, regression, SGD(model.parameters()))
+    with pytest.raises(gradwire.TraceError, match="computed locally with gradients"):
+        step(nn.Linear(3, 3)(x), y)
+    with pytest.raises(gradwire.TraceError, match=r"given model\.weight, or a view"):
+        step(model.weight.detach().expand(len(y), 3), y)
+    model.bias.register_hook(torch.neg)
+    with pytest.raises(gradwire.TraceError, match=r"hooks of model\.bias"):
+        step(x, y)
+
+
+def test_freezing_new_groups_and_local_settings_take_effect_midway(client):
+    model = Model(lambda m, x: m.b(m.a(x).tanh()) * m.scale, a=nn.Linear(3, 4), b=nn.Linear(4, 1))
+    model.register_buffer("scale", torch.tensor(1.0))
+    start = copy.deepcopy(model.state_dict())
+    runs = both(client, model, regression, lambda m: AdamW(m.b.parameters(), 0.1))
+    for change in (
+        lambda model, optimizer: None,
+        lambda model, optimizer: optimizer.add_param_group({"params": model.a.parameters()}),
+        lambda model, optimizer: model.b.bias.requires_grad_(False),
+        lambda model, optimizer: model.scale.fill_(2),
+        lambda model, optimizer: optimizer.param_groups[0].update(weight_decay=0, betas=(0.5, 0.6)),
+        lambda model, optimizer: model.b.bias.requires_grad_(True),
+    ):
+        data = batch()
+        for _, each, optimizer in runs:
+            each.zero_grad()
+            change(each, optimizer)
+        close(runs[1][0](*data), runs[0][0](*data))
+    # The local weights still have these values, so only the writing shows what is meant.
+    model.b.load_state_dict({name: start[f"b.{name}"] for name in ("weight", "bias")})
+    with pytest.raises(RuntimeError, match="changed locally"):
+        runs[1][0](*data)
+    check_states(*runs)

@@ -49,3 +49,15 @@ def _outcome(model, args):
 def check_against_local(remote, *args):
     expected = _outcome(copy.deepcopy(remote._model), args)
     close(_outcome(remote, args), expected)
+
+
+def local_step(model, loss, optimizer, clip_norm=None):
+    def step(*batch):
+        optimizer.zero_grad()
+        (value := loss(model, *batch)).backward()
+        if clip_norm is not None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+        optimizer.step()
+        return value.detach()
+
+    return step

@@ -58,7 +58,7 @@ def flatten(value: Any, leaves: list[Any], sizes: bool) -> Nest:
         return Nest("tensor")
     if isinstance(value, np.generic):
         value = value.item()
-    if sizes and type(value) is int and value > 1:
+    if isinstance(value, torch.SymInt) or (sizes and type(value) is int and value > 1):
         leaves.append(torch.empty(value, 0))
         return Nest("size")
     if isinstance(value, _CONSTANTS) or (callable(value) and not _is_graph(value)):

@@ -33,8 +33,6 @@ def _compare(op: str, b: Builder, x: Value, y: Any) -> Step:
 
 
 def _logical(op: str, b: Builder, *operands: Any) -> Step:
-    if b.dtype != torch.bool:
-        raise Unsupported("of integers")
     return b.add(
         op, dict(zip("x" if len(operands) == 1 else "ab", map(b.cast, operands), strict=True))
     )
@@ -62,8 +60,10 @@ _COMPARISONS = {
 for _name, _op in _COMPARISONS.items():
     row(f"{_name}.Tensor {_name}.Scalar")(partial(_compare, _op))
 for _name, _op in {"and": "logical_and", "or": "logical_or", "xor": "not_equal"}.items():
-    row(f"logical_{_name} bitwise_{_name}.Tensor bitwise_{_name}.Scalar")(partial(_logical, _op))
-row("logical_not bitwise_not")(partial(_logical, "logical_not"))
+    row(f"logical_{_name}")(partial(_logical, _op))
+    row(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar")(partial(_logical, f"bitwise_{_name}"))
+row("logical_not")(partial(_logical, "logical_not"))
+row("bitwise_not")(partial(_logical, "bitwise_invert"))
 
 _FORMULAS: dict[str, Callable[[Builder, Step], Step]] = {
     "reciprocal": lambda b, x: b.binary("divide", 1, x),
@@ -75,6 +75,8 @@ _FORMULAS: dict[str, Callable[[Builder, Step], Step]] = {
     "sinh": lambda b, x: _half_sum(b, "expm1", x, -1),
     "cosh": lambda b, x: _half_sum(b, "exp", x, 1),
     "atanh": lambda b, x: _half_sum(b, "log1p", x, -1),
+    "asinh": lambda b, x: _asinh(b, x),
+    "acosh": lambda b, x: _acosh(b, x),
     "ceil": lambda b, x: _ceil(b, x),
     "trunc": lambda b, x: _trunc(b, x),
     "round": lambda b, x: _round(b, x),
@@ -86,6 +88,23 @@ for _name, _formula in _FORMULAS.items():
 def _half_sum(b: Builder, op: str, x: Step, sign: int) -> Step:
     both = b.binary("add", b.unary(op, x), b.unary(op, b.unary("negative", x)), alpha=sign)
     return b.binary("multiply", both, 0.5)
+
+
+def _asinh(b: Builder, x: Step) -> Step:
+    """In a form that neither cancels near 0 nor overflows."""
+    sign = b.where(b.binary("less", x, 0), b.full((), -1), 1)
+    size = b.binary("multiply", x, sign)
+    square, inverse = (b.binary("pow", size, power) for power in (2, -2))
+    root, other_root = (b.unary("sqrt", b.binary("add", each, 1)) for each in (square, inverse))
+    rest = b.binary("divide", square, b.binary("add", root, 1))
+    small = b.unary("log1p", b.binary("add", size, rest))
+    large = b.binary("add", b.unary("log", size), b.unary("log1p", other_root))
+    return b.binary("multiply", b.where(b.binary("greater", size, 1), large, small), sign)
+
+
+def _acosh(b: Builder, x: Step) -> Step:
+    half = b.unary("sqrt", b.binary("multiply", b.binary("subtract", x, 1), 0.5))
+    return b.binary("multiply", _asinh(b, half), 2)
 
 
 def _ceil(b: Builder, x: Step) -> Step:
@@ -232,6 +251,12 @@ def python_operator(op: str, b: Builder, *operands: Any) -> Step:
     return b.unary(op, *operands) if len(operands) == 1 else b.binary(op, *operands)
 
 
+def _python_round(b: Builder, x: Step, digits: int | None = None) -> Any:
+    if digits is not None:
+        raise Unsupported("to a number of digits")
+    return b.cast(_round(b, x), torch.int64)
+
+
 def _has_floats(x: Any) -> bool:
     return isinstance(x, Step) and x.dtype.is_floating_point
 
@@ -247,6 +272,7 @@ ROWS["sym_float"] = lambda b, x: b.cast(x, torch.float64)
 ROWS["trunc"] = ROWS["sym_int"] = lambda b, x: b.cast(x, torch.int64)
 ROWS["floor"] = lambda b, x: b.cast(b.unary("floor", x), torch.int64)
 ROWS["ceil"] = lambda b, x: b.cast(_ceil(b, x), torch.int64)
+ROWS["round"] = _python_round
 ROWS["sym_ite"] = Builder.where
 
 
@@ -271,11 +297,11 @@ def _item(b: Builder, x: Value) -> Any:
 @row("_assert_scalar _assert_async.msg")
 def _assert(b: Builder, condition: Any, message: str) -> None:
     if isinstance(condition, Value):
-        b.conditions.append(b.unary("all", condition))
+        b.conditions[b.unary("all", condition)] = f"PyTorch asserts: {message[:100]}"
     elif isinstance(condition, Step):
         is_a_size = getattr(condition.inputs.get("a"), "op", "") == "size"
         if not (is_a_size and condition.op == "greater_equal" and condition.inputs["b"] == 0):
-            b.conditions.append(condition)
+            b.conditions[condition] = "a size that the data decides must fit, or be more than 1"
 
 
 @row("_assert_tensor_metadata sym_constrain_range_for_size")

@@ -51,13 +51,18 @@ def export(
             places[step := next(arguments).step] = argument, server_name(path)
             integers |= {step} if kind == "size" else set()
 
+    # A stored program changes nothing, so the attributes that the model sets are left out.
+    returned = translation.results.parts[0]
+    ends = [each.step for each in translation.outputs[: len(list(paths_in(returned)))]]
     # A graph may have attributes that the model does not read.
-    read = set(upstream(each.step for each in translation.outputs))
+    read = set(upstream(ends))
     given = {step: place for step, place in places.items() if step in read or not place[1]}
     for condition in translation.guards.as_steps(b, translation.arguments):
         if all(step in given for step in upstream([condition]) if step.op == INPUT):
-            b.conditions.append(condition)
-    outputs = [checked(b, each.step) for each in translation.outputs]
+            b.conditions[condition] = (
+                "the sizes must be of the kind that the model was exported for"
+            )
+    outputs = [checked(b, each) for each in ends]
     weights = {step.name.removeprefix("model."): step for step in read if step not in places}
     weights = {key: step for key, step in sorted(weights.items()) if step.op == INPUT}
 
@@ -80,7 +85,7 @@ def export(
             elif step.op != INPUT:
                 results[step] = _replayed(client, step, known, seed)
                 known[step] = results[step]["out"]
-        return unflatten(_as_plain(translation.results), (known[step] for step in outputs))
+        return unflatten(_as_plain(returned), (known[step] for step in outputs))
 
     names = list(dict.fromkeys(argument for argument, _ in given.values()))
     parameters = [inspect.Parameter(each, _POSITIONAL[1]) for each in names]
@@ -123,7 +128,7 @@ def _replayed(client: Client, step: Step, known: Mapping[Step, Any], seed: Any) 
 
 def _as_plain(results: Nest) -> Nest:
     """A program gives tensors, in tuples and dicts."""
-    if results.kind in ("constant", "graph"):
+    if results.kind in ("constant", "graph", "size"):
         raise TraceError("an exported model must return a tensor, or tuples and dicts of tensors")
     kind = results.kind if not results.parts else dict if results.context else tuple
     return Nest(kind, results.context, tuple(map(_as_plain, results.parts)))

@@ -24,15 +24,15 @@ def _vector(b: Builder, index: Value) -> Step:
 
 @row("index_select")
 def _index_select(b: Builder, x: Value, dim: int, index: Value) -> Step:
-    return b.take(x, _vector(b, index), x.axis(dim))
+    return b.take(x, b.not_negative(_vector(b, index)), x.axis(dim))
 
 
 @row("gather")
 def _gather(b: Builder, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Step:
     axis = x.axis(dim)
     if (vector := index.vector_along(axis)) and _alike_off(axis, x, index):
-        return b.take(x, vector, axis)
-    return b.add("gather", {"x": x, "index": index}, axis=axis)
+        return b.take(x, b.not_negative(vector), axis)
+    return b.add("gather", {"x": x, "index": b.not_negative(index)}, axis=axis)
 
 
 @row("embedding")
@@ -42,9 +42,7 @@ def _embedding(
 ) -> Step:  # fmt: skip
     if scale_grad_by_freq:
         raise Unsupported("with scale_grad_by_freq")
-    rows = b.take(weight, indices)
-    # `take` counts a negative index from the end, and PyTorch refuses one.
-    b.conditions.append(b.unary("all", b.binary("greater_equal", indices, 0)))
+    rows = b.take(weight, b.not_negative(indices))
     if padding_idx < 0:
         return rows
     padded = b.reshape(b.binary("equal", indices, padding_idx), [*b.dims(indices), 1])
@@ -77,7 +75,7 @@ def _by_slices(
             return sums if zeros else b.binary("add", x, sums)
         if zeros and not own and how in ("sum", "mean", "max", "min"):
             return b.segments(src, index, count, how)
-    return _scattered(b, x, index, src, axis, how, own)
+    return _scattered(b, x, b.not_negative(index), src, axis, how, own)
 
 
 @row("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
@@ -90,7 +88,7 @@ def _scatter(
     if fits and _alike_off(axis, x, index) and (vector := index.vector_along(axis)):
         rows = b.full(b.dims(index), src) if isinstance(src, Step) else src
         return _by_slices(b, x, axis, vector, rows, how, include_self)
-    return _scattered(b, x, index, src, axis, how, include_self)
+    return _scattered(b, x, b.not_negative(index), src, axis, how, include_self)
 
 
 @row("scatter_add")
@@ -152,7 +150,7 @@ def _addressed(b: Builder, x: Value, indices: Sequence[Value | None]) -> _Addres
                 raise Unsupported("with a single boolean as the index")
             places = index.step
             if is_mask:
-                places = b.unary("reshape", b.unary("nonzero", _vector(b, index)), shape=[-1])
+                places = _places_of(b, index.step)
             parts.append((places, b.product(sizes[axis : axis + span])))
             axes, rank = [*axes, *range(axis, axis + span)], max(rank, 1 if is_mask else index.rank)
         axis += span
@@ -205,9 +203,58 @@ def _index_put(
 
 @row("masked_select")
 def _masked_select(b: Builder, x: Value, mask: Value) -> Step:
-    if mask.shape != x.shape:
-        raise Unsupported("with a mask that broadcasts")
-    return _index(b, x, [mask])
+    if mask.shape == x.shape:
+        return _index(b, x, [mask])
+    both = b.where(mask, x, x)
+    sizes = [b.unary("size", both, axis=axis) for axis in range(max(x.rank, mask.rank))]
+    return b.take(b.reshape(both, [-1]), _places_of(b, b.full(sizes, mask, torch.bool)))
+
+
+def _places_of(b: Builder, mask: Step) -> Step:
+    return b.unary("reshape", b.unary("nonzero", b.reshape(mask, [-1])), shape=[-1])
+
+
+@row("masked_scatter")
+def _masked_scatter(b: Builder, x: Value, mask: Value, source: Value) -> Step:
+    if b.shape != x.shape:
+        raise Unsupported("with a mask that is larger than the tensor")
+    places = _places_of(b, b.full(b.dims(x), mask, torch.bool))
+    src = b.take(b.reshape(source, [-1]), b.arange(b.unary("size", places, axis=0)))
+    return b.reshape(_scattered(b, b.reshape(x, [-1]), places, src, 0), b.dims(x))
+
+
+@row("unfold")
+def _unfold(b: Builder, x: Value, dimension: int, size: Size, step: int) -> Step:
+    axis, length = x.axis(dimension), b.full((), b.size(x, dimension), torch.int64)
+    end = b.binary("add", b.binary("subtract", length, size), 1)
+    starts = b.add("arange", {}, stop=end, step=step, dtype=torch.int64)
+    windows = b.take(x, b.binary("add", b.reshape(starts, [-1, 1]), b.arange(size)), axis)
+    order = [*range(axis + 1), *range(axis + 2, x.rank + 1), axis + 1]
+    return b.unary("transpose", windows, axes=order)
+
+
+@row("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    b: Builder, weight: Value, indices: Value, offsets: Value, scale_grad_by_freq: bool = False,
+    mode: int = 0, sparse: bool = False, per_sample_weights: Value | None = None,
+    include_last_offset: bool = False, padding_idx: int = -1,
+) -> tuple[Any, ...]:  # fmt: skip
+    if padding_idx >= 0:
+        raise Unsupported("with padding_idx")
+    rows = _embedding(b, weight, indices, scale_grad_by_freq=scale_grad_by_freq)
+    if per_sample_weights is not None:
+        rows = b.binary("multiply", rows, b.reshape(per_sample_weights, [-1, 1]))
+    end = b.full([1], b.size(indices, 0), offsets.dtype)
+    pointers = offsets if include_last_offset else b.add("concat", {"a": offsets, "b": end})
+    how = {"reduce": ("sum", "mean", "max")[mode], "ties": "first" if mode == 2 else None}
+    return b.add("segment_reduce", {"x": rows, "offsets": pointers}, **how), None, None, None
+
+
+@row("bincount")
+def _bincount(b: Builder, x: Value, weights: Value | None = None, minlength: Size = 0) -> Step:
+    ends = b.binary("add", b.cast(x, torch.int64), 1), b.full([1], minlength, torch.int64)
+    count = b.unary("max", b.add("concat", dict(zip("ab", ends, strict=True))))
+    return b.segments(b.full(b.dims(x), 1) if weights is None else b.cast(weights), x, count)
 
 
 @row("nonzero")
@@ -233,8 +280,8 @@ def _repeat_interleave(b: Builder, repeats: Value, output_size: Size | None = No
     """Each place gets the number of runs that have ended by then."""
     total = b.unary("sum", b.cast(repeats, torch.int64))
     if output_size is not None:
-        b.conditions.append(b.binary("equal", total, output_size))
-    b.conditions.append(b.unary("all", b.binary("greater_equal", repeats, 0)))
+        b.conditions[b.binary("equal", total, output_size)] = "output_size must be the total"
+    b.not_negative(repeats)
     count = total if output_size is None else output_size
     ones, ends = b.full(b.dims(repeats), 1), b.unary("cumsum", repeats, axis=0)
     ended = b.segments(ones, ends, b.binary("add", b.full((), count, torch.int64), 1))

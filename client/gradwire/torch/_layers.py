@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gradwire.torch._elementwise import scaled
+from gradwire.torch._layout import uniform
 from gradwire.torch._rows import ROWS, Builder, Size, Unsupported, Value, row
 from gradwire.torch._steps import Step
 
@@ -100,11 +101,20 @@ def _cdist(b: Builder, x: Value, y: Value, p: float, compute_mode: Any) -> Step:
     return b.unary("vector_norm", b.binary("subtract", *pairs), ord=p, axis=-1)
 
 
+@row("_pdist_forward")
+def _pdist(b: Builder, x: Value, p: float = 2) -> Step:
+    places = b.arange(b.size(x, 0))
+    pairs = b.unary("nonzero", b.binary("less", b.reshape(places, [-1, 1]), places))
+    ends = (b.take(x, b.take(pairs, b.full((), side, torch.int64))) for side in (0, 1))
+    return b.unary("vector_norm", b.binary("subtract", *ends), ord=p, axis=-1)
+
+
 @row("mm bmm matmul mv dot")
 def _matmul(b: Builder, x: Value, y: Value) -> Step:
-    if not b.dtype.is_floating_point:
-        raise Unsupported("of integers")
-    return b.binary("matmul", x, y)
+    if b.dtype.is_floating_point:
+        return b.binary("matmul", x, y)
+    rows, columns = "i" * (x.rank > 1), "k" * (y.rank > 1)
+    return b.binary("einsum", x, y, equation=f"...{rows}j,...j{columns}->...{rows}{columns}")
 
 
 @row("addmm")
@@ -117,6 +127,18 @@ def _addmm(b: Builder, bias: Value, x: Value, y: Value, beta: Any = 1, alpha: An
 def _linear(b: Builder, x: Value, weight: Value, bias: Value | None = None) -> Step:
     product = b.binary("matmul", x, b.unary("transpose", weight))
     return product if bias is None else b.binary("add", product, bias)
+
+
+@row("bilinear")
+def _bilinear(b: Builder, x: Value, y: Value, weight: Value, bias: Value | None = None) -> Step:
+    half = b.binary("einsum", x, weight, equation="...i,oij->...oj")
+    product = b.binary("einsum", half, y, equation="...oj,...j->...o")
+    return product if bias is None else b.binary("add", product, bias)
+
+
+ROWS["gradwire.segment_matmul.default"] = lambda b, x, ids, weight: b.add(
+    "segment_matmul", {"x": x, "segment_ids": ids, "weight": weight}
+)
 
 
 def _softmax(op: str, masked: str, b: Builder, x: Value, dim: int, *_: Any) -> Step:
@@ -215,8 +237,7 @@ def _nll_loss(
         inputs = {"x": x.step.inputs["x"], "labels": labels}
         losses = b.add("cross_entropy", inputs, ignore_index=ignore_index)
     else:
-        b.conditions.append(b.unary("all", b.binary("greater_equal", classes, 0)))
-        index = b.reshape(classes, [*b.dims(x)[:-1], 1])
+        index = b.reshape(b.not_negative(classes), [*b.dims(x)[:-1], 1])
         picked = b.reshape(b.add("gather", {"x": x, "index": index}, axis=-1), b.dims(x)[:-1])
         losses = b.where(counted, b.unary("negative", picked), 0)
     weights = b.cast(counted) if weight is None else b.where(counted, b.take(weight, classes), 0)
@@ -282,6 +303,13 @@ def _sort(b: Builder, x: Value, dim: int = -1, descending: bool = False) -> list
 @row("sort.stable")
 def _stable_sort(b: Builder, x: Value, stable: bool | None, **options: Any) -> list[Step]:
     return _sort(b, x, **options)
+
+
+@row("randperm")
+def _randperm(b: Builder, count: Size) -> Any:
+    inputs = {"x": uniform(b, [count]), "segment_ids": b.full([count], 0, torch.int64)}
+    top = b.add("segment_topk", inputs, k=count, num_segments=1)
+    return b.cast(b.reshape(b.result(top, "out_index", torch.int64), [count]))
 
 
 @row("segment_reduce")

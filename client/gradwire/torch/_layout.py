@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradwire.torch._rows import Builder, Size, Value, row
+from gradwire.torch._rows import Builder, Size, Unsupported, Value, row
 from gradwire.torch._steps import SEED, Step
 
 # How PyTorch writes a slice with no end.
@@ -47,7 +47,8 @@ def _squeeze(b: Builder, x: Value, dim: int | Sequence[int]) -> Value:
     for axis in axes if x.rank else ():
         if not isinstance(x.shape[axis], int) and len(b.shape) > x.rank - len(axes):
             # Export takes it that a size which the data decides is not 1.
-            b.conditions.append(b.binary("not_equal", b.size(x, axis), 1))
+            reason = "squeeze() met an axis of size 1 that the data decides: name the axis to drop"
+            b.conditions[b.binary("not_equal", b.size(x, axis), 1)] = reason
     return _reshaped(b, x, [n for axis, n in enumerate(b.dims(x)) if n != 1 or axis not in axes])
 
 
@@ -71,11 +72,13 @@ def _permute(b: Builder, x: Value, dims: Sequence[int]) -> Any:
 
 @row("slice.Tensor")
 def cut(
-    b: Builder, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    b: Builder, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1
 ) -> Any:
     start, end = start or None, None if end == _NO_END else end
     if start is None and end is None and step == 1:
         return x
+    if isinstance(step, Step):
+        raise Unsupported("with a step that is a size")
     return b.unary("slice", x, axis=x.axis(dim), start=start, stop=end, step=step)
 
 
@@ -174,40 +177,47 @@ def _scalar(b: Builder, value: Any) -> Step:
 
 
 @row("arange.start_step")
-def _arange(b: Builder, start: Any, end: Any, step: Any = 1) -> Step:
-    return b.add("arange", {}, start=start, stop=end, step=step, dtype=b.dtype)
+def _arange(b: Builder, start: Any, end: Any, step: Any = 1) -> Any:
+    sizes = [each for each in (start, end) if isinstance(each, Step)]
+    if not isinstance(step, Step) and not any(each.dtype.is_floating_point for each in sizes):
+        return b.add("arange", {}, start=start, stop=end, step=step, dtype=b.dtype)
+    # The server's op takes only whole numbers from other steps, and only as its ends.
+    first, last, gap = (b.full((), each, torch.float64) for each in (start, end, step))
+    fewer = b.unary("floor", b.binary("divide", b.binary("subtract", first, last), gap))
+    places = b.cast(b.arange(b.cast(b.unary("negative", fewer), torch.int64)), torch.float64)
+    return b.cast(b.binary("add", b.binary("multiply", places, gap), first))
 
 
-def _uniform(b: Builder, size: Sequence[Size], dtype: torch.dtype = torch.float64) -> Step:
+def uniform(b: Builder, size: Sequence[Size], dtype: torch.dtype = torch.float64) -> Step:
     return b.add("uniform", {}, distinct=True, shape=size, seed=SEED, dtype=dtype)
 
 
 @row("rand rand_like")
 def _rand(b: Builder, size: Any) -> Step:
-    return _uniform(b, b.dims(size) if isinstance(size, Value) else size, b.dtype)
+    return uniform(b, b.dims(size) if isinstance(size, Value) else size, b.dtype)
 
 
 @row("randn randn_like")
 def _randn(b: Builder, size: Any) -> Any:
     """The Box-Muller transform."""
     size = b.dims(size) if isinstance(size, Value) else size
-    log = b.unary("log1p", b.unary("negative", _uniform(b, size)))
+    log = b.unary("log1p", b.unary("negative", uniform(b, size)))
     radius = b.unary("sqrt", b.binary("multiply", log, -2))
-    cosine = b.unary("cos", b.binary("multiply", _uniform(b, size), 2 * math.pi))
+    cosine = b.unary("cos", b.binary("multiply", uniform(b, size), 2 * math.pi))
     return b.cast(b.binary("multiply", radius, cosine))
 
 
 @row("bernoulli bernoulli.p")
 def _bernoulli(b: Builder, x: Value, p: float | None = None) -> Any:
     chance = b.cast(x, torch.float64) if p is None else p
-    return b.cast(b.binary("less", _uniform(b, b.dims(x)), chance))
+    return b.cast(b.binary("less", uniform(b, b.dims(x)), chance))
 
 
 @row("randint randint.low")
 def _randint(b: Builder, *args: Any) -> Any:
     *ends, size = args
     low, high = (b.full((), end, torch.float64) for end in [0, *ends][-2:])
-    span = b.binary("multiply", _uniform(b, size), b.binary("subtract", high, low))
+    span = b.binary("multiply", uniform(b, size), b.binary("subtract", high, low))
     return b.cast(b.binary("add", b.unary("floor", span), low))
 
 

@@ -12,6 +12,7 @@ import torch
 from gradwire._client import Client
 from gradwire._errors import NotFound, TraceError
 from gradwire.torch._arguments import unflatten
+from gradwire.torch._attributes import assign
 from gradwire.torch._autograd import from_numpy
 from gradwire.torch._programs import Preparation, source_of, stand_in_for, worth_saving
 from gradwire.torch._rows import Builder
@@ -82,7 +83,9 @@ class Remote(torch.nn.Module):
             updates = results[len(translation.outputs) :]
             for name, new in zip(translation.updates, updates, strict=True):
                 weights[name].copy_(new)
-        return unflatten(translation.results, iter(results))
+        returned, assigned = unflatten(translation.results, iter(results))
+        assign(self._model, assigned)
+        return returned
 
     def train(self, mode: bool = True) -> Self:
         self._model.train(mode)

@@ -72,8 +72,8 @@ class Builder(Graph):
         super().__init__()
         # The result of the operator that is being translated, as a tensor without data.
         self.example: Any = None
-        # What must be true for the results to be right.
-        self.conditions: list[Step] = []
+        # What must be true for the results to be right, each in words too.
+        self.conditions: dict[Step, str] = {}
         # The first step that gives each symbolic size.
         self.sizes: dict[Any, Step] = {}
 
@@ -133,6 +133,12 @@ class Builder(Graph):
 
     def take(self, x: Any, index: Any, axis: int = 0) -> Step:
         return self.add("take", {"x": x, "index": index}, axis=axis)
+
+    def not_negative(self, index: Any) -> Any:
+        """The server counts a negative index from the end, where PyTorch often refuses it."""
+        holds = self.unary("all", self.binary("greater_equal", index, 0))
+        self.conditions[holds] = "no index or count may be negative"
+        return index
 
     def segments(self, x: Any, ids: Any, count: Size, reduce: str = "sum") -> Step:
         inputs = {"x": x, "segment_ids": ids}

@@ -34,7 +34,8 @@ class State:
         self.steps: dict[str, int] = {}
         # For each key on the server, what the local tensor held when the two were last matched.
         self._digests: dict[str, Hashable] = {}
-        self._server_is_ahead = False
+        # The keys that the server has changed since then.
+        self._ahead: set[str] = set()
         self._steps_are_known = True
         self._last_checkpoint: str | None = None
 
@@ -49,9 +50,10 @@ class State:
         steps = self.steps | {key: self.steps[key] + 1 for key in updated}
         return np.array([steps[key] for key in sorted(steps)], np.int64)
 
-    def changing(self, attempt: Callable[[], Answer], steps: Any) -> Answer:
-        """For a call that makes `steps` the new count. If it fails, it may have all the same."""
-        self._server_is_ahead, self._steps_are_known = True, False
+    def changing(self, attempt: Callable[[], Answer], steps: Any, keys: Iterable[str]) -> Answer:
+        """For a call that changes these and the count. If it fails, it may have all the same."""
+        self._ahead.update(keys)
+        self._steps_are_known = False
         answer = self._recovering(attempt)
         self._set_steps(steps)
         return answer
@@ -60,29 +62,35 @@ class State:
         """Sends what is new in the model and the optimiser, or has changed there."""
         self._learn_steps()
         local = self._local_tensors()
-        digests = {key: None if x is None else digest_of(x) for key, x in local.items()}
+        digests = {key: _mark_of(x) for key, x in local.items()}
         changed = [
             key for key, digest in digests.items() if self._digests.get(key, digest) != digest
         ]
-        if changed and self._server_is_ahead:
+        if conflicts := [key for key in changed if key in self._ahead]:
             raise RuntimeError(
-                f"{changed[0]} was changed locally, but the server has trained on since the last "
+                f"{conflicts[0]} was changed locally, but the server has trained on since the last "
                 "pull(); call push() to go on from the local state, or pull() to drop the change"
             )
         if keys := [*changed, *(key for key in local if key not in self._digests)]:
             self._send({key: local[key] for key in keys})
 
+    def replaced(self, keys: Iterable[str]) -> None:
+        """A step has given these buffers new local tensors, which the next one sends."""
+        for key in keys:
+            self._ahead.discard(key)
+            self._digests.pop(key, None)
+
     def push(self) -> None:
         self._send(self._local_tensors())
-        self._server_is_ahead = False
+        self._ahead.clear()
 
     def pull(self) -> None:
-        if not self._digests:
+        if not self._ahead:
             return
         self._learn_steps()
         local, handles = self._local_tensors(), self.handles()
         arrays = self._recovering(
-            lambda: self._copy({k: handles[k] for k in local if k in handles})
+            lambda: self._copy({k: handles[k] for k in local if k in self._ahead})
         )
         for key, weight in self.weights.items():
             if key not in arrays:
@@ -99,7 +107,7 @@ class State:
                 )
                 self._optimizer.state[weight] = counts | state
         self._remember({key: x for key, x in self._local_tensors().items() if key in arrays})
-        self._server_is_ahead = False
+        self._ahead.clear()
 
     def checkpoint(self, name: str) -> None:
         self.catch_up()
@@ -118,7 +126,7 @@ class State:
                 detail = f"{key} is {kind} here, but {has} in the checkpoint {name!r}"
                 raise InvalidRequest(detail, "invalid_shape", None, key)
         handles = {key: client.tensor(f"{name}.{key}") for key in (*local, STEPS)}
-        self._server_is_ahead, self._steps_are_known = True, False
+        self._ahead, self._steps_are_known = set(local), False
         self.steps = dict.fromkeys(self.weights, 0)
         self._workspace.recovering(lambda: self._copy(handles, keep=True))
         self._remember(local)
@@ -165,7 +173,7 @@ class State:
         self._remember(tensors)
 
     def _remember(self, tensors: Mapping[str, torch.Tensor | None]) -> None:
-        self._digests |= {key: None if x is None else digest_of(x) for key, x in tensors.items()}
+        self._digests |= {key: _mark_of(x) for key, x in tensors.items()}
         self._workspace.resident_names.update(map(self.name_of, (*tensors, STEPS)))
 
     def _copy(self, tensors: Mapping[str, Any], keep: bool = False) -> dict[str, Any]:
@@ -200,6 +208,11 @@ class State:
             advice = "there is no checkpoint, but push() starts again from the local model"
         detail = f"the server has lost the weights that it was training, as in a restart; {advice}"
         return NotFound(detail, "tensor_lost", 410)
+
+
+def _mark_of(x: torch.Tensor | None) -> Hashable:
+    """With its version, as loading the values that it already has is meant to undo the training."""
+    return None if x is None else (digest_of(x), None if x.is_inference() else x._version)
 
 
 def _kind_of(x: torch.Tensor) -> str:

@@ -1,13 +1,15 @@
 """A whole training step as one call, with the weights and the optimiser's state on the server."""
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from gradwire._client import Client
 from gradwire._errors import TraceError
+from gradwire.torch._arguments import unflatten
+from gradwire.torch._attributes import assign
 from gradwire.torch._autograd import from_numpy
 from gradwire.torch._optimizers import (
     Rule,
@@ -51,7 +53,7 @@ class TrainStep:
         self, client: Client, model: torch.nn.Module, loss: Callable[..., torch.Tensor],
         optimizer: torch.optim.Optimizer, clip_norm: float | None,
     ) -> None:  # fmt: skip
-        self.clip_norm, self._optimizer = clip_norm, optimizer
+        self.clip_norm, self._model, self._optimizer = clip_norm, model, optimizer
         self._workspace = Workspace(client)
         self._variants = Variants(model, loss)
         self._state = State(self._workspace, model, optimizer)
@@ -60,7 +62,8 @@ class TrainStep:
     def __call__(self, /, *batch: Any, **named: Any) -> torch.Tensor:
         """Makes one step, and gives the loss from before the update."""
         state, workspace = self._state, self._workspace
-        translation, tensors, _ = self._variants.bind(batch, named)
+        with torch.enable_grad():
+            translation, tensors, _ = self._variants.bind(batch, named)
         if translation not in self._losses:
             self._losses[translation] = _Loss(translation)
         loss = self._losses[translation]
@@ -68,18 +71,20 @@ class TrainStep:
 
         keys = {id(weight): key for key, weight in state.weights.items()}
         resident = {x: keys[id(tensors[x])] for x in loss.weights if id(tensors[x]) in keys}
+        sent = [step for step in loss.inputs if step not in resident]
+        local = [*(tensors[step] for step in sent), *translation.valued]
+        _check_gradients_stay(state, self._optimizer, local)
         cohorts, variables = self._cohorts({x: k for x, k in resident.items() if x in loss.reach})
         variables |= new_seed() if loss.is_random else {}
         variables |= {} if self.clip_norm is None else {"clip_norm": float(self.clip_norm)}
 
         inputs: dict[str, Any] = state.handles()
         inputs |= {step.name: inputs[key] for step, key in resident.items()}
-        sent = [step for step in loss.inputs if step not in resident]
         inputs |= {step.name: workspace.input(tensors[step], step.name) for step in sent}
         inputs[STEPS] = state.counted(key for _, members in cohorts for key, _ in members)
         prepared = loss.preparation.pays_for(inputs)
         program = loss.program(cohorts, self.clip_norm is not None, prepared)
-        outputs = [name for name in program.document["outputs"] if name != "loss"]
+        outputs = [name for name in program.document["outputs"] if name not in loss.outputs]
         keep = {name: state.name_of(name.removeprefix("new.")) for name in outputs}
         shapes = {step.name: x.shape for step, x in tensors.items()}
 
@@ -87,10 +92,16 @@ class TrainStep:
             given = loss.preparation.results(workspace, inputs, shapes) if prepared else {}
             return workspace.call(program, inputs | given, variables, keep)
 
-        results = state.changing(attempt, inputs[STEPS])
+        results = state.changing(
+            attempt, inputs[STEPS], (name.removeprefix("new.") for name in keep)
+        )
         # Else a scheduler would warn that it was stepped before the optimiser.
         self._optimizer._opt_called = True
-        return from_numpy(results["loss"], torch.device("cpu"))
+        leaves = (from_numpy(results[name], torch.device("cpu")) for name in loss.outputs)
+        value, assigned = unflatten(translation.results, leaves)
+        assign(self._model, assigned)
+        state.replaced(key_of(".".join(filter(None, place))) for place in assigned)
+        return value
 
     def pull(self) -> None:
         """Copy the weights, the buffers and the optimiser's state from the server."""
@@ -125,17 +136,45 @@ class TrainStep:
         return tuple(cohorts), variables
 
 
+def _check_gradients_stay(state: State, optimizer: Any, sent: Iterable[torch.Tensor]) -> None:
+    """Local autograd takes no part in a step, and the local weights are out of date."""
+    memory = {x.untyped_storage().data_ptr(): key for key, x in state.weights.items() if x.numel()}
+    for x in sent:
+        if (key := memory.get(x.untyped_storage().data_ptr())) and key in state.groups:
+            raise TraceError(
+                f"the loss is given {key}, or a view of it, but that is trained on the server: "
+                "let the loss read it from the model"
+            )
+        if x.grad_fn is not None:
+            raise TraceError(
+                "the loss is given a tensor that was computed locally with gradients, which "
+                "train_step cannot pass back: compute it in the loss, or detach() it"
+            )
+    hooked = [
+        key
+        for key in state.groups
+        if state.weights[key]._backward_hooks or state.weights[key]._post_accumulate_grad_hooks
+    ]
+    if hooked or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        raise TraceError(
+            f"train_step cannot run the hooks of {hooked[0] if hooked else 'the optimiser'}; "
+            "gradwire.torch.remote can"
+        )
+
+
 class _Loss:
     """A translated loss, and the programs that train with it."""
 
     def __init__(self, translation: Translation) -> None:
         outputs, b = translation.outputs, translation.builder
-        if translation.results.kind != "tensor" or any(size != 1 for size in outputs[0].shape):
+        if translation.results.parts[0].kind != "tensor" or any(n != 1 for n in outputs[0].shape):
             raise TraceError("the loss must give one tensor with one element, such as a mean")
         self._builder, self._value = b, outputs[0].step
+        # The loss, and the attributes that the model sets.
+        self.outputs = {f"out.{place}": each.step for place, each in enumerate(outputs)}
         self._buffers = {key_of(name): step for name, step in translation.updates.items()}
         ends, arguments = (
-            [self._value, *self._buffers.values()],
+            [*self.outputs.values(), *self._buffers.values()],
             [x.step for x in translation.arguments],
         )
         self.inputs = [step for step in upstream(ends) if step.op == INPUT]
@@ -153,7 +192,7 @@ class _Loss:
         if (key := (cohorts, clips, prepared)) not in self._programs:
             new = self._buffers | self._updates(cohorts, clips)
             new[STEPS] = self._builder.input(STEPS, torch.int64)
-            outputs = {"loss": self._value} | {f"new.{name}": step for name, step in new.items()}
+            outputs = self.outputs | {f"new.{name}": step for name, step in new.items()}
             self._programs[key] = source_of(
                 outputs, set(self.preparation.steps if prepared else ())
             )

@@ -1,5 +1,6 @@
 """From PyTorch's exported graph to the steps of a program."""
 
+import hashlib
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from torch.fx.node import map_arg
 
 from gradwire._errors import TraceError
 from gradwire.torch._arguments import Nest
+from gradwire.torch._attributes import Attributes
 from gradwire.torch._capture import Captured, capture
 from gradwire.torch._guards import Guards
 from gradwire.torch._rows import ROWS, Builder, Unsupported, Value, expression_of, shape_of
@@ -23,6 +25,9 @@ for _family in ("elementwise", "layout", "indexing", "layers"):
 
 # The result's dtype says all that these do.
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+# A tensor's name has at most 128 characters, and a weight's gets a prefix.
+_LONGEST_NAME = 72
+_ADVICE = "Write them with other operators, or run those parts locally and make the rest remote."
 
 
 @dataclass(eq=False)
@@ -34,7 +39,10 @@ class Translation:
     weights: dict[str, Step]
     # Other tensors that the model reads.
     constants: dict[Step, torch.Tensor]
+    # Those whose values Python has read, as with `item()`.
+    valued: list[torch.Tensor]
     outputs: list[Value]
+    # Around the outputs: a pair of what the model returns and of the attributes that it sets.
     results: Nest
     # The new values of buffers, by their names.
     updates: dict[str, Step]
@@ -42,35 +50,40 @@ class Translation:
 
 
 def translate(
-    model: torch.nn.Module, run: Callable[..., Any], nest: Nest, leaves: Sequence[torch.Tensor]
-) -> Translation:
+    model: torch.nn.Module, run: Callable[..., Any], nest: Nest, leaves: Sequence[torch.Tensor],
+    attributes: Attributes,
+) -> Translation:  # fmt: skip
     """Of `run(model, *args, **kwargs)`, for arguments like these."""
-    captured = capture(model, run, nest, leaves, whole=ROWS)
+    captured = capture(model, run, nest, leaves, attributes, whole=ROWS)
     graph, signature = captured.exported.graph, captured.exported.graph_signature
     b, values = Builder(), dict[Any, Any]()
     placeholders = graph.find_nodes(op="placeholder")
-    arguments, weights, constants = _inputs(b, model, captured, placeholders, values)
+    own_names = {id(tensor): name for name, tensor in named_weights(model).items()}
+    arguments, weights, constants = _inputs(b, own_names, captured, placeholders, values)
     _walk(b, graph, values)
 
     outputs, updates = [], {}
     for spec, node in zip(signature.output_specs, graph.output_node().args[0], strict=True):
-        name = (spec.target or "").removeprefix("model.")
         if spec.kind is OutputKind.USER_OUTPUT:
             outputs.append(replace(values[node], step=checked(b, values[node].step)))
-        elif spec.kind is OutputKind.BUFFER_MUTATION:
-            updates[_own_name(model, name)] = b.cast(values[node], model.get_buffer(name).dtype)
-        else:
-            what = "an argument" if spec.kind is OutputKind.USER_INPUT_MUTATION else name
-            raise TraceError(f"the model changes {what} in place, but may change only its buffers")
+            continue
+        name = "an argument"
+        if spec.kind is not OutputKind.USER_INPUT_MUTATION:
+            name = own_names.get(id(captured.tensor_of(spec.target)), "a tensor")
+        if spec.kind is not OutputKind.BUFFER_MUTATION:
+            raise TraceError(f"the model changes {name} in place, but may change only its buffers")
+        updates[name] = b.cast(values[node], model.get_buffer(name).dtype)
     examples = [node.meta["val"] for node in placeholders[len(placeholders) - len(leaves) :]]
-    guards = Guards(examples)
-    return Translation(b, arguments, weights, constants, outputs, captured.results, updates, guards)
+    guards, valued = Guards(examples), list(captured.watcher.valued)
+    return Translation(
+        b, arguments, weights, constants, valued, outputs, captured.results, updates, guards
+    )
 
 
 def checked(b: Builder, x: Step) -> Step:
     """It, in a call that fails unless all conditions hold."""
-    for condition in dict.fromkeys(b.conditions):
-        b.line = condition.line
+    for condition, reason in b.conditions.items():
+        b.line = f"{condition.line or 'the call'}, where {reason}"
         x = b.add("check", {"x": x, "condition": condition})
     return x
 
@@ -82,29 +95,27 @@ def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def server_name(name: str) -> str:
     """PyG has names such as `convs.<a___b>.weight`."""
-    return re.sub(r"[^A-Za-z0-9_.]", lambda found: f"-{ord(found[0]):x}-", name)
-
-
-def _own_name(model: torch.nn.Module, name: str) -> str:
-    tensor = operator.attrgetter(name)(model)
-    return next(own for own, each in named_weights(model).items() if each is tensor)
+    plain = re.sub(r"[^A-Za-z0-9_.]", lambda found: f"-{ord(found[0]):x}-", name)
+    if len(plain) <= _LONGEST_NAME:
+        return plain
+    return f"{plain[: _LONGEST_NAME - 17]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
 def _inputs(
-    b: Builder, model: torch.nn.Module, captured: Captured, nodes: list[Any], values: dict[Any, Any]
-) -> tuple[list[Value], dict[str, Step], dict[Step, torch.Tensor]]:
+    b: Builder, own_names: dict[int, str], captured: Captured, nodes: list[Any],
+    values: dict[Any, Any],
+) -> tuple[list[Value], dict[str, Step], dict[Step, torch.Tensor]]:  # fmt: skip
     arguments, weights, constants = list[Value](), dict[str, Step](), dict[Step, torch.Tensor]()
-    own_names = {id(tensor): name for name, tensor in named_weights(model).items()}
     for spec, node in zip(captured.exported.graph_signature.input_specs, nodes, strict=True):
         example = node.meta["val"]
         if example.is_complex() or example.layout != torch.strided:
-            raise TraceError(f"{spec.target or 'an argument'} must be dense, and not complex")
+            raise TraceError("a model's tensors must be dense, and not complex")
         if spec.kind is InputKind.USER_INPUT:
             step = b.input(f"argument.{len(arguments)}", example.dtype, example.ndim)
             arguments.append(Value(step, shape_of(example)))
             b.dims(arguments[-1])
         else:
-            tensor = captured.tensor_of(spec)
+            tensor = captured.tensor_of(spec.target)
             if (name := own_names.get(id(tensor))) is None:
                 step = b.input(f"constant.{len(constants)}", example.dtype, example.ndim)
                 constants[step] = tensor
@@ -134,7 +145,9 @@ def _walk(b: Builder, graph: Any, values: dict[Any, Any]) -> None:
             values[node] = Value(b.unary("cast", x, distinct=True, dtype=x.dtype), x.shape)
     b.line = None
     if missing:
-        raise TraceError("\n".join(["the model needs operators that gradwire lacks:", *missing]))
+        raise TraceError(
+            "\n".join(["the model needs operators that gradwire lacks:", *missing, _ADVICE])
+        )
 
 
 def _name_of(node: Any) -> str:

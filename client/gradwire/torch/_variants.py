@@ -1,29 +1,23 @@
 """A model's translations, and which of them serves a call."""
 
-import dis
-import operator
-import sys
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from torch._subclasses import FakeTensor
 
 from gradwire._errors import TraceError
-from gradwire.torch._arguments import flatten, forget_the_data
+from gradwire.torch._arguments import Nest, flatten, forget_the_data
+from gradwire.torch._attributes import Attributes
 from gradwire.torch._steps import Step
+from gradwire.torch._surroundings import Snapshot, Surroundings
 from gradwire.torch._translate import Translation, named_weights, translate
+from gradwire.torch._workspace import digest_of
 
 _MOST_VARIANTS = 32
-_LONGEST_CONTAINER = 64
-_PLAIN = frozenset((type(None), bool, int, float, str))
-_MODULES_OWN = frozenset(vars(torch.nn.Module())) - {
-    "training",
-    "_forward_hooks",
-    "_forward_pre_hooks",
-}
+_EXPORTS_BEFORE_A_WARNING = 5
 
 
 class Bound(NamedTuple):
@@ -35,16 +29,33 @@ class Bound(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    key: tuple[Any, ...]
-    # The tensors that the model found outside its arguments and weights, by their places.
-    found: dict[int, torch.Tensor]
+    nest: Nest
+    kinds: tuple[Any, ...]
+    surroundings: Surroundings
+    snapshot: Snapshot
+    # Where in the surroundings the model found its constants. Others may take those places.
+    places: dict[Step, int]
+    # For each tensor whose value Python has read: its place or None, itself, and a digest.
+    values: list[tuple[int | None, torch.Tensor, Hashable]]
+    # Whether gradients were on, and for which tensors, if the model asks.
+    gradients: tuple[bool, ...] | None
     translation: Translation
+
+    def change_in(self, now: Snapshot) -> str | None:
+        """The name of something that the export took for constant, and that has changed."""
+        if now.settings != self.snapshot.settings:
+            return _first_change(self.snapshot.settings, now.settings) or "a setting"
+        for place, x, digest in self.values:
+            if digest_of(x if place is None else now.tensors[place]) != digest:
+                return "a tensor that Python reads as a number"
+        return None
 
 
 class Variants:
     def __init__(self, model: torch.nn.Module, run: Callable[..., Any]) -> None:
         self._model, self._run = model, run
         self._variants: list[_Variant] = []
+        self._causes = Counter[str]()
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bound:
         leaves: list[torch.Tensor] = []
@@ -56,89 +67,78 @@ class Variants:
                     f"{name} is lazy and has no shape yet: call the model once locally"
                 )
         kinds = (
-            nest,
             torch.get_default_dtype(),
             *((x.dtype, x.ndim) for x in leaves),
             *((name, x.dtype, x.shape) for name, x in weights.items()),
         )
-        settings, in_reach = self._surroundings()
-        for key, found, translation in self._variants:
-            same = key == (kinds, settings) and all(in_reach[n] is x for n, x in found.items())
-            if same and translation.guards.hold_for(leaves):
-                break
+        on = (torch.is_grad_enabled(), *(x.requires_grad for x in (*leaves, *weights.values())))
+        for variant in self._variants:
+            if (variant.nest, variant.kinds) == (nest, kinds) and variant.gradients in (None, on):
+                now = variant.surroundings.snapshot()
+                if variant.change_in(now) is None and variant.translation.guards.hold_for(leaves):
+                    break
         else:
-            translation = translate(self._model, self._run, nest, leaves)
-            forget_the_data(nest)
-            # Running the model may have changed its surroundings.
-            settings, in_reach = self._surroundings()
-            read = {id(each) for each in translation.constants.values()}
-            found = {place: x for place, x in enumerate(in_reach) if id(x) in read}
-            variant = _Variant((kinds, settings), found, translation)
-            self._variants = [variant, *self._variants[: _MOST_VARIANTS - 1]]
+            self._warn_if_frequent(nest)
+            variant = self._exported(nest, kinds, leaves, on)
+            now = variant.snapshot
+        others = [each for each in self._variants if each is not variant]
+        self._variants = [variant, *others[: _MOST_VARIANTS - 1]]
+        translation = variant.translation
         tensors = dict(zip((each.step for each in translation.arguments), leaves, strict=True))
         tensors |= {step: weights[name] for name, step in translation.weights.items()}
-        return Bound(translation, tensors | translation.constants, weights)
+        tensors |= translation.constants | {s: now.tensors[n] for s, n in variant.places.items()}
+        return Bound(translation, tensors, weights)
 
-    def _surroundings(self) -> tuple[list[Any], list[torch.Tensor]]:
-        """What an export takes for constant: numbers such as `self.p`, and the tensors in reach."""
-        settings: list[Any] = []
-        tensors: list[torch.Tensor] = []
-        seen: set[int] = set()
+    def _exported(
+        self, nest: Nest, kinds: tuple[Any, ...], leaves: list[torch.Tensor], on: tuple[bool, ...]
+    ) -> _Variant:
+        everything = Surroundings(self._model, self._run, {})
+        before, attributes = everything.snapshot(), Attributes(self._model, everything.is_a_counter)
+        run, asks_mode = self._run, everything.reads("is_grad_enabled")
+        if not (asks := asks_mode or everything.reads("requires_grad")):
+            leaves = [x.detach() for x in leaves]
+        if asks_mode and not torch.is_grad_enabled():
+            run = torch.no_grad()(run)
+        translation = translate(self._model, run, nest, leaves, attributes)
+        forget_the_data(nest)
+        _check_effects(before, everything.snapshot())
+        surroundings = Surroundings(self._model, self._run, attributes.read)
+        snapshot = surroundings.snapshot()
+        in_reach = {id(x): place for place, x in snapshot.tensors.items()}
+        places = {s: in_reach[id(x)] for s, x in translation.constants.items() if id(x) in in_reach}
+        values = [(in_reach.get(id(x)), x, digest_of(x)) for x in translation.valued]
+        gradients = on if asks else None
+        return _Variant(nest, kinds, surroundings, snapshot, places, values, gradients, translation)
 
-        def look_at(value: Any, depth: int) -> None:
-            if type(value) in _PLAIN or isinstance(value, np.generic):
-                settings.append(value)
-            elif isinstance(value, torch.Tensor):
-                settings.append(torch.Tensor)
-                tensors.append(value)
-            elif depth and id(value) not in seen:
-                seen.add(id(value))
-                if isinstance(value, torch.nn.Module | types.FunctionType):
-                    settings.append(id(value))
-                for part in _parts_of(value):
-                    look_at(part, depth - 1)
-
-        for each in (*self._model.modules(), self._run):
-            look_at(each, depth=4)
-        return settings, tensors
-
-
-def _parts_of(value: Any) -> Iterator[Any]:
-    """What code that has this value can read through it. Libraries' own objects are left shut."""
-    if isinstance(value, torch.nn.Module):
-        yield from [each for name, each in vars(value).items() if name not in _MODULES_OWN]
-        yield type(value).forward
-    elif isinstance(value, tuple | list | dict):
-        if value and len(value) <= _LONGEST_CONTAINER:
-            yield from value.values() if isinstance(value, dict) else value
-    elif isinstance(value, types.MethodType | partial):
-        names = ("func", "args", "keywords") if type(value) is partial else ("__func__", "__self__")
-        yield from operator.attrgetter(*names)(value)
-    elif isinstance(value, types.FunctionType):
-        if not _is_a_librarys(value):
-            yield from (cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell))
-            yield from map(value.__globals__.get, _globals_read_by(value.__code__))
-    elif hasattr(type(value), "stores"):
-        yield from (each for store in value.stores for each in store.values())
-    elif not isinstance(value, type | types.ModuleType) and (
-        not _is_a_librarys(type(value)) or type(value).__name__.endswith("Namespace")
-    ):
-        yield from getattr(value, "__dict__", {}).values()
+    def _warn_if_frequent(self, nest: Nest) -> None:
+        if not self._variants:
+            return
+        last = self._variants[0]
+        cause, advice = "a size", "pad the inputs, or use size() in the place of len()"
+        if last.nest != nest:
+            cause, advice = "an argument that is no tensor", "pass it as a tensor"
+        elif changed := last.change_in(last.surroundings.snapshot()):
+            cause, advice = changed, "keep it in a tensor, and compute with that"
+        self._causes[cause] += 1
+        if self._causes[cause] == _EXPORTS_BEFORE_A_WARNING:
+            text = f"the model is exported again, which is slow, whenever {cause} changes: {advice}"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
-def _is_a_librarys(thing: Any) -> bool:
-    package = (thing.__module__ or "").partition(".")[0]
-    return package in ("torch", "torch_geometric", "gradwire") or package in sys.stdlib_module_names
+def _first_change(old: Sequence[tuple[Any, ...]], new: Sequence[tuple[Any, ...]]) -> str | None:
+    return next((b[0] for a, b in zip(old, new, strict=False) if a != b), None)
 
 
-def _is_filled(cell: types.CellType) -> bool:
-    try:
-        _ = cell.cell_contents
-    except ValueError:
-        return False
-    return True
-
-
-@lru_cache(maxsize=1024)
-def _globals_read_by(code: types.CodeType) -> list[str]:
-    return [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+def _check_effects(before: Snapshot, after: Snapshot) -> None:
+    """The model's Python runs only during the export, so later calls would not have them."""
+    for place, x in after.tensors.items():
+        if isinstance(x, FakeTensor):
+            raise TraceError(
+                f"the model or one of its hooks stores a tensor as {after.settings[place][0]}, "
+                "which a server cannot do: return it, or assign it to an attribute of the module"
+            )
+    if changed := _first_change(before.variables, after.variables):
+        raise TraceError(
+            f"the model changes {changed} as it runs, which a server cannot do: keep it in a "
+            "buffer, and draw random numbers with PyTorch"
+        )

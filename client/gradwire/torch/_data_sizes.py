@@ -1,0 +1,93 @@
+"""Lets an export go on with sizes that the data decides, such as the graphs in a batch."""
+
+import builtins
+import itertools
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+_PYTORCHS_GUARD = SymNode.guard_bool
+
+# PyG counts the graphs of a batch as `int(batch.max()) + 1`, and Python's `int` cannot give a
+# symbol. So during an export, the modules that do this get an `int` that can.
+_MODULES_WITH_INT: dict[int, dict[str, Any]] = {}
+
+
+class StartAgain(BaseException):
+    """Not an `Exception`, so that the model cannot catch it."""
+
+
+class _IntType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], torch.Tensor):
+            return args[0].long().item()
+        return args[0] if args and isinstance(args[0], torch.SymInt) else int(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, int | torch.SymInt)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(int, name)
+
+
+class _Int(metaclass=_IntType):
+    """Takes the place of `int`."""
+
+
+def make_int_symbolic(frame: FrameType) -> None:
+    names = frame.f_globals
+    if "int" in frame.f_code.co_names and names.get("int", int) is builtins.int:
+        _MODULES_WITH_INT[id(names)] = names
+        raise StartAgain
+
+
+def _guard_bool(node: Any, file: str, line: int) -> bool:
+    """Where code asks whether such a size is 0 or 1, it is taken to be larger."""
+    try:
+        return _PYTORCHS_GUARD(node, file, line)
+    except GuardOnDataDependentSymNode:
+        if (answer := _for_sizes_above_1(node)) is None:
+            raise
+    frames = traceback.walk_stack(sys._getframe(1))
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    asker = next(each for each in modules if each != "torch" and not each.startswith("torch.fx."))
+    # PyTorch's operators ask only so as to choose strides. For other code, the server checks.
+    if not asker.startswith(("torch._", "torch.utils._", "gradwire.")):
+        torch._check(torch.SymBool(node if answer else node.sym_not()))
+    return answer
+
+
+def _for_sizes_above_1(node: Any) -> bool | None:
+    """The condition's value, if 0 and 1 are all that it sets apart."""
+    known, symbols = node.shape_env, node.expr.free_symbols
+    if not all(each.is_integer and known.var_to_range[each].upper > 1 for each in symbols):
+        return None
+
+    def answers(*sizes: int) -> set[Any]:
+        choices = itertools.product(map(sympy.Integer, sizes), repeat=len(symbols))
+        return {node.expr.xreplace(dict(zip(symbols, each, strict=True))) for each in choices}
+
+    usual = answers(2, 3, 1 << 40)
+    return bool(usual.pop()) if len(usual) == 1 and answers(-1, 0, 1) != usual else None
+
+
+@contextmanager
+def sizes_from_data() -> Iterator[None]:
+    modules = list(_MODULES_WITH_INT.values())
+    SymNode.guard_bool = _guard_bool  # type: ignore[assignment,method-assign]
+    for names in modules:
+        names["int"] = _Int
+    try:
+        yield
+    finally:
+        SymNode.guard_bool = _PYTORCHS_GUARD  # type: ignore[method-assign]
+        for names in modules:
+            del names["int"]
