@@ -1,6 +1,6 @@
 """All that is known of one request."""
 
-import os
+import random
 from dataclasses import dataclass, field
 
 from starlette.types import Scope
@@ -27,7 +27,7 @@ class RequestContext:
     method: str
     headers: Headers
     client: str | None = None
-    id: str = field(default_factory=lambda: os.urandom(12).hex())
+    id: str = field(default_factory=lambda: random.randbytes(12).hex())
     # None if no valid key was given, or none was needed.
     user: User | None = None
     # For a call, or the making of a job: the op's name, or "program".

@@ -23,7 +23,7 @@ from app.api.auth import HEALTH_PATHS, Authenticator, is_open_with_no_calls
 from app.api.context import HUNG_UP, NO_ROUTE, SCOPE_KEY, RequestContext
 from app.api.metrics import Metrics
 from app.api.problems import response_for
-from app.api.requests import outside_path, read_headers
+from app.api.requests import SERVICE_KEY, outside_path, read_headers
 from app.api.zero_copy import RawSocket
 from app.errors import Code, Problem, Shortage, excerpt, shortage
 from app.service.service import Service
@@ -94,7 +94,6 @@ class RequestMiddleware:
         self._router = AsyncExitStackMiddleware(api.router)
         self._authenticator = Authenticator(service.keys)
         self._metrics = api.state.metrics = Metrics(service)
-        api.state.service = service
         # FastAPI's own routes put themselves in the scope, and the others only their endpoint.
         self._templates: dict[object, str] = {
             route.endpoint if isinstance(route, Route) else route.app: route.path_format
@@ -105,7 +104,7 @@ class RequestMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, client = time.perf_counter(), scope.get("client")
         context = RequestContext(scope["method"], read_headers(scope), client and client[0])
-        scope["app"], scope[SCOPE_KEY] = self._api, context
+        scope["app"], scope[SERVICE_KEY], scope[SCOPE_KEY] = self._api, self._service, context
         if context.method == "HEAD":
             # Each GET route answers it. uvicorn still sees HEAD in its scope, and drops the body.
             scope = {**scope, "method": "GET"}

@@ -14,6 +14,7 @@ from app.formats.reply import MEDIA_TYPES, Format
 from app.service.service import Service
 from app.store.keys import User
 
+SERVICE_KEY = "gradwire.service"
 # Several lines of these make one list. Of any other, the first counts.
 _LISTS = ("accept", "prefer", "x-forwarded-prefix")
 _BY_MEDIA_TYPE = {media: chosen for chosen, media in reversed(MEDIA_TYPES.items())}
@@ -62,7 +63,7 @@ def accepted(scope: Scope) -> Format | None:
 
 
 def service_of(request: Request) -> Service:
-    service: Service = request.app.state.service
+    service: Service = request.scope[SERVICE_KEY]
     return service
 
 

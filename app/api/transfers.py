@@ -1,27 +1,29 @@
 """A request that moves tensors: its body streams in, and its reply streams out."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TypeVar
 
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from app.api.context import context_of
-from app.api.requests import service_of, user_of
+from app.api.requests import SERVICE_KEY
 from app.api.zero_copy import ZERO_COPY_BYTES, RawSocket
 from app.errors import Code, Problem, excerpt, in_units
 from app.formats.common import Piece
 from app.formats.reply import MEDIA_TYPES, Format
 from app.pool.buffers import Lease
 from app.service.admission import Upload
+from app.service.service import Service
 from app.service.tensor_io import Reply, TensorIO, Timing
 
 # For a query that is too long for a URL.
 QUERY_LENGTH = "Gradwire-Query-Length"
+QUERY_LENGTH_KEY = QUERY_LENGTH.lower()
 MAX_QUERY_BYTES = 1 << 23
 # What is moved between two turns of the event loop.
 _BLOCK_BYTES = 1 << 20
@@ -36,73 +38,90 @@ Serve = Callable[["Transfer"], Awaitable[None]]
 
 
 class Transfer:
-    def __init__(self, scope: Scope, io: TensorIO, receive: Receive, send: Send) -> None:
-        self.io = io
-        self._context = context_of(scope)
-        self._headers, self._receive, self._send = self._context.headers, receive, send
-        self._admission, self._limits = io.admission, io.limits
-        self._deadline = io.admission.deadline
-        self._watcher: asyncio.Task[None] | None = None
+    """The request is admitted, and holds its buffers, for the length of a `with` block."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, counted: bool = True) -> None:
+        self.context = context = context_of(scope)
+        service: Service = scope[SERVICE_KEY]
+        assert context.user is not None
+        self._admission = admission = service.admit(context.user, context.id, counted)
+        self.io = TensorIO(admission, service.devices, service.limits)
+        self._headers, self._receive, self._send = context.headers, receive, send
+        self._limits, self._deadline = service.limits, admission.deadline
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None]
         # What came with the part of the query that is in the body, and whether more follows.
         self._ahead: tuple[bytes, bool] | None = None
         self._query_bytes = 0
-        self._raw_socket, self._head_only = RawSocket.of(scope), self._context.method == "HEAD"
+        self._raw_socket, self._head_only = RawSocket.of(scope), self.context.method == "HEAD"
 
-    @asynccontextmanager
-    async def body(
+    def __enter__(self) -> "Transfer":
+        self._admission.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._admission.__exit__()
+
+    def body(
         self, timeout: float | None = None, encodings: tuple[str, ...] = ENCODINGS
-    ) -> AsyncIterator[Lease]:
+    ) -> AbstractAsyncContextManager[Lease]:
         """What runs in here is stopped by the deadline, by an admin, or if the client hangs up."""
-        headers = self._headers
-        if (encoding := headers.get("content-encoding", "identity")).lower() not in encodings:
+        if (encoding := self._headers.get("content-encoding", "identity")).lower() not in encodings:
             detail = f"Content-Encoding {excerpt(encoding)} is not read; use gzip or zstd"
             raise Problem(Code.UNSUPPORTED_FORMAT, detail)
-        length = headers.get("content-length")
+        self._deadline.within(timeout or self._limits.default_timeout)
+        return self
+
+    async def __aenter__(self) -> Lease:
+        length = self._headers.get("content-length")
         size = None if length is None else int(length) - self._query_bytes
-        with self._deadline.within(timeout or self._limits.default_timeout):
+        try:
             upload = self._admission.room_for_a_body(size, self._limits.max_body_bytes)
             await self._upload(upload, size or 0)
-            # Most calls are done before watching would be worth its task.
-            watch = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._start_watching)
-            try:
-                yield upload.lease
-            finally:
-                watch.cancel()
-                if self._watcher is not None:
-                    self._watcher.cancel()
+        except BaseException as error:
+            self._deadline.__exit__(type(error))
+            raise
+        # Most calls are done before watching would be worth its task.
+        loop = asyncio.get_running_loop()
+        self._watcher = loop.call_later(_UNWATCHED_SECONDS, self._start_watching)
+        return upload.lease
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._watcher.cancel()
+        self._deadline.__exit__(kind)
 
     def _start_watching(self) -> None:
         self._watcher = asyncio.create_task(self._watch_for_a_hang_up())
 
     async def small_body(self, limit: int, too_large: Code = Code.BODY_TOO_LARGE) -> bytes:
-        text, more = b"", True
-        with self._deadline.within(self._limits.default_timeout):
-            while more:
-                chunk, more = await self._next_chunk()
-                if len(text := text + chunk) > limit:
-                    raise Problem(too_large, f"the body is over the limit of {in_units(limit)}")
+        text, _ = await self._read_ahead(limit + 1)
+        if len(text) > limit:
+            raise Problem(too_large, f"the body is over the limit of {in_units(limit)}")
         return text
 
     async def rest_of_the_query(self) -> bytes:
-        """The first bytes of the body, if a header says that they continue the query."""
-        if (length := self._headers.get(QUERY_LENGTH.lower())) is None:
-            return b""
-        if not (length.isdecimal() and len(length) < 20) or int(length) > MAX_QUERY_BYTES:
+        """The first bytes of the body, which a header says continue the query."""
+        length = self._headers[QUERY_LENGTH_KEY]
+        if not (length.isdecimal() and len(length) < 20) or (size := int(length)) > MAX_QUERY_BYTES:
             detail = f"{QUERY_LENGTH} is {excerpt(length)}, but must be 0 to {MAX_QUERY_BYTES}"
             raise Problem(Code.INVALID_PARAMETER, detail, QUERY_LENGTH)
-        size, text, more = int(length), bytearray(), True
         # It holds no buffer, and only counts the bytes as memory in flight.
-        counted = self._admission.lease(None)
+        text, more = await self._read_ahead(size, self._admission.lease(None))
+        if len(text) < size:
+            detail = f"{QUERY_LENGTH} is {size}, but the body has only {len(text)} bytes"
+            raise Problem(Code.DAMAGED_BODY, detail, QUERY_LENGTH)
+        self._ahead, self._query_bytes = (text[size:], more), size
+        return text[:size]
+
+    async def _read_ahead(self, size: int, counted: Lease | None = None) -> tuple[bytes, bool]:
+        """At least that many bytes, if the body has them, and whether more follow."""
+        text, more = bytearray(), True
         with self._deadline.within(self._limits.default_timeout):
             while more and len(text) < size:
                 chunk, more = await self._next_chunk()
                 text += chunk
-                counted.resize(min(len(text), size))
-        if len(text) < size:
-            detail = f"{QUERY_LENGTH} is {size}, but the body has only {len(text)} bytes"
-            raise Problem(Code.DAMAGED_BODY, detail, QUERY_LENGTH)
-        self._ahead, self._query_bytes = (bytes(text[size:]), more), size
-        return bytes(text[:size])
+                if counted is not None:
+                    counted.resize(min(len(text), size))
+        return bytes(text), more
 
     async def _upload(self, upload: Upload, size: int) -> None:
         raw_socket, (chunk, more) = self._raw_socket, self._ahead or (b"", True)
@@ -155,7 +174,7 @@ class Transfer:
             headers["gradwire-device"] = reply.device
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         if reply.timing is not None:
-            self._context.timing = reply.timing
+            self.context.timing = reply.timing
             encoded.append((b"server-timing", _SERVER_TIMING % (*[1e3 * s for s in reply.timing],)))
         start = {"type": "http.response.start", "status": status, "headers": encoded}
         if remaining < ZERO_COPY_BYTES or self._head_only:
@@ -198,15 +217,13 @@ class Transfer:
 class TransferResponse(Response):
     """All the work happens as this is sent, so that its buffers live exactly that long."""
 
-    def __init__(self, request: Request, serve: Serve, counted: bool = True) -> None:
+    def __init__(self, serve: Serve, counted: bool = True) -> None:
         self.background = None
-        self._request, self._serve, self._counted = request, serve, counted
+        self._serve, self._counted = serve, counted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, user = service_of(self._request), user_of(self._request)
-        with service.admit(user, context_of(scope).id, self._counted) as admission:
-            io = TensorIO(admission, service.devices, service.limits)
-            await self._serve(Transfer(scope, io, receive, send))
+        with Transfer(scope, receive, send, self._counted) as transfer:
+            await self._serve(transfer)
 
 
 def _body(data: bytes, more: bool) -> Message:

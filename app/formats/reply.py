@@ -101,11 +101,11 @@ def render(
 
 def write(chosen: Format, tensors: Mapping[str, Array]) -> list[Piece]:
     """Any format that is not rendered."""
-    _check_fit(chosen, {name: TensorSpec.of(array) for name, array in tensors.items()})
     if chosen is Format.NPZ:
         return npz.write(tensors)
-    if chosen is Format.NPY:
+    if chosen is Format.NPY and len(tensors) == 1:
         return npy.write(*tensors.values())
+    _check_fit(chosen, {name: TensorSpec.of(array) for name, array in tensors.items()})
     if chosen is Format.SAFETENSORS:
         return safetensors.write(tensors)
     if chosen is Format.FEATHER:

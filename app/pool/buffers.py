@@ -143,8 +143,10 @@ class BufferPool:
             chosen = self._idle[-1] if self._idle and not tight else None
         else:
             most = 1.25 * SharedBuffer.rounded(expected) if tight else math.inf
-            fitting = (each for each in reversed(self._idle) if expected <= each.committed <= most)
-            chosen = min(fitting, key=lambda buffer: buffer.committed, default=None)
+            chosen = None
+            for each in self._idle:
+                if expected <= each.committed <= most:
+                    chosen, most = each, each.committed
         if chosen is not None:
             return self._removed(chosen)
         with reporting_a_shortage():
@@ -170,7 +172,6 @@ class BufferPool:
         self._idle.append(buffer)
         self.idle_bytes += buffer.committed
         self.trim()
-        self.discard_unneeded()
 
     def discard_unneeded(self, idle_seconds: float = IDLE_SECONDS) -> None:
         border = time.monotonic() - idle_seconds

@@ -50,7 +50,7 @@ class FairQueue(Generic[Task]):
         flows = [self._root]
         for key in path:
             parent = flows[-1]
-            flow = parent.flows.setdefault(key, _Flow())
+            flow = parent.flows.get(key) or parent.flows.setdefault(key, _Flow())
             if flow.idle:
                 flow.clock = max(flow.clock, parent.floor)
             flows.append(flow)
@@ -109,11 +109,10 @@ class FairQueue(Generic[Task]):
     @staticmethod
     def _settle(flows: list[_Flow[Task]]) -> None:
         for parent, flow in pairwise(flows):
+            alone = len(parent.flows) == 1
             # Time that nobody else wanted is no debt.
-            if all(other is flow or other.idle for other in parent.flows.values()):
+            if alone or all(other is flow or other.idle for other in parent.flows.values()):
                 parent.floor = max(parent.floor, flow.clock)
-            parent.flows = {
-                key: other
-                for key, other in parent.flows.items()
-                if not other.idle or other.clock > parent.floor
-            }
+            if not alone:
+                flows_left = parent.flows.items()
+                parent.flows = {k: f for k, f in flows_left if not f.idle or f.clock > parent.floor}

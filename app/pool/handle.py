@@ -53,7 +53,7 @@ class WorkerHandle(ABC):
         self._tasks.settimeout(_SEND_SECONDS)
         self._reports, self._their_reports = socket.socketpair()
         self._signal_page = SharedBuffer(anonymous_file())
-        self._signals = self._signal_page.integers(SIGNALS)
+        self._signals = self._signal_page.integers(SIGNALS).data
         self._writer: asyncio.StreamWriter | None = None
         # The least recently used first.
         self._mapped: dict[PooledBuffer, None] = {}
@@ -210,7 +210,7 @@ class WorkerHandle(ABC):
             for end in (self._tasks, self._their_tasks, self._their_reports):
                 end.close()
             # Residents may still refer to this object, which must then hold no descriptor.
-            self._signals = self._signals.copy()
+            self._signals = memoryview(bytearray(self._signals)).cast("q")
             self._signal_page.close()
             self._mapped.clear()
             self._paused.clear()

@@ -111,7 +111,7 @@ class Compute(NamedTuple):
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain tuples take a fifth of the time that named ones do."""
         refs = [([*each], [*map(tuple, each.values())]) for each in (self.shared, *self.items)]
-        body = self.body_format and self.body_format.value
+        body = self.body_format and str(self.body_format)
         return _compute, (self.options, refs, body, tuple(self.keep), self.raw)
 
 

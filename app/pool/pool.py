@@ -193,7 +193,7 @@ class Pool(ABC, Generic[Slot, Kind]):
         return owner not in taken or (len(taken) < self.size and len(self._idle) > 1)
 
     def _dispatch(self) -> None:
-        while users := [user for user in self._queue.users if self._may_start(user)]:
+        while self._queue and (users := [*filter(self._may_start, self._queue.users)]):
             ticket = self._queue.pop(users)
             self._count(ticket, -1)
             worker, threads = self._place(ticket.task)

@@ -17,7 +17,7 @@ from app.kernels import gpu_number
 from app.memory import Memory, aligned
 from app.ops.record import Specs
 from app.pool.buffers import Lease
-from app.pool.ipc import KeepTarget, MakePlan, Results, Unpacked
+from app.pool.ipc import Compute, KeepTarget, MakePlan, Results, Unpacked
 from app.pool.placement import HostTensor, Resident, TensorHandle, specs_of
 from app.pool.tasks import Completed, Task
 from app.schemas.descriptions import TensorDescription
@@ -93,9 +93,10 @@ class CallRun:
             if options.dry_run and plan is not None:
                 return await self._dry_reply(plan.results, device)
         self._devices.pool_of(devices[0]).check_room(self._owner)
-        await io.bring_to_host(self.residents, but=device)
+        if self.residents:
+            await io.bring_to_host(self.residents, but=device)
 
-        keeps = self._room_to_keep(plan, device)
+        keeps = self._room_to_keep(plan, device) if options.keep and not options.dry_run else {}
         size = _room_for(plan.returned) if plan and not is_batch else None
         spaces = [self._admission.lease(size) for _ in devices]
         gathered = _Gathered(io.limits.max_call_bytes)
@@ -110,7 +111,7 @@ class CallRun:
             if not is_batch:
                 raw = packed and packed.raw
                 in_body = None if chosen else body_format
-                work = work._replace(body_format=in_body, keep=_target_of(keeps), raw=raw)
+                work = Compute(*work[:3], in_body, _target_of(keeps), raw)
                 reads += [whole(packed.lease)] if packed else []
             written = keeps if isinstance(keeps, Lease) else keeps.values()
             start = space.size if is_batch else 0
@@ -125,7 +126,8 @@ class CallRun:
         results, space = gathered.of[""]
         if options.dry_run:
             return await self._dry_reply(results.specs, device)
-        self._take_kept(keeps, results, gathered.last)
+        if options.keep:
+            self._take_kept(keeps, results, gathered.last)
         results = results._replace(format=chosen) if chosen else results
         if results.format is None or results.text is not None:
             pieces: list[Piece] = [space.view()[results.text]] if results.text else []
@@ -148,7 +150,9 @@ class CallRun:
         lookup_cost = 0 if self._tensors < _FEW_TENSORS else None
         try:
             with suppress(_NotPlannedYet):
-                return await in_thread(lambda: check(_refuse_to_build), lookup_cost)
+                if lookup_cost == 0:
+                    return check(_refuse_to_build)
+                return await in_thread(lambda: check(_refuse_to_build))
             if isinstance(self.options.call.target, str | Program):
                 return await in_cancellable_thread(check, self._steps * BYTES_FOR_A_STEP)
             # Only a worker has the steps of a long program.
@@ -164,12 +168,15 @@ class CallRun:
     async def items(self, parts: Mapping[str, HostTensor]) -> tuple[Items[TensorHandle], str]:
         """With the largest, which stands for all in the choice of a device."""
 
+        tensors: dict[str, TensorHandle] = joined(parts, self.residents)
+        if not is_a_batch(tensors):
+            return Items(tensors, {"": {}}), ""
+
         def sort_out() -> tuple[Items[TensorHandle], str]:
-            items = items_of(joined(dict[str, TensorHandle](parts), self.residents))
-            own = items.own
+            own = (items := items_of(tensors)).own
             return items, max(own, key=lambda item: sum(t.spec.nbytes for t in own[item].values()))
 
-        return await in_thread(sort_out, len(parts) * BYTES_FOR_A_STEP if is_a_batch(parts) else 0)
+        return await in_thread(sort_out, len(parts) * BYTES_FOR_A_STEP)
 
     def device_for_items(self, largest: Plan | None) -> str:
         """`cuda` stands for all GPUs, which can share the items if no input lies on one."""
@@ -197,8 +204,6 @@ class CallRun:
     def _room_to_keep(self, plan: Plan | None, device: str) -> Lease | dict[str, Resident]:
         """On this machine's CPU they are computed straight into one buffer."""
         keep = self.options.keep
-        if self.options.dry_run or not keep:
-            return {}
         specs = plan.kept if plan else [(UNKNOWN, len(keep))]
         size = sum([spec.nbytes * count for spec, count in specs])
         self._names.check_room_to_keep(self._owner, keep.values(), size)
@@ -262,8 +267,7 @@ class _Gathered:
     def __init__(self, max_bytes: int) -> None:
         self.of: dict[str, tuple[Results, Lease]] = {}
         self.last: Completed
-        self._memory = Memory(max_bytes)
-        self._count = 0
+        self._max_bytes, self._bytes, self._count = max_bytes, 0, 0
 
     def add(self, chunk: Chunk, completed: Completed, space: Lease) -> int:
         """Gives the number of items that are finished. One that has failed fails the call."""
@@ -274,11 +278,14 @@ class _Gathered:
             if isinstance(results, Problem):
                 raise of_item(item, results)
             self.of[item] = results, space
+            if not item:
+                # The worker has held a plain call to those limits.
+                break
             self._count += len(results.specs)
             check_result_count(self._count)
-            size = sum([results.specs[name].nbytes for name in results.offsets])
-            self._memory.require(size, what="the results of all items")
-            self._memory.used += size
+            self._bytes += sum([results.specs[name].nbytes for name in results.offsets])
+            if self._bytes > self._max_bytes:
+                Memory(self._max_bytes).require(self._bytes, what="the results of all items")
         return len(completed.outcome)
 
     def placed(self, items: Iterable[str]) -> dict[str, HostTensor]:

@@ -47,7 +47,8 @@ async def drive(
 
     def take(lane: int) -> Chunk:
         count = min(size, pieces(len(waiting), len(devices)))
-        taken, own, reads = list[str](), [], [*items.shared.values()]
+        taken: list[str] = []
+        own, reads = [], [*items.shared.values()]
         while len(taken) < count and len(reads) - len(items.shared) < _MOST_TENSORS:
             taken.append(item := waiting.popleft())
             own.append(refs_of(items.own[item]))

@@ -18,7 +18,7 @@ from app.pool.tasks import Completed, Task
 from app.service.admission import Admission
 from app.service.devices import Devices
 from app.service.durable import Durable
-from app.service.threads import in_disk_thread, in_thread
+from app.service.threads import INLINE_BYTES, in_disk_thread, in_thread
 from app.settings import Limits
 from app.tensors import INT64, TensorSpec
 
@@ -115,7 +115,7 @@ class TensorIO:
 
     async def outlined(self, lease: Lease, selection: Selection) -> Body:
         view, started = lease.view(), time.perf_counter()
-        cost = request.outline_cost(view)
+        cost = request.outline_cost(view) if lease.size > INLINE_BYTES else 0
         outline = await in_thread(lambda: request.outline(view, selection, self.limits), cost)
         layout = outline.layout
         self.decode_seconds += time.perf_counter() - started

@@ -14,7 +14,7 @@ from app.store.state import DATABASE_TURN
 Outcome = TypeVar("Outcome")
 
 # Work on fewer bytes than this takes less time than handing it to a thread.
-_INLINE_BYTES = 1 << 16
+INLINE_BYTES = 1 << 16
 # What planning a step or placing a tensor costs, in bytes that take as long to go through.
 BYTES_FOR_A_STEP = 1024
 _THREADS = ThreadPoolExecutor(32, thread_name_prefix="front")
@@ -68,7 +68,7 @@ async def shielded(work: Awaitable[Outcome]) -> Outcome:
 
 
 async def in_thread(work: Callable[[], Outcome], nbytes: int | None = None) -> Outcome:
-    if nbytes is not None and nbytes <= _INLINE_BYTES:
+    if nbytes is not None and nbytes <= INLINE_BYTES:
         return work()
     async with (THREAD_SHARE.get() or ThreadShare()).general:
         return await _on_a_thread(_THREADS, work)

@@ -1,19 +1,20 @@
 """Calls of an op or a program: plain, as a batch, or as a job."""
 
 import re
-from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from app.api.context import context_of
-from app.api.requests import accepted, continued_query, raw_query, service_of, user_of
+from app.api.requests import SERVICE_KEY, accepted, continued_query, raw_query
 from app.api.routes.jobs import in_full
-from app.api.transfers import Transfer, TransferResponse
+from app.api.transfers import QUERY_LENGTH_KEY, Transfer
 from app.calls.options import Callee, CallOptions
 from app.errors import Code, Problem
 from app.ops import find_op
 from app.service.calls import CallRun, refuse_keep
+from app.service.service import Service
 from app.service.threads import in_thread
 
 _RESPOND_ASYNC = re.compile(r"(?i)(^|,)\s*respond-async\s*($|[,;])")
@@ -25,9 +26,10 @@ _BYTES_FOR_A_NAME = 128
 
 def add_routes(api: FastAPI) -> None:
     """`openapi.add_calls` describes them, with a route for each op."""
-    for path in ("ops/{name}", "programs/{name}", "programs/{owner}/{name}"):
-        endpoint: Any = _Endpoint(is_op=path.startswith("ops/"))
-        api.add_route(f"/v1/{path}", endpoint, ["POST"], include_in_schema=False)
+    for path in ("programs/{owner}/{name}", "programs/{name}", "ops/{name}"):
+        endpoint = _Endpoint(is_op=path.startswith("ops/"))
+        # First, since the router tries its routes in order.
+        api.routes.insert(0, Route(f"/v1/{path}", endpoint, methods=["POST"]))
 
 
 class _Endpoint:
@@ -37,24 +39,27 @@ class _Endpoint:
         self._is_op = is_op
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope)
-        await TransferResponse(request, _Call(request, self._is_op).serve)(scope, receive, send)
+        call = _Call(scope, self._is_op)
+        with Transfer(scope, receive, send) as transfer:
+            if QUERY_LENGTH_KEY in transfer.context.headers:
+                await call.read_the_rest_of_the_query(transfer)
+            await (call.as_a_job if call.is_a_job else call.now)(transfer)
 
 
 class _Call:
-    def __init__(self, request: Request, is_op: bool) -> None:
-        self._service, self._scope = service_of(request), request.scope
-        self._name, context = "/".join(request.path_params.values()), context_of(request.scope)
-        self._owner, self._headers = user_of(request).name, context.headers
+    def __init__(self, scope: Scope, is_op: bool) -> None:
+        self._service: Service = scope[SERVICE_KEY]
+        self._scope, context = scope, context_of(scope)
+        self._name = "/".join(scope["path_params"].values())
+        self._owner, self._headers = context.owner or "", context.headers
         self._op = find_op(self._name) if is_op else None
         # A label for each program would let users grow the metrics without bound.
         context.op = self._op.name if self._op else "program"
-        self._query = raw_query(request.scope)
+        self._query = raw_query(scope)
 
-    async def serve(self, transfer: Transfer) -> None:
-        if rest := await transfer.rest_of_the_query():
-            self._query = await in_thread(lambda: continued_query(self._scope, rest), len(rest))
-        await (self.as_a_job if self.is_a_job else self.now)(transfer)
+    async def read_the_rest_of_the_query(self, transfer: Transfer) -> None:
+        rest = await transfer.rest_of_the_query()
+        self._query = await in_thread(lambda: continued_query(self._scope, rest), len(rest))
 
     @property
     def is_a_job(self) -> bool:

@@ -136,7 +136,7 @@ async def infer(request: Request, name: str) -> Response:
             headers["content-encoding"] = framing.reply_encoding
         await transfer.send(reply, extra=headers)
 
-    return TransferResponse(request, serve)
+    return TransferResponse(serve)
 
 
 @router.get("")

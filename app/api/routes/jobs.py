@@ -97,7 +97,7 @@ async def describe_job(request: Request, job_id: str) -> Response | JobDescripti
                     await asyncio.wait_for(job.over.wait(), min(end - time.monotonic(), 1))
         await transfer.send_json(await in_full(service, job))
 
-    return TransferResponse(request, wait)
+    return TransferResponse(wait)
 
 
 @router.get(
@@ -117,7 +117,7 @@ async def fetch_result(request: Request, job_id: str) -> Response:
             reply = await jobs.result(job, preference, transfer.io)
         await transfer.send(reply)
 
-    return TransferResponse(request, serve)
+    return TransferResponse(serve)
 
 
 @router.post("/{job_id}/cancel")

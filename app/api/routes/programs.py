@@ -58,7 +58,7 @@ async def store_program(request: Request, name: str) -> Response:
         await service.programs.put(owner, program, shared)
         await transfer.send_json(program.names.summary(name, shared))
 
-    return TransferResponse(request, serve)
+    return TransferResponse(serve)
 
 
 @router.get("/{name}", response_model=ProgramSource)

@@ -128,7 +128,7 @@ def _storing(
         stored = await residents.store(owner, named, query.share, query.ttl, arrived)
         await transfer.send_json(summarise(await _all_described(owner, stored)))
 
-    return TransferResponse(request, serve)
+    return TransferResponse(serve)
 
 
 @router.post("", response_model=ResidentList, openapi_extra=taking(PostQuery, TENSORS_BODY))
@@ -181,7 +181,7 @@ async def fetch_tensor(request: Request, name: str) -> Response:
             pieces = await io.framed(chosen, tensors)
         await transfer.send(Reply(chosen, pieces))
 
-    return TransferResponse(request, serve)
+    return TransferResponse(serve)
 
 
 @router.delete("/{name:path}", status_code=204)
@@ -208,7 +208,7 @@ async def persist_tensor(request: Request, name: str) -> Response:
         (described,) = await _persisted(request, transfer, query, {target: name})
         await transfer.send_json(described)
 
-    return TransferResponse(request, serve)
+    return TransferResponse(serve)
 
 
 @router.post("/persist", response_model=ResidentList, openapi_extra=taking(PersistGroupQuery))
@@ -234,7 +234,7 @@ async def persist_tensors(request: Request) -> Response:
         described = await _persisted(request, transfer, query, sources)
         await transfer.send_json(ResidentList(tensors=described))
 
-    return TransferResponse(request, serve)
+    return TransferResponse(serve)
 
 
 async def _persisted(

@@ -99,7 +99,7 @@ async def set_user_limits(request: Request, name: str) -> Response:
         await transfer.send_json(limits_of(service, name))
 
     # Not counted, or an admin's limit of 0 calls could never be lifted.
-    return TransferResponse(request, serve, counted=False)
+    return TransferResponse(serve, counted=False)
 
 
 def _changes(text: bytes) -> LimitChanges:

@@ -73,11 +73,8 @@ class Job:
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
     def take(self, progress: Progress) -> None:
-        self.finished, self.failed, self.errors = (
-            progress.finished,
-            progress.failed,
-            progress.errors,
-        )
+        self.finished, self.failed = progress.finished, progress.failed
+        self.errors = progress.errors
 
     @property
     def outcome(self) -> State:

@@ -52,12 +52,8 @@ class Jobs:
         parser: Parser,
         retention: float,
     ) -> None:
-        self._accounts, self._store, self._devices, self._buffer_pool = (
-            accounts,
-            store,
-            devices,
-            buffer_pool,
-        )
+        self._accounts, self._store = accounts, store
+        self._devices, self._buffer_pool = devices, buffer_pool
         self._parser, self.retention = parser, retention
         # The oldest first, and by owner too.
         self._jobs: dict[str, Job] = {}
