@@ -45,7 +45,7 @@ class Attributes:
             return get(module, name)
 
         new: dict[tuple[str, str], Any] = {}
-        torch.nn.Module.__getattribute__ = noting  # type: ignore[assignment,method-assign]
+        torch.nn.Module.__getattribute__ = noting
         try:
             yield new
         finally:

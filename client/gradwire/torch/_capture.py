@@ -63,7 +63,7 @@ class _Root(torch.nn.Module):
         attributes: Attributes,
     ) -> None:  # fmt: skip
         super().__init__()
-        names = {}
+        names: dict[int, str] = {}
         for x in model.parameters():
             self.register_parameter(names.setdefault(id(x), f"weight_{len(names)}"), x)
         for buffer in model.buffers():

@@ -52,7 +52,7 @@ def make_int_symbolic(frame: FrameType) -> None:
 def _guard_bool(node: Any, file: str, line: int) -> bool:
     """Where code asks whether such a size is 0 or 1, it is taken to be larger."""
     try:
-        return _PYTORCHS_GUARD(node, file, line)
+        return bool(_PYTORCHS_GUARD(node, file, line))
     except GuardOnDataDependentSymNode:
         if (answer := _for_sizes_above_1(node)) is None:
             raise
@@ -82,12 +82,12 @@ def _for_sizes_above_1(node: Any) -> bool | None:
 @contextmanager
 def sizes_from_data() -> Iterator[None]:
     modules = list(_MODULES_WITH_INT.values())
-    SymNode.guard_bool = _guard_bool  # type: ignore[assignment,method-assign]
+    SymNode.guard_bool = _guard_bool
     for names in modules:
         names["int"] = _Int
     try:
         yield
     finally:
-        SymNode.guard_bool = _PYTORCHS_GUARD  # type: ignore[method-assign]
+        SymNode.guard_bool = _PYTORCHS_GUARD
         for names in modules:
             del names["int"]

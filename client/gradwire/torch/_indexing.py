@@ -246,7 +246,10 @@ def _embedding_bag(
         rows = b.binary("multiply", rows, b.reshape(per_sample_weights, [-1, 1]))
     end = b.full([1], b.size(indices, 0), offsets.dtype)
     pointers = offsets if include_last_offset else b.add("concat", {"a": offsets, "b": end})
-    how = {"reduce": ("sum", "mean", "max")[mode], "ties": "first" if mode == 2 else None}
+    how: dict[str, Any] = {
+        "reduce": ("sum", "mean", "max")[mode],
+        "ties": "first" if mode == 2 else None,
+    }
     return b.add("segment_reduce", {"x": rows, "offsets": pointers}, **how), None, None, None
 
 
