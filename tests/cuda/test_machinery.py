@@ -12,7 +12,7 @@ from app.memory import Memory
 from app.tensors import FLOAT32, INT64, dtype_named
 from tests.samples import SAMPLERS, samplers
 from tests.support.compute import run
-from tests.support.gpu import GPU
+from tests.support.gpu import GPU, afresh
 
 
 @pytest.fixture
@@ -162,5 +162,19 @@ def test_a_worker_does_not_serve_with_a_wrong_kernel(monkeypatch):
     selftest.check_briefly(GPU)
     real = totals.total
     monkeypatch.setattr(totals, "total", lambda gpu, x, out, *_: real(gpu, x[:, 1:], out))
-    with pytest.raises(RuntimeError, match="self-test of sum: out differs"):
+    with afresh(), pytest.raises(RuntimeError, match="self-test of sum: out differs"):
         selftest.check_briefly(GPU)
+
+
+def test_the_selftest_prints_a_line_for_each_family(monkeypatch, capsys):
+    from app.kernels.cuda import totals
+
+    for name, value in {"_ROWS": 64, "_ROWS_TIMED_ON_A_GPU": 64, "_TIMED_RUNS": 1}.items():
+        monkeypatch.setattr(selftest, name, value)
+    assert selftest.report(GPU)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) > 10 and all(line.endswith("GB/s  ok") for line in lines)
+    monkeypatch.setattr(totals, "total", lambda gpu, x, out, *_: gpu.zero(out))
+    with afresh():
+        assert not selftest.report(GPU)
+    assert "WRONG: out differs" in capsys.readouterr().out
