@@ -29,8 +29,11 @@ def giving_way(pause, memos):
     return resources
 
 
-def test_the_same_call_on_other_values_runs_at_every_pause():
+def test_the_same_call_on_other_values_runs_at_every_pause(monkeypatch):
     """They share the indices, the memos, the recording and the pinned buffers, but no thread."""
+    from app.kernels.cuda import gpu
+
+    monkeypatch.setattr(gpu, "LAUNCH_BYTES", gpu.PART_BYTES)
     (program, shapes), memos = layers()["gcn"], Memos(1 << 30)
     ours, theirs = (layer_inputs(shapes, nodes=9, edges=30, seed=seed) for seed in (0, 1))
     plain = Resources(Memory(1 << 30), memos=memos)
@@ -48,7 +51,7 @@ def test_the_same_call_on_other_values_runs_at_every_pause():
     for forgets in (True, False, False, False, True):
         memos.shrink(0 if forgets else 1 << 30)
         found.append((0, compute(program, ours, giving_way(pause, memos), nodes=9)))
-    assert len(found) > 40
+    assert len(found) > 30
     for whose, results in found:
         assert all(results[name].tobytes() == x.tobytes() for name, x in expected[whose].items())
     memos.shrink(0)
@@ -66,19 +69,25 @@ def test_at_most_two_parts_are_ever_queued(emulated, monkeypatch):
     monkeypatch.setattr(gpu, "LAUNCH_BYTES", gpu.PART_BYTES // part)
     steps = {f"x{n + 1}": ("softmax", f"x{n}") for n in range(4 * part)}
     program, x = graph("x0", f"x{4 * part}", **steps), {"x0": np.float32([1, 2])}
+    compute(program, x, Resources(Memory(1 << 30)))
     resources = giving_way(lambda: queued.append(Stream.null.launches_ahead()), Memos())
-    # Worked out, recorded, replayed, and then as graphs.
+    compute(program, x, resources)
+    assert len(queued) >= 3 and not any(queued), "a pause leaves nothing of this call queued"
+    resources.signals[Signal.GIVE_WAY] = False
+    monkeypatch.setattr(Resources, "stop_if_cancelled", lambda _: resources.pause())
+    # Replayed, and then as graphs.
     for _ in range(6):
         state.log.clear()
         compute(program, x, resources)
     assert sum(each.startswith("graph") for each in state.log) == 4
-    assert part < max(queued) <= 2 * part
+    assert part <= max(queued) <= 2 * part
 
 
 def test_a_cancel_in_the_middle_of_a_transfer_leaves_a_resident_whole(monkeypatch):
-    from app.kernels.cuda import gpu
+    from app.kernels.cuda import gpu, pacing
 
-    monkeypatch.setattr(gpu, "PART_BYTES", 64 * gpu.BUS_FACTOR)
+    for module in (gpu, pacing):
+        monkeypatch.setattr(module, "PART_BYTES", 64 * gpu.BUS_FACTOR)
     values, pauses = np.arange(100.0), []
 
     def pause():
@@ -89,4 +98,5 @@ def test_a_cancel_in_the_middle_of_a_transfer_leaves_a_resident_whole(monkeypatc
     resident = backend.upload(values)
     with pytest.raises(Cancelled), backend.session():
         backend.fetch(resident)
+    resources.signals[Signal.CANCEL] = False
     np.testing.assert_array_equal(backend.fetch(resident), values)

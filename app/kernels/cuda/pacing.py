@@ -7,7 +7,7 @@ GPU: after it has queued a part, it waits for the one before. A short call has o
 from typing import Any
 
 from app.kernels.cuda.transfers import new_event
-from app.kernels.interface import Resources
+from app.kernels.interface import Resources, Signal
 from app.tensors import DType
 
 # Work is counted in the bytes of GPU memory that could be moved in the same time. A part takes
@@ -35,11 +35,13 @@ class Pace:
         if self._queued and self._queued + work > PART_BYTES:
             earlier, self._end_of_last_part = self._end_of_last_part, new_event()
             self._end_of_last_part.record(self._stream)
-            if self._queued > PART_BYTES:
-                # One long kernel. Whoever comes while it runs must not wait for the next one too.
+            # Whoever comes during one long kernel must not wait for the next one too. And the next
+            # call's time must not include ours, or it would count against that user's share.
+            if self._queued > PART_BYTES or self._resources.signals[Signal.GIVE_WAY]:
                 earlier = self._end_of_last_part
             if earlier is not None:
                 earlier.synchronize()
             self._queued = 0
-        self._resources.give_way()
+            self._resources.give_way()
+        self._resources.stop_if_cancelled()
         self._queued += work
