@@ -17,7 +17,7 @@ from tests.support import ROOT, examples, pages
 from tests.support.server import PATIENT, Server
 
 # These are being rewritten.
-PENDING = "gpu performance".split()  # noqa: SIM905
+PENDING = "performance".split()  # noqa: SIM905
 PAGES = [page for page in pages.PAGES if page.stem not in PENDING]
 
 
