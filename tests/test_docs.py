@@ -16,10 +16,6 @@ import pytest
 from tests.support import ROOT, examples, pages
 from tests.support.server import PATIENT, Server
 
-# These are being rewritten.
-PENDING = "performance".split()  # noqa: SIM905
-PAGES = [page for page in pages.PAGES if page.stem not in PENDING]
-
 
 def name_of(page):
     return str(page.relative_to(ROOT))
@@ -98,14 +94,14 @@ def test_a_broken_link_is_found(page_of):
     assert pages.broken_links(page) == ["page.md#a", "gone.png"]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", pages.PAGES, ids=name_of)
 def test_links(page):
     assert pages.broken_links(page) == []
 
 
 # A page that makes a key costs the next one a new server, so those go last.
 @pytest.mark.parametrize(
-    "page", sorted(PAGES, key=lambda page: "keys create" in page.read_text()), ids=name_of
+    "page", sorted(pages.PAGES, key=lambda page: "keys create" in page.read_text()), ids=name_of
 )
 def test_examples(follow, page):
     follow(page)
