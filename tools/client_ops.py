@@ -92,6 +92,9 @@ def _method(op: Op) -> str:
     by_name = {each.name: each for each in op.parameters}
     placed = [each for each in op.parameters if each.required and each.name not in _POSITIONAL]
     placed += [by_name[name] for name in _POSITIONAL if name in by_name]
+    if op.numbered and not op.inputs:
+        # As in NumPy's `stack(parts, 1)`.
+        placed = list(op.parameters)
     extras = [each for each in op.extras if each.name in step_inputs(op)]
     arguments, optional = ["self"], False
     by_place: list[Input | Parameter] = [*op.inputs, *placed]

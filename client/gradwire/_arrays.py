@@ -67,6 +67,13 @@ def as_array(name: str, value: Any) -> Array:
     if listed and array.dtype.kind in "fO" and _holds_only_integers(value):
         exact = [int(item) for item in np.array(value, object).flat]
         return np.array(exact, integer_dtype(name, min(exact), max(exact))).reshape(array.shape)
+    if listed and array.dtype.kind in "SU":
+        # NumPy would spell a NaN "nan" and a 1 "1", and so merge ids that differ.
+        for item in np.array(value, object).flat:
+            if not isinstance(item, str | bytes):
+                raise InvalidRequest(
+                    f"{name} has {item!r} among strings", "invalid_dtype", None, name
+                )
     if array.dtype.kind in "OT" and all(isinstance(item, str) for item in array.flat):
         return np.array(array.tolist(), str).reshape(array.shape)
     if array.dtype == np.dtype("V2"):

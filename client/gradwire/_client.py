@@ -28,10 +28,18 @@ from gradwire._tensors import Tensor, TensorInfo, list_tensors, tensor_path
 from gradwire._traced import record
 from gradwire._tracing import name_of, trace
 from gradwire._transport import Request, Transport, read_json
-from gradwire._whole import constants_stored, members_of, signature_of
+from gradwire._versions import version_of
+from gradwire._whole import constants_stored, members_of, signature_of, with_own_constants
 from gradwire._wire import encoded
 
 Answer = TypeVar("Answer")
+
+
+def _require_text(what: str, given: Any) -> None:
+    if not isinstance(given, str):
+        raise TypeError(
+            f"the first argument is the {what}, a str, and not a {type(given).__name__}"
+        )
 
 
 # The `Any` is the handle that `keep` gives, or the traced value inside a traced function.
@@ -140,6 +148,7 @@ class Client(Ops[Array | Any]):
         self, name: str, array: ArrayLike, *, share: bool = False, ttl: float | None = None
     ) -> Tensor:
         """Store a tensor durably, or with `ttl` until it has been unused for so many seconds."""
+        _require_text("name", name)
         body, query = encoded({"x": as_array(name, array)}), query_of(share=share, ttl=ttl)
         self._transport.send(Request("PUT", tensor_path(name), query, body), read_json)
         return self.tensor(name)
@@ -195,12 +204,14 @@ class Client(Ops[Array | Any]):
         self, prefix: str, to: str | None = None, *, share: bool | None = None
     ) -> dict[str, Tensor]:
         """Make a group durable, or with `to` make durable copies under that prefix. All or none."""
+        _require_text("prefix", prefix)
         query = query_of(prefix=prefix, share=share, **{"as": to})
         stored = self._transport.json("POST", "/v1/tensors/persist", **query)["tensors"]
         return self._by_key((each["name"] for each in stored), prefix if to is None else to)
 
     def delete_group(self, prefix: str) -> None:
         """Remove all whose names begin with `prefix`, if there are any."""
+        _require_text("prefix", prefix)
         request = Request("DELETE", "/v1/tensors", {"prefix": prefix}, repeatable=True)
         self._transport.send(request, read_json)
 
@@ -223,6 +234,7 @@ class Client(Ops[Array | Any]):
         users may call it as `owner/name`.
         """
         source, signature = trace(function, groups or {})
+        signature = with_own_constants(signature)
         members, large = members_of(signature, self._transport)
         source |= members
         callee = Callee(self._transport, "programs", name or name_of(function, source))
@@ -233,7 +245,9 @@ class Client(Ops[Array | Any]):
                     constants_stored(self._transport, callee.name, large, source["defaults"], share)
                 )
             self._transport.json("PUT", callee.path, source, **query_of(share=share or None))
-        return Program(callee, source, replace(signature, name=callee.name), function)
+        version = version_of(self._transport, callee.name, source)
+        signature = replace(signature, name=callee.name, version=version)
+        return Program(callee, source, signature, function)
 
     def put_program(self, name: str, source: Mapping[str, Any], *, share: bool = False) -> Program:
         """Store a program that is given in the form of the server's JSON."""
@@ -249,7 +263,8 @@ class Client(Ops[Array | Any]):
         callee = Callee(self._transport, "programs", name)
         source = self._transport.json("GET", callee.path)
         signature = signature_of(name, source, self._transport)
-        return Program(callee, source, signature, partial(replay, source, signature))
+        versioned = replace(signature, version=version_of(self._transport, name, source))
+        return Program(callee, source, versioned, partial(replay, source, signature))
 
     def program(self, name: str) -> Program:
         """A stored program as its JSON has it, with flat inputs and results."""
@@ -334,4 +349,5 @@ class Client(Ops[Array | Any]):
 
     def _program(self, name: str, source: Mapping[str, Any]) -> Program:
         callee = Callee(self._transport, "programs", name)
+        version_of(self._transport, name, source)
         return Program(callee, source, Signature.of_program(name, source))

@@ -68,6 +68,11 @@ def _target(
 
 class Differentiable:
     def __init__(self, client: Client, target: str | Program, params: Params) -> None:
+        if not isinstance(target, str | Program):
+            raise TypeError(
+                f"this takes an op's name or a Program, not a {type(target).__name__}: give a "
+                "function to client.trace first, and a torch.nn.Module to gradwire.torch.remote"
+            )
         name = target if isinstance(target, str) else target.name
         self.callee, described = look_up(client._transport, name)
         # Whether it is an op that takes any number of tensors, as `x.0`, `x.1` and so on.

@@ -23,6 +23,16 @@ def grad(of: Input, wrt: Any, grad_out: Input = 1) -> Any:
     recording = active("grad")
     if not isinstance(of, Traced):
         raise TraceError(f"grad takes one traced tensor as of, and not a {type(of).__name__}")
+    if isinstance(wrt, Traced) and recording.place_of(wrt._name) > recording.place_of(of._name):
+        raise TraceError(
+            f"{wrt._name} was made after {of._name}, so the gradient could only be 0: an "
+            "expression such as x[0] is a new step each time, so name it once and use that"
+        )
+    return gradient_step(of, wrt, grad_out)
+
+
+def gradient_step(of: Input, wrt: Input, grad_out: Input = 1) -> Traced:
+    recording = active("grad")
     if not isinstance(wrt, Traced) and recording.captured_as(wrt) is None:
         raise TraceError(f"wrt is a {type(wrt).__name__} that no step of this trace has read")
     given = {"of": of, "wrt": wrt, "grad_out": grad_out}

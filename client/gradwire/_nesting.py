@@ -3,6 +3,7 @@
 A layout is the same nest with a flat name in place of each tensor.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -49,17 +50,24 @@ def flattened(layout: Layout, nest: Any, what: str, spread: bool = False) -> dic
         if isinstance(nest, Mapping):
             raise TypeError(
                 f"{what} has a dict for {layout}, which is one tensor; "
-                "a parameter takes a dict if it is named in trace(fn, groups=...)"
+                "a parameter takes a flat dict if it is named in trace(fn, groups=...)"
             )
         return {layout: nest}
     parts = layout if isinstance(layout, dict) else dict(enumerate(layout))
     if spread and isinstance(nest, str):
         nest = {key: f"{nest}.{key}" for key in parts}
     elif isinstance(layout, tuple) and isinstance(nest, tuple | list):
+        if len(nest) < len(layout):
+            # It is no error, as programs written for release 1 may leave the last entries out.
+            detail = f"{what} has {len(nest)} entries for {len(layout)} results, so they go to the "
+            warnings.warn(f"{detail}first; write None for each that is left out", stacklevel=4)
         nest = dict(enumerate(nest))
     if not isinstance(nest, Mapping):
         kind = "handle" if isinstance(nest, Tensor) else type(nest).__name__
-        raise TypeError(f"{what} has one {kind} for all of {', '.join(names_in(layout))}")
+        form = "a dict" if isinstance(layout, dict) else "a tuple, with None for those left out"
+        raise TypeError(
+            f"{what} has one {kind} for all of {', '.join(names_in(layout))}: give {what} as {form}"
+        )
     flat: dict[str, Any] = {}
     for key, value in nest.items():
         if key not in parts:

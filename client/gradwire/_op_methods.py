@@ -866,7 +866,7 @@ class Ops(ABC, Generic[Out]):
         """Join tensors along an axis: `a` and `b`, or any number as `x.0`, `x.1` and so on."""
         return self._apply("concat", {"a": a, "b": b}, axis=axis, **options)
 
-    def stack(self, x: Sequence[Input], *, axis: int = 0, **options: Unpack[Options]) -> Out:
+    def stack(self, x: Sequence[Input], axis: int = 0, **options: Unpack[Options]) -> Out:
         """Join tensors of one shape, `x.0`, `x.1` and so on, along a new axis."""
         return self._apply(
             "stack", {f"x.{number}": part for number, part in enumerate(x)}, axis=axis, **options

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from gradwire._arrays import as_array
+from gradwire._arrays import Array, as_array
+from gradwire._errors import TraceError
 from gradwire._op_table import OPS
 from gradwire._tensors import Tensor
 
@@ -33,10 +34,14 @@ class Recording:
         # Steps that are computed from numbers, variables and sizes alone.
         self.numbers: set[str] = set()
         self._counts = Counter[str]()
+        self._places: dict[str, int] = {}
+        # What each captured array held when it was first read.
+        self._snapshots: dict[str, Array] = {}
 
     def add_step(self, op: str, inputs: dict[str, Any], params: dict[str, Any]) -> str:
         # The server keeps names that start with grad_ for the gradients of a call.
         name = self._new_name("gradient" if op == "grad" else op)
+        self._places[name] = len(self.steps)
         self.steps.append(
             {"name": name, "op": op, "inputs": inputs, "params": params, "at": _callers_line()}
         )
@@ -44,6 +49,10 @@ class Recording:
         if op == "size" or (elementwise and not any(map(self.is_tensor, inputs.values()))):
             self.numbers.add(name)
         return name
+
+    def place_of(self, source: str) -> int:
+        """The number of the step that makes it, or -1 for an input."""
+        return self._places.get(source.partition(".")[0], -1)
 
     def is_tensor(self, source: str | float) -> bool:
         """Whether it has a dtype of its own, which a number or a variable has not."""
@@ -59,12 +68,30 @@ class Recording:
             if not array.ndim and array.dtype.kind not in "SUM":
                 number: float = array.item()
                 return number if math.isfinite(number) else json.dumps(number)
-        if known := self.captured_as(value):
+        if (known := self.captured_as(value)) and not self._freeze_if_changed(known):
             return known
         name = self._new_name("captured")
         self.inputs.append(name)
         self.captured[name] = value
+        if not isinstance(value, Tensor):
+            self._snapshots[name] = as_array(field, value).copy()
         return name
+
+    def freeze_changed(self) -> None:
+        for name in list(self._snapshots):
+            self._freeze_if_changed(name)
+
+    def _freeze_if_changed(self, name: str) -> bool:
+        """A function may reuse a buffer, and each step must get the values that it was given."""
+        if (then := self._snapshots.get(name)) is None:
+            return False
+        now = as_array(name, self.captured[name])
+        if (now.dtype, now.shape, now.tobytes()) == (then.dtype, then.shape, then.tobytes()):
+            return False
+        if getattr(self.captured[name], "requires_grad", False):
+            raise TraceError(f"{name} requires a gradient, and was changed in place in the trace")
+        self.captured[name] = self._snapshots.pop(name)
+        return True
 
     def captured_as(self, value: Any) -> str | None:
         """Two handles of one name are one tensor, or a gradient would miss some of its uses."""

@@ -5,7 +5,7 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 from gradwire._errors import TraceError
-from gradwire._gradients import grad
+from gradwire._gradients import gradient_step
 from gradwire._nesting import nested
 from gradwire._signature import Signature
 from gradwire._traced import TRACED_OPS, record
@@ -43,7 +43,9 @@ def replay(source: Mapping[str, Any], signature: Signature, /, *args: Any, **kwa
         inputs |= {name: float(each) for name, each in inputs.items() if isinstance(each, str)}
         params = {name: parameter(given) for name, given in step.get("params", {}).items()}
         made = (
-            {"out": grad(**inputs)} if step["op"] == "grad" else record(step["op"], inputs, params)
+            {"out": gradient_step(**inputs)}
+            if step["op"] == "grad"
+            else record(step["op"], inputs, params)
         )
         for result, value in made.items():
             values.setdefault(f"{step['name']}.{result}", value)

@@ -1,19 +1,24 @@
 """The values that a function sees while it is traced, and the ops over them."""
 
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, overload
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from gradwire._errors import TraceError
 from gradwire._op_methods import Ops
+from gradwire._op_table import OPS
 from gradwire._op_types import Axes, Input
 from gradwire._spellings import respelled
 from gradwire._steps import Named, active, add_step
 from gradwire._subscripts import subscript
 
 _Operator = Callable[["Traced", Input], "Traced"]
+# NumPy's other functions have their op's name.
+_UFUNCS = {"power": "pow", "absolute": "abs", "invert": "bitwise_invert"}
 
 
 def _operators(op: str) -> tuple[_Operator, _Operator]:
@@ -32,9 +37,6 @@ def _operators(op: str) -> tuple[_Operator, _Operator]:
 class Traced(Named):
     """Stands for a tensor, or for a keyword-only parameter, whose value only a call will have."""
 
-    # Makes `array * traced` ours to answer.
-    __array_ufunc__ = None
-
     __add__, __radd__ = _operators("add")
     __sub__, __rsub__ = _operators("subtract")
     __mul__, __rmul__ = _operators("multiply")
@@ -52,7 +54,35 @@ class Traced(Named):
     __ge__ = _operators("greater_equal")[0]
     __eq__ = _operators("equal")[0]  # type: ignore[assignment]
     __ne__ = _operators("not_equal")[0]  # type: ignore[assignment]
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        # A set or a dict would find no variable, and Python would branch on that.
+        return self._no_value() if self._is_variable else id(self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> "Traced":
+        """Answers `array * traced` and `np.exp(traced)`."""
+        op = _UFUNCS.get(ufunc.__name__, ufunc.__name__)
+        if method != "__call__" or options or op not in OPS:
+            raise TraceError(
+                f"this use of np.{ufunc.__name__} cannot be traced: use gradwire.ops, "
+                "and change no array in place"
+            )
+        if op == "sqrt" and self._name in self._recording.numbers:
+            # A size is an integer, which the op would refuse.
+            return self**0.5
+        return record(op, dict(zip("ab" if len(inputs) > 1 else "x", inputs, strict=True)), {})[
+            "out"
+        ]
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            # A few, such as `np.transpose`, only call a method.
+            return function.__wrapped__(*args, **kwargs)
+        except (TypeError, TraceError) as error:
+            raise TraceError(
+                f"np.{function.__name__} cannot be traced: use a function of gradwire.ops, such "
+                "as ops.where, ops.concat or ops.sum"
+            ) from error
 
     def __neg__(self) -> "Traced":
         return TRACED_OPS.negative(self)
@@ -88,7 +118,9 @@ class Traced(Named):
     ravel = flatten
 
     def astype(self, dtype: DTypeLike) -> "Traced":
-        return TRACED_OPS.cast(self, dtype)
+        # NumPy also spells dtypes as codes, such as "f2".
+        is_code = isinstance(dtype, str) and re.fullmatch(r"[fiu]\d?|[d?]", dtype)
+        return TRACED_OPS.cast(self, np.dtype(dtype) if is_code else dtype)
 
     def clip(self, min: "Input | None" = None, max: "Input | None" = None) -> "Traced":
         if all(isinstance(bound, int | float | None) for bound in (min, max)):
@@ -151,7 +183,7 @@ class Traced(Named):
             f"{self._name} is traced and has no value yet, so Python cannot branch on it, loop "
             "over it or convert it: use ops.where with a mask, & | ~ for and, or and not, and "
             "x.shape[0] for len(x), or decide outside the function (for a dict of tensors, use "
-            "trace(fn, groups=...))"
+            "trace(fn, groups=...), and for SciPy's @, ops.sparse_matmul)"
         )
 
     __bool__ = __int__ = __float__ = __index__ = __len__ = __iter__ = __array__ = _no_value

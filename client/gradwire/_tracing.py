@@ -1,6 +1,5 @@
 """Turning a Python function into a program's source."""
 
-import hashlib
 import inspect
 import json
 import re
@@ -14,6 +13,7 @@ from gradwire._recording import ACTIVE, Recording
 from gradwire._signature import Signature
 from gradwire._steps import source_of
 from gradwire._traced import TRACED_OPS, Traced
+from gradwire._versions import digest_of
 
 
 def trace(
@@ -29,6 +29,33 @@ def trace(
     parameters = inspect.signature(function).parameters.values()
     inputs = _inputs(parameters, groups)
     variables = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    recording, source, results = _recorded(function, inputs, variables)
+    text = json.dumps(recording.steps)
+    unused = frozenset(each for each in variables if f'"${each}"' not in text)
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    # No stand-in can notice `is` or `isinstance`, but the default then takes another branch.
+    if doubtful := sorted(unused & defaults.keys()):
+        others = [each for each in variables if each not in doubtful]
+        if digest_of(_recorded(function, inputs, others)[1]) != digest_of(source):
+            raise TraceError(
+                f"the function branches on {' or '.join(doubtful)}, which has no value while it is "
+                "traced: decide outside the function, and trace it once for each case"
+            )
+    tensors = flattened(inputs, {n: d for n, d in defaults.items() if n in inputs}, "a default")
+    return source, Signature(
+        "",
+        inputs,
+        results,
+        default_tensors=tensors | recording.captured,
+        default_variables={n: default for n, default in defaults.items() if n in variables},
+        unused_variables=unused,
+    )
+
+
+def _recorded(
+    function: Callable[..., Any], inputs: Mapping[str, Layout], variables: Iterable[str]
+) -> tuple[Recording, dict[str, Any], Layout]:
+    """With the program's source, and the layout of its results."""
     recording = Recording(names_in(inputs))
     stand_ins = {each: Traced(recording, each) for each in recording.inputs}
     token = ACTIVE.set(recording)
@@ -44,19 +71,9 @@ def trace(
         outputs = {output: _output(recording, output, value) for output, value in values.items()}
     finally:
         ACTIVE.reset(token)
-
+    recording.freeze_changed()
     source = {"inputs": recording.inputs, "steps": recording.steps, "outputs": outputs}
-    text = json.dumps(recording.steps)
-    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-    tensors = flattened(inputs, {n: d for n, d in defaults.items() if n in inputs}, "a default")
-    return source, Signature(
-        "",
-        inputs,
-        results,
-        default_tensors=tensors | recording.captured,
-        default_variables={n: default for n, default in defaults.items() if n in variables},
-        unused_variables=frozenset(each for each in variables if f'"${each}"' not in text),
-    )
+    return recording, source, results
 
 
 def _inputs(
@@ -85,7 +102,5 @@ def _output(recording: Recording, name: str, value: Any) -> str:
 
 def name_of(function: Callable[..., Any], source: Mapping[str, Any]) -> str:
     """With a digest, so that it replaces no other function's program and hides no op."""
-    # Lines that have moved do not make it another program.
-    text = json.dumps({**source, "steps": [step | {"at": None} for step in source["steps"]]})
     stem = re.sub(r"[^A-Za-z0-9_]", "", getattr(function, "__name__", "")) or "traced"
-    return f"{stem[:100]}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    return f"{stem[:100]}-{digest_of(source)[:12]}"

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,16 @@ from gradwire._wire import encoded
 
 # Of all the arrays that are written into one program. The others become stored tensors.
 _MOST_ELEMENTS = 1 << 14
+_CONSTANT = re.compile(r"(^|/)constants\.[0-9a-f]{12}\.[0-9a-f]{24}$")
+
+
+def with_own_constants(signature: Signature) -> Signature:
+    """Those of a program that it has called go when that one is replaced, so they are copied."""
+    tensors = {
+        name: each.numpy() if isinstance(each, Tensor) and _CONSTANT.search(each.name) else each
+        for name, each in signature.default_tensors.items()
+    }
+    return replace(signature, default_tensors=tensors)
 
 
 def members_of(

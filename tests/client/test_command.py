@@ -64,7 +64,7 @@ def test_one_file(gradwire, client):
     ("line", "status", "words"),
     [
         ("run softmax x.npy axis=5 -o y.npy", 1, "axis is 5"),
-        ("run softmax x.npy -o y.parquet", 1, "must end in one of"),
+        ("run softmax x.npy -o y.csv", 1, "must end in one of"),
         ("run softmax x.npy -o results", 1, "in / for a folder"),
         ("run softmax . -o results", 1, "name its files"),
         ("run softmax gone.npy", 1, "gone.npy: No such file"),

@@ -110,3 +110,55 @@ def test_what_numpy_refuses_is_refused(client, function, words, field):
     with pytest.raises(gradwire.InvalidRequest, match=words) as refusal:
         client.trace(function)(ARRAYS["x"], ARRAYS["i"])
     assert refusal.value.field == field
+
+
+def test_a_buffer_that_is_reused(client):
+    def weighed(y):
+        mask, total = np.zeros(5, np.float32), y * 0
+        for column in range(3):
+            mask[:] = np.arange(5) == column
+            total = total + y * mask + y[:, :2].sum() * mask[:1]
+        mask[:] = 7
+        return total
+
+    assert_allclose(client.trace(weighed)(ARRAYS["y"]), weighed(ARRAYS["y"]), 1e-5)
+
+
+def test_numpys_element_wise_functions(client):
+    def scaled(y):
+        return np.maximum(np.exp(np.transpose(y)), 1) / np.sqrt(y.shape[-1]) - np.float32(2) * y.T
+
+    assert_allclose(client.trace(scaled)(ARRAYS["y"]), scaled(ARRAYS["y"]), 1e-5)
+    stacked = client.trace(lambda y: ops.stack([y, -y], 1).astype("f2"))(ARRAYS["y"])
+    assert np.array_equal(stacked, np.stack([ARRAYS["y"], -ARRAYS["y"]], 1).astype("f2"))
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x, *, how="mean": x.mean() if how in {"mean", "avg"} else x.sum(), "branch"),
+        (lambda x, *, how="mean": {"mean": x.mean}.get(how, x.sum)(), "branch"),
+        (lambda x, *, how=None: x if how is None else -x, "branches on how"),
+        (lambda x, *, how=1: x * (2 if isinstance(how, int) else 3), "branches on how"),
+        (lambda x: ops.grad(x[0] ** 2, x[0]), "made after"),
+        (lambda x: np.concatenate([x, x]), "ops.concat"),
+        (lambda x: np.where(x > 0, x, 0), "ops.where"),
+        (lambda x: np.sum(x), "ops.sum"),
+        (lambda x: np.add(x, 1, out=np.zeros(3)), "in place"),
+    ],
+)
+def test_what_would_take_a_wrong_turn_raises(client, function, words):
+    with pytest.raises(gradwire.TraceError, match=words):
+        client.trace(function)
+
+
+def test_mistakes_in_a_call_are_named(client):
+    pair = client.trace(lambda y: (y.sum(), y * 2))
+    with pytest.warns(UserWarning, match="1 entries for 2 results"):
+        pair(ARRAYS["y"], keep=("first",))
+    with pytest.raises(gradwire.InvalidRequest, match="y is int64, and only floats"):
+        pair.value_and_grad([1, 2], wrt="y", grad_out=(1, None))
+    with pytest.raises(gradwire.InvalidRequest, match="nan among strings"):
+        client.segment_reduce([1.0, 2, 3], ["a", np.nan, "nan"], compact=True)
+    with pytest.raises(TypeError, match="first argument is the name"):
+        client.put(ARRAYS["y"], "y")

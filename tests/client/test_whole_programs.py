@@ -129,3 +129,23 @@ def test_a_loaded_program_can_be_a_part_of_a_trace(client, other):
         assert_allclose(ours, theirs, rtol=1e-5)
     with pytest.raises(gradwire.TraceError, match="no parameter j"):
         other.trace(lambda x: loaded({"m": x}, x, j=1))
+
+
+def test_a_program_keeps_the_constants_of_one_that_it_called(client, other):
+    client.trace(lambda x: x @ LARGE, "encoder")
+    encoder = client.load("encoder")
+    head = client.trace(lambda x: encoder(x).sum(), "head")
+    encoder.delete()
+    for program in (head, other.load("head")):
+        assert_allclose(program(X), (X @ LARGE).sum(), rtol=1e-4)
+
+
+def test_old_constants_never_meet_new_steps(client, other):
+    old = client.trace(lambda x: x * W, "again")
+    same_steps = other.trace(lambda x: x * X, "again")
+    assert_array_equal(old(X), X * W)
+    new = other.trace(lambda x: x + W, "again")
+    for stale in (old, same_steps):
+        with pytest.raises(gradwire.TraceError, match="stored again"):
+            stale(X)
+    assert_array_equal(new(X), X + W)
