@@ -38,13 +38,13 @@ Serve = Callable[["Transfer"], Awaitable[None]]
 
 
 class Transfer:
-    """The request is admitted, and holds its buffers, for the length of a `with` block."""
+    """Use it inside `with transfer.admission`, for which time the request holds its buffers."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, counted: bool = True) -> None:
         self.context = context = context_of(scope)
         service: Service = scope[SERVICE_KEY]
         assert context.user is not None
-        self._admission = admission = service.admit(context.user, context.id, counted)
+        self.admission = admission = service.admit(context.user, context.id, counted)
         self.io = TensorIO(admission, service.devices, service.limits)
         self._headers, self._receive, self._send = context.headers, receive, send
         self._limits, self._deadline = service.limits, admission.deadline
@@ -53,13 +53,6 @@ class Transfer:
         self._ahead: tuple[bytes, bool] | None = None
         self._query_bytes = 0
         self._raw_socket, self._head_only = RawSocket.of(scope), self.context.method == "HEAD"
-
-    def __enter__(self) -> "Transfer":
-        self._admission.__enter__()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._admission.__exit__()
 
     def body(
         self, timeout: float | None = None, encodings: tuple[str, ...] = ENCODINGS
@@ -75,7 +68,7 @@ class Transfer:
         length = self._headers.get("content-length")
         size = None if length is None else int(length) - self._query_bytes
         try:
-            upload = self._admission.room_for_a_body(size, self._limits.max_body_bytes)
+            upload = self.admission.room_for_a_body(size, self._limits.max_body_bytes)
             await self._upload(upload, size or 0)
         except BaseException as error:
             self._deadline.__exit__(type(error))
@@ -105,7 +98,7 @@ class Transfer:
             detail = f"{QUERY_LENGTH} is {excerpt(length)}, but must be 0 to {MAX_QUERY_BYTES}"
             raise Problem(Code.INVALID_PARAMETER, detail, QUERY_LENGTH)
         # It holds no buffer, and only counts the bytes as memory in flight.
-        text, more = await self._read_ahead(size, self._admission.lease(None))
+        text, more = await self._read_ahead(size, self.admission.lease(None))
         if len(text) < size:
             detail = f"{QUERY_LENGTH} is {size}, but the body has only {len(text)} bytes"
             raise Problem(Code.DAMAGED_BODY, detail, QUERY_LENGTH)
@@ -188,7 +181,10 @@ class Transfer:
             raw_socket = self._raw_socket
             with raw_socket.opened() if raw_socket else nullcontext() as opened:
                 send = raw_socket.send if raw_socket and opened else self._send_a_copy
-                await self._in_blocks(reply.pieces, send)
+                for block in _blocks(reply.pieces):
+                    await self._unless_blocked(send(block))
+                    # Sending does not yield while the client keeps up, or once it has left.
+                    await asyncio.sleep(0)
             await self._unless_blocked(self._send(_body(b"", more=False)))
 
     async def _send_a_copy(self, block: Piece) -> None:
@@ -205,14 +201,6 @@ class Transfer:
         except TimeoutError:
             raise ClientDisconnect from None
 
-    async def _in_blocks(
-        self, pieces: list[Piece], send: Callable[[Piece], Awaitable[None]]
-    ) -> None:
-        for block in _blocks(pieces):
-            await self._unless_blocked(send(block))
-            # Sending does not yield while the client keeps up, or once it has left.
-            await asyncio.sleep(0)
-
 
 class TransferResponse(Response):
     """All the work happens as this is sent, so that its buffers live exactly that long."""
@@ -222,7 +210,8 @@ class TransferResponse(Response):
         self._serve, self._counted = serve, counted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with Transfer(scope, receive, send, self._counted) as transfer:
+        transfer = Transfer(scope, receive, send, self._counted)
+        with transfer.admission:
             await self._serve(transfer)
 
 

@@ -66,16 +66,13 @@ def locate(body: memoryview, selection: Selection) -> dict[str, tuple[TensorSpec
     return {name: (specs[name], start + entries[place].begin) for name, place in places.items()}
 
 
-def _are_sizes(value: Any) -> bool:
-    return type(value) is list and all(type(n) is int and 0 <= n < 1 << 63 for n in value)
-
-
 def _entry(label: str, pairs: Any) -> _Entry:
     fields = dict(pairs) if type(pairs) is tuple else {}
-    match fields.get("dtype"), fields.get("shape"), fields.get("data_offsets"):
-        case str(dtype), list(shape), [begin, end] as offsets if (
-            _are_sizes(shape) and _are_sizes(offsets) and begin <= end
-        ):
+    dtype, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+    if type(dtype) is str and type(shape) is list and type(offsets) is list and len(offsets) == 2:
+        sizes, (begin, end) = shape + offsets, offsets
+        are_sizes = {*map(type, sizes)} == {int} and min(sizes) >= 0 and max(sizes) < 1 << 63
+        if are_sizes and begin <= end:
             return _Entry(begin, end, label, dtype, shape)
     detail = (
         f"the safetensors header has no valid dtype, shape and data_offsets for {excerpt(label)}"

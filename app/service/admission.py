@@ -1,7 +1,6 @@
 """A request that has been let in: its body, the memory that it holds, and its deadline."""
 
 from collections.abc import Iterable
-from typing import TypeVar
 
 from app.errors import Code, Problem, in_units
 from app.pool.buffers import BufferPool, Lease
@@ -11,8 +10,6 @@ from app.service.accounts import Account
 from app.service.deadline import Deadline
 from app.service.write_order import now
 from app.store.keys import User
-
-Held = TypeVar("Held", Lease, Resident)
 
 
 def check_body_size(size: int, limit: int) -> None:
@@ -56,20 +53,17 @@ class Admission:
         while self._leases:
             self._leases.pop().release()
 
-    def own(self, held: Held) -> Held:
+    def own(self, resident: Resident) -> Resident:
         """Takes over a hold, until the request ends."""
-        if isinstance(held, Lease):
-            self._leases.append(held)
-        else:
-            self._residents.append(held)
-        return held
+        self._residents.append(resident)
+        return resident
 
     def own_all(self, held: Iterable[Resident]) -> None:
         self._residents += held
 
     def lease(self, expected: int | None, tight: bool = False) -> Lease:
         """For about this many bytes, which are counted at once."""
-        lease = self.own(Lease(self._buffer_pool, self.quota, expected, tight))
+        self._leases.append(lease := Lease(self._buffer_pool, self.quota, expected, tight))
         lease.resize(expected or 0)
         return lease
 
@@ -79,7 +73,8 @@ class Admission:
             detail = f"the body has {in_units(size or 0)}, but your limit on memory in flight is"
             raise Problem(Code.BODY_TOO_LARGE, f"{detail} {in_units(self.quota.limit)}")
         self.quota.check(size or 0)
-        return Upload(self.own(Lease(self._buffer_pool, self.quota, size)), size or 0, limit)
+        self._leases.append(lease := Lease(self._buffer_pool, self.quota, size))
+        return Upload(lease, size or 0, limit)
 
 
 class Upload:

@@ -39,8 +39,8 @@ class _Endpoint:
         self._is_op = is_op
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = _Call(scope, self._is_op)
-        with Transfer(scope, receive, send) as transfer:
+        call, transfer = _Call(scope, self._is_op), Transfer(scope, receive, send)
+        with transfer.admission:
             if QUERY_LENGTH_KEY in transfer.context.headers:
                 await call.read_the_rest_of_the_query(transfer)
             await (call.as_a_job if call.is_a_job else call.now)(transfer)

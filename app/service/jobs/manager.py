@@ -52,9 +52,9 @@ class Jobs:
         parser: Parser,
         retention: float,
     ) -> None:
-        self._accounts, self._store = accounts, store
-        self._devices, self._buffer_pool = devices, buffer_pool
-        self._parser, self.retention = parser, retention
+        self._accounts, self._store, self._devices = accounts, store, devices
+        self._run_of = partial(JobRun, store, accounts, devices, buffer_pool, parser)
+        self.retention = retention
         # The oldest first, and by owner too.
         self._jobs: dict[str, Job] = {}
         self._by_owner: dict[str, dict[str, Job]] = {}
@@ -184,9 +184,7 @@ class Jobs:
         job.runner = asyncio.create_task(on_behalf_of(share, partial(self._run_with_retries, job)))
 
     async def _run_with_retries(self, job: Job) -> None:
-        run = JobRun(
-            job, self._store, self._accounts, self._devices, self._buffer_pool, self._parser
-        )
+        run = self._run_of(job)
         while True:
             try:
                 try:

@@ -35,12 +35,12 @@ _DEATHS_AN_ITEM_MAY_CAUSE = 2
 class JobRun:
     def __init__(
         self,
-        job: Job,
         store: JobStore,
         accounts: Accounts,
         devices: Devices,
         buffer_pool: BufferPool,
         parser: Parser,
+        job: Job,
     ) -> None:
         self._job, self._store, self._accounts = job, store, accounts
         self._devices, self._buffer_pool, self._parser = devices, buffer_pool, parser
@@ -102,6 +102,7 @@ class JobRun:
                 if problem.code in TRANSIENT:
                     raise
                 reason = problem
+        # By name, as the database does not know the items of a job from state format 2.
         await self._record(dict.fromkeys(await self._pending(items.own), reason), None)
 
     async def _fail_damaged(self, inputs: Mapping[str, Stored]) -> None:
