@@ -61,6 +61,9 @@ class TensorListQuery(ListQuery):
     name: str | None = Field(
         None, description="Only this one, or the error that using it would give."
     )
+    complete: bool = Field(
+        False, description="Give a 410 if one of them is lost or damaged, and do not leave it out."
+    )
 
 
 class WaitQuery(Strict):

@@ -52,7 +52,8 @@ def _refusal(
 ) -> Callable[[Quota, int], Problem]:
     def refuse(quota: Quota, more: int) -> Problem:
         detail = f"your {what} would come to {spell(quota.used + more)}"
-        return Problem(code, f"{detail}, but your limit is {spell(quota.limit)}; {advice}")
+        remedy = advice if quota.limit else "ask an admin to raise it"
+        return Problem(code, f"{detail}, but your limit is {spell(quota.limit)}; {remedy}")
 
     return refuse
 
@@ -115,7 +116,7 @@ class Account:
     def check_let_in(self) -> None:
         if not self.limits.max_calls:
             detail = "your limit is 0 calls, which keeps you out; ask an admin to raise max_calls"
-            raise Problem(Code.QUEUE_FULL, detail)
+            raise Problem(Code.QUEUE_FULL, detail, "max_calls")
 
     def call_quota(self) -> Quota:
         """A call that is too large alone must not be told to try again."""

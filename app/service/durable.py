@@ -24,9 +24,9 @@ class Durable(Resident):
     Damage is final until the next start, because workers may have mapped the damaged file.
     """
 
-    def __init__(self, stored: Stored, store: TensorStore, just_written: bool) -> None:
+    def __init__(self, name: str, stored: Stored, store: TensorStore, just_written: bool) -> None:
         super().__init__(stored.host.spec, stored.host)
-        self.stored, self._store = stored, store
+        self._name, self.stored, self._store = name, stored, store
         self._damage: str | None = None
         self._verifying = asyncio.Lock()
         self._verified: tuple[int, ...] | None = None
@@ -36,7 +36,8 @@ class Durable(Resident):
 
     def _note(self, damaged: Damaged) -> None:
         self._damage = str(damaged)
-        _log.error("%s %s; run `gradwire-server check`", self.stored.path, damaged)
+        detail = "%s %s, and holds the tensor %s; run `gradwire-server check`"
+        _log.error(detail, self.stored.path, damaged, self._name)
 
     def _look(self) -> tuple[int, ...] | None:
         """The file's version, or None if it is known to be damaged. It reads nothing."""
@@ -54,7 +55,7 @@ class Durable(Resident):
         detail = f"the file of {name} in the state folder {self._damage}; send it again"
         return Problem(Code.TENSOR_LOST, detail, field)
 
-    async def verify(self, name: str) -> None:
+    async def verify(self, field: str) -> None:
         async with self._verifying:
             if (version := self._look()) not in (None, self._verified):
                 try:
@@ -67,4 +68,4 @@ class Durable(Resident):
                         self.stored = self.stored._replace(checksum=checksum)
                         self._store.note_checksum(self.stored)
         if self._damage:
-            raise self.refusal(name, name)
+            raise self.refusal(self._name, field)

@@ -76,7 +76,7 @@ class Residents:
 
     async def load(self) -> None:
         for (owner, name), (file, shared, ttl, expires) in (await self._store.load()).items():
-            resident = self._owned(owner, Durable(file, self._store, False)) if file else None
+            resident = self._owned(owner, Durable(name, file, self._store, False)) if file else None
             entry = Entry(resident, shared, ttl, expires=expires)
             if resident is not None:
                 resident.names = 1
@@ -125,6 +125,11 @@ class Residents:
         for name in sorted(chosen):
             if not ((entry := chosen[name]).expired or entry.lost or entry.damaged):
                 yield (owner, name), entry
+
+    def refuse_lost(self, owner: str, prefix: str, private_too: bool) -> None:
+        for name, entry in self.group(owner, prefix).items():
+            if private_too or entry.shared:
+                self.look(owner, name)
 
     def group(self, owner: str, prefix: str) -> dict[str, Entry]:
         """In the order of their names, lost ones included."""
@@ -238,7 +243,9 @@ class Residents:
 
         def write() -> dict[str, Durable]:
             files = self._store.write(arrays_of(tensors), go_on)
-            return {n: Durable(file, self._store, just_written=True) for n, file in files.items()}
+            return {
+                n: Durable(n, each, self._store, just_written=True) for n, each in files.items()
+            }
 
         with account.storage.reserving(size, freed):
             written = await in_disk_thread(write)

@@ -70,11 +70,13 @@ def _of_job(rows: sqlite3.Connection, folder: Path) -> Iterator[str]:
     job = folder.name
     query = "SELECT state, ended, items, manifest_checksum FROM jobs WHERE id = ?"
     state, ended, count, checksum = rows.execute(query, (job,)).fetchone()
-    query = "SELECT item, results, problem FROM job_items WHERE job = ?"
+    query = "SELECT item, results FROM job_items WHERE job = ?"
     finished = rows.execute(query, (job,)).fetchall()
-    succeeded = [(item, results) for item, results, problem in finished if problem is None]
+    # An item whose results the server has found damaged still has their places.
+    succeeded = [(item, results) for item, results in finished if results is not None]
     if lost := job_files.lost_results(folder, succeeded):
-        yield f"job {job}, {len(lost)} of {count} items: {next(iter(lost.values()))}"
+        problem, path = next(iter(lost.values())), folder / job_files.RESULTS
+        yield f"job {job}, {len(lost)} of {count} items: {problem} ({path})"
     if ended is None:
         try:
             damaged = job_files.damaged_inputs(

@@ -127,7 +127,7 @@ def refuse_if_lost(state_dir: Path) -> None:
     """A new database beside old files would disown them, and open the server to anyone."""
     try:
         used = [f"{name}/" for name in files.FOLDERS if files.inside(state_dir / name)]
-        fault = _fault_of(state_dir, _FORMAT_WITH_FILES) if used else None
+        fault = fault_of(state_dir, _FORMAT_WITH_FILES) if used else None
     except OSError as error:
         raise SetupError(f"the state folder {state_dir} cannot be used: {error}") from None
     if fault:
@@ -142,11 +142,11 @@ def refuse_if_lost(state_dir: Path) -> None:
 def require(state_dir: Path) -> None:
     """For a command that reads a state folder, and so must not make one."""
     refuse_if_lost(state_dir)
-    if fault := _fault_of(state_dir, 1):
+    if fault := fault_of(state_dir, 1):
         raise SetupError(f"{state_dir / NAME} {fault}; give the server's --state-dir")
 
 
-def _fault_of(state_dir: Path, least_format: int) -> str | None:
+def fault_of(state_dir: Path, least_format: int) -> str | None:
     path = state_dir / NAME
     if not path.exists():
         return "is missing"

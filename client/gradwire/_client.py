@@ -197,8 +197,12 @@ class Client(Ops[Array | Any]):
         return found
 
     def group(self, prefix: str) -> dict[str, Tensor]:
-        """The handles of all names that begin with `prefix`, by the rest of the name."""
-        return self._by_key((each.name for each in self.tensors(prefix=prefix)), prefix)
+        """The handles of all names that begin with `prefix`, by the rest of the name.
+
+        It raises `NotFound` if one of them is lost, since the rest would pass for the whole.
+        """
+        found = list_tensors(self._transport, prefix=prefix, complete=True)
+        return self._by_key((each.name for each in found), prefix)
 
     def persist_group(
         self, prefix: str, to: str | None = None, *, share: bool | None = None

@@ -250,5 +250,6 @@ def _refusal(response: HTTPResponse, harmless: bool) -> _Failure:
     # `draining` also ends calls that are under way, and a proxy's 503 says nothing of their fate.
     turned_away = error.status == 429 or error.code == "starting"
     after = response.getheader("Retry-After", "")
-    may_retry = turned_away or (error.status == 503 and harmless)
+    # Waiting does not help a user whom an admin keeps out.
+    may_retry = (turned_away and error.field != "max_calls") or (error.status == 503 and harmless)
     return _Failure(error, may_retry, float(after) if after.isdecimal() else None)

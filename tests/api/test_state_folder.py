@@ -229,6 +229,7 @@ def test_damaged_tensors_and_results_are_never_served(made, state, tmp_path):
                 server.send("POST", f"/v1/tensors/{name}/persist", **{"as": "copy"}),
             ):
                 assert_problem(response, 410, "tensor_lost", cause)
+                assert f"the file of {name} " in response.text
         assert list(server.listed()) == ["churned", "sound", "w"]
         assert server.put("cut", [1]).is_success and server.fetch("cut").tolist() == [1]
         # A change while the server runs shows too.
@@ -244,6 +245,8 @@ def test_damaged_tensors_and_results_are_never_served(made, state, tmp_path):
         assert items_in(server, made.small[0]) == {"1"}
         assert server.ended(made.small[1])["state"] == "failed"
         assert_problem(server.client.get(f"{made.small[1]}/result"), 410, "tensor_lost")
+
+    assert str(flipped) in command(state, "check").stdout
 
     # Files that are put back count again.
     short.write_bytes(whole)

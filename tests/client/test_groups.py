@@ -51,7 +51,8 @@ def test_a_checkpoint_that_fails_leaves_the_one_before(client, server):
     best = client.persist_group("w.", "best.")
     client.put("w.a", [2])
     file.write_bytes(b"")
-    for attempt in (lambda: client.persist_group("w.", "best."), hurt.info, hurt.numpy):
+    of_the_group = lambda: client.persist_group("w.", "best."), lambda: client.group("w.")
+    for attempt in (*of_the_group, hurt.info, hurt.numpy):
         with pytest.raises(gradwire.Error, match=r"w\.b") as refusal:
             attempt()
         assert refusal.value.code == "tensor_lost"

@@ -12,4 +12,6 @@ def afresh():
     """In this context every call is worked out, and none is recorded or replayed."""
     from app.kernels.cuda.repeats import Repeats
 
-    return patch.object(Repeats, "run", lambda _, gpu, call, arguments, *given: given[-1](*given[:-1]))
+    return patch.object(
+        Repeats, "run", lambda _, gpu, call, arguments, *given: given[-1](*given[:-1])
+    )

@@ -77,6 +77,8 @@ async def list_tensors(request: Request) -> Response:
         after = ("", "") if query.after is None else key_of(user.name, query.after)
         for owner in sorted(residents.owners) if whose == "*" else [whose]:
             private_too = owner == user.name or user.admin
+            if query.complete:
+                residents.refuse_lost(owner, prefix, private_too)
             yield from residents.listed(owner, prefix, after, private_too)
 
     def entries() -> Iterator[tuple[str, ResidentDescription]]:
