@@ -92,6 +92,7 @@ def _in_this_process(
             server = stack.enter_context(Server(folder, "--workers", 1, "--threads", threads))
             client = stack.enter_context(gradwire.Client(server.url, key=""))
             pids += [server.process.pid, *(worker.pid for worker in server.workers)]
+        idle = sum(memory_of(pid, "VmRSS") for pid in pids)
         step, batch = _step(way, Net(CONVOLUTIONS[name]), client), _batch(scale, skew)
         export = 0.0
         if isinstance(step, gradwire.torch.TrainStep):
@@ -106,6 +107,7 @@ def _in_this_process(
         "seconds": min(times[_WARM_UP_STEPS:]),
         "export": export,
         "peak": peak,
+        "added": peak - idle,
         "losses": losses,
     }
 
@@ -133,7 +135,9 @@ def rows(
             np.testing.assert_allclose(each["losses"], cold["losses"], rtol=1e-3, err_msg=way)
         row = {way: each["seconds"] for way, each in found.items()}
         row["eager"], row["export"] = min(row["eager"], cold["seconds"]), found["ours"]["export"]
-        yield name, row | {"eager MiB": cold["peak"], "ours MiB": found["ours"]["peak"]}
+        for kind in ("peak", "added"):
+            row |= {f"eager {kind} MiB": cold[kind], f"ours {kind} MiB": found["ours"][kind]}
+        yield name, row
 
 
 if __name__ == "__main__":
