@@ -53,7 +53,7 @@ def test_after_a_restart_remote_goes_on_and_train_step_names_its_checkpoint(tmp_
         with pytest.raises(gradwire.NotFound, match="has changed since the forward pass"):
             spoilt.backward()
         for attempt in (lambda: step(x), step.pull, lambda: step.checkpoint("run-1")):
-            with pytest.raises(gradwire.NotFound, match=r"restore\('run-1'\)"):
+            with pytest.raises(gradwire.NotFound, match=r"restore\('run-1'\).*push\(\)"):
                 attempt()
         step.restore("run-1")
         assert step(x) == second_loss

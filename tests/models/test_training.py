@@ -1,6 +1,7 @@
 """`train_step` against the same training in process."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -225,3 +226,55 @@ def test_freezing_new_groups_and_local_settings_take_effect_midway(client):
     with pytest.raises(RuntimeError, match="changed locally"):
         runs[1][0](*data)
     check_states(*runs)
+
+
+@pytest.mark.parametrize("one_optimizer", [True, False])
+def test_steps_that_share_weights_see_each_others_training(client, one_optimizer):
+    def run(model, make_step):
+        first = Adam(model.parameters(), 0.1)
+        second = first if one_optimizer else Adam(model[0].parameters(), 0.1)
+        # The second one's model is a part, and its loss reads the rest from outside.
+        steps = [
+            make_step(model, regression, first),
+            make_step(model[0], lambda m, x, y: regression(model[1], m(x), -y), second),
+        ]
+        return steps, [steps[n](*data) for n in (0, 1, 1, 0, 1)], (first, second)
+
+    model, data = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1)), batch()
+    twin = copy.deepcopy(model)
+    local, expected, own = run(twin, local_step)
+    steps, values, optimizers = run(model, partial(gradwire.torch.train_step, client))
+    close(values, expected)
+    for number, step in enumerate(steps):
+        step.checkpoint(f"run-{number}")
+    for step in steps:
+        step(*data)
+    for number, step in enumerate(steps):
+        step.restore(f"run-{number}")
+    close([step(*data) for step in steps], [step(*data) for step in local])
+    for step, optimizer, other in zip(steps, optimizers, own, strict=True):
+        check_states((None, twin, other), (step, model, optimizer))
+
+
+def test_remote_and_export_use_what_a_step_has_trained(client):
+    local, (step, model, _) = both(
+        client, nn.Linear(3, 1), regression, lambda m: SGD(m.parameters())
+    )
+    remote, (x, y) = gradwire.torch.remote(client, model), batch()
+    for call in (remote, lambda x: torch.from_numpy(gradwire.torch.export(client, model, x)(x))):
+        close(step(x, y), local[0](x, y))
+        close(call(x), local[1](x))
+    step(x, y)
+    model.reset_parameters()
+    with pytest.raises(RuntimeError, match="changed locally"):
+        remote(x)
+
+
+def test_a_checkpoint_with_more_layers_is_named(client):
+    def step_of(layers):
+        model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(layers)))
+        return gradwire.torch.train_step(client, model, regression, SGD(model.parameters()))
+
+    step_of(2).checkpoint("deep")
+    with pytest.raises(gradwire.InvalidRequest, match=r"has model\.1\.bias, which the model"):
+        step_of(1).restore("deep")

@@ -14,6 +14,7 @@ from gradwire._programs import Program
 from gradwire._signature import Signature
 from gradwire.torch._arguments import Nest, by_path, flatten, paths_in, unflatten
 from gradwire.torch._remote import call_model, unwrapped
+from gradwire.torch._state import bind_trained
 from gradwire.torch._steps import INPUT, RESULT, SEED, Step, is_random, upstream
 from gradwire.torch._translate import checked, server_name
 from gradwire.torch._variants import Variants
@@ -39,7 +40,7 @@ def export(
         raise ValueError("an export that is shared needs a name")
     model, kwargs = unwrapped(model), dict(kwargs or {})
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
-    translation, tensors, _ = Variants(model, call_model).bind(args, kwargs)
+    translation, tensors, _ = bind_trained(Variants(model, call_model), args, kwargs)
     b, arguments = translation.builder, iter(translation.arguments)
     # For each input: the argument that it is or is a part of, and its path in that.
     places: dict[Step, tuple[str, str]] = {}

@@ -16,6 +16,7 @@ from gradwire.torch._attributes import assign
 from gradwire.torch._autograd import from_numpy
 from gradwire.torch._programs import Preparation, source_of, stand_in_for, worth_saving
 from gradwire.torch._rows import Builder
+from gradwire.torch._state import bind_trained
 from gradwire.torch._steps import INPUT, Step, is_random, new_seed, reached_by_gradients, upstream
 from gradwire.torch._translate import Translation
 from gradwire.torch._variants import Variants
@@ -64,7 +65,7 @@ class Remote(torch.nn.Module):
                 "a remote model cannot run under torch.func: use torch.autograd, or give "
                 "gradwire.torch.function the program that gradwire.torch.export makes"
             )
-        translation, tensors, weights = self._variants.bind(args, kwargs)
+        translation, tensors, weights = bind_trained(self._variants, args, kwargs)
         constant = frozenset(
             x.step for x in translation.arguments if not tensors[x.step].requires_grad
         )

@@ -1,6 +1,7 @@
 """A model's weights and its optimiser's state, while they live on a server."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from gradwire._errors import InvalidRequest, NotFound
 from gradwire.torch._autograd import from_numpy
 from gradwire.torch._optimizers import rule_of
 from gradwire.torch._translate import named_weights, server_name
+from gradwire.torch._variants import Bound, Variants
 from gradwire.torch._workspace import Source, Workspace, digest_of
 
 # How often each weight has been updated. It changes in the same call as the weights do.
@@ -17,9 +19,43 @@ STEPS = "steps"
 
 Answer = TypeVar("Answer")
 
+# Several may have one weight. At most one is ahead on it, and the others get it by a pull.
+_LIVING = weakref.WeakValueDictionary[int, "State"]()
+
 
 def key_of(name: str) -> str:
     return f"model.{server_name(name)}"
+
+
+def bind_trained(
+    variants: Variants, args: Sequence[Any], kwargs: Mapping[str, Any], own: "State | None" = None
+) -> Bound:
+    """Binds a call, and pulls each other state that has trained a tensor of it."""
+    while True:
+        translation, tensors, weights = bound = variants.bind(args, kwargs)
+        if not _pull_others(own, [*tensors.values(), *weights.values(), *translation.valued]):
+            return bound
+
+
+def _others(own: "State | None") -> list["State"]:
+    living = (reference() for reference in _LIVING.valuerefs())
+    return [state for state in living if state is not None and state is not own]
+
+
+def _pull_others(own: "State | None", tensors: Iterable[torch.Tensor]) -> bool:
+    """Gives whether any was ahead on these."""
+    ahead = [state for state in _others(own) if state._ahead]
+    memory = _memory_of(tensors) if ahead else set()
+    ahead = [state for state in ahead if not state._ahead.isdisjoint(state._keys_in(memory))]
+    for state in ahead:
+        state._changes_in(state._local_tensors())
+        state._fetch()
+    return bool(ahead)
+
+
+def _memory_of(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """A view of a weight is as out of date as the weight."""
+    return {x.untyped_storage().data_ptr() for x in tensors if x.numel()}
 
 
 class State:
@@ -38,6 +74,7 @@ class State:
         self._ahead: set[str] = set()
         self._steps_are_known = True
         self._last_checkpoint: str | None = None
+        _LIVING[id(self)] = self
 
     def name_of(self, key: str) -> str:
         return self._prefix + key
@@ -62,6 +99,11 @@ class State:
         """Sends what is new in the model and the optimiser, or has changed there."""
         self._learn_steps()
         local = self._local_tensors()
+        if keys := [*self._changes_in(local), *(key for key in local if key not in self._digests)]:
+            self._send({key: local[key] for key in keys})
+
+    def _changes_in(self, local: Mapping[str, torch.Tensor | None]) -> list[str]:
+        """It is an error if the server has changed one of them too."""
         digests = {key: _mark_of(x) for key, x in local.items()}
         changed = [
             key for key, digest in digests.items() if self._digests.get(key, digest) != digest
@@ -71,11 +113,10 @@ class State:
                 f"{conflicts[0]} was changed locally, but the server has trained on since the last "
                 "pull(); call push() to go on from the local state, or pull() to drop the change"
             )
-        if keys := [*changed, *(key for key in local if key not in self._digests)]:
-            self._send({key: local[key] for key in keys})
+        return changed
 
     def replaced(self, keys: Iterable[str]) -> None:
-        """A step has given these buffers new local tensors, which the next one sends."""
+        """The server's values of these no longer count, so the next step sends the local ones."""
         for key in keys:
             self._ahead.discard(key)
             self._digests.pop(key, None)
@@ -83,8 +124,25 @@ class State:
     def push(self) -> None:
         self._send(self._local_tensors())
         self._ahead.clear()
+        self._overrule_others(self.weights)
 
     def pull(self) -> None:
+        self._fetch()
+        self._local_tensors()
+        _pull_others(self, self.weights.values())
+
+    def _keys_in(self, memory: set[int]) -> list[str]:
+        return [key for key, x in self.weights.items() if x.untyped_storage().data_ptr() in memory]
+
+    def _overrule_others(self, keys: Iterable[str]) -> None:
+        """Other states give up their values of these weights, and of a shared optimiser's state."""
+        memory = _memory_of(self.weights[key] for key in keys)
+        for other in _others(self):
+            other.replaced(shared := other._keys_in(memory))
+            if other._optimizer is self._optimizer:
+                other.replaced(f"{slot}.{key}" for key in shared for slot in other._slots(key))
+
+    def _fetch(self) -> None:
         if not self._ahead:
             return
         self._learn_steps()
@@ -93,14 +151,12 @@ class State:
             lambda: self._copy({k: handles[k] for k in local if k in self._ahead})
         )
         for key, weight in self.weights.items():
-            if key not in arrays:
-                continue
-            with torch.no_grad():
-                weight.copy_(from_numpy(arrays[key], weight.device))
-            self._optimizer.state.pop(weight, None)
-            if self.steps[key] and (
-                slots := [s for s in self._slots(key) if f"{s}.{key}" in arrays]
-            ):
+            if key in arrays:
+                with torch.no_grad():
+                    weight.copy_(from_numpy(arrays[key], weight.device))
+            if slots := [s for s in self._slots(key) if f"{s}.{key}" in arrays]:
+                self._optimizer.state.pop(weight, None)
+            if slots and self.steps[key]:
                 state = {s: from_numpy(arrays[f"{s}.{key}"], weight.device) for s in slots}
                 counts = (
                     {"step": torch.tensor(float(self.steps[key]))} if "exp_avg" in state else {}
@@ -108,8 +164,11 @@ class State:
                 self._optimizer.state[weight] = counts | state
         self._remember({key: x for key, x in self._local_tensors().items() if key in arrays})
         self._ahead.clear()
+        self._overrule_others(key for key in self.weights if key in arrays)
 
     def checkpoint(self, name: str) -> None:
+        self._local_tensors()
+        _pull_others(self, self.weights.values())
         self.catch_up()
         self._recovering(lambda: self._workspace.client.persist_group(self._prefix, f"{name}."))
         self._last_checkpoint = name
@@ -120,16 +179,23 @@ class State:
         if f"{name}.{STEPS}" not in found:
             raise NotFound(f"there is no checkpoint {name!r}", "tensor_not_found", 404)
         wanted = {key: _kind_of(self._filled(key, x)) for key, x in local.items()}
-        for key, kind in (wanted | {STEPS: f"int64 {(len(self.weights),)}"}).items():
+        for key, kind in wanted.items():
             info = found.get(f"{name}.{key}")
             if (has := f"{info.dtype} {info.shape}" if info else "missing") != kind:
                 detail = f"{key} is {kind} here, but {has} in the checkpoint {name!r}"
                 raise InvalidRequest(detail, "invalid_shape", None, key)
+        if found[f"{name}.{STEPS}"].shape != (len(self.weights),):
+            keys = sorted(each.removeprefix(f"{name}.") for each in found)
+            extra = (key for key in keys if key.startswith(("model.", "group.")))
+            key = next((key for key in extra if key not in local), "a weight")
+            detail = f"the checkpoint {name!r} has {key}, which the model and optimiser here lack"
+            raise InvalidRequest(detail, "invalid_shape", None, key)
         handles = {key: client.tensor(f"{name}.{key}") for key in (*local, STEPS)}
         self._ahead, self._steps_are_known = set(local), False
         self.steps = dict.fromkeys(self.weights, 0)
         self._workspace.recovering(lambda: self._copy(handles, keep=True))
         self._remember(local)
+        self._overrule_others(self.weights)
         self._last_checkpoint = name
 
     def _slots(self, key: str) -> tuple[str, ...]:
@@ -203,7 +269,10 @@ class State:
 
     def _lost(self) -> NotFound:
         name = self._last_checkpoint
-        advice = f"go on from the last checkpoint with restore({name!r})"
+        advice = (
+            f"go on from the last checkpoint with restore({name!r}), "
+            "or from the local model with push()"
+        )
         if name is None:
             advice = "there is no checkpoint, but push() starts again from the local model"
         detail = f"the server has lost the weights that it was training, as in a restart; {advice}"

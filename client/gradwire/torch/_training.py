@@ -21,7 +21,7 @@ from gradwire.torch._optimizers import (
 )
 from gradwire.torch._programs import Preparation, source_of
 from gradwire.torch._remote import unwrapped
-from gradwire.torch._state import STEPS, State, key_of
+from gradwire.torch._state import STEPS, State, bind_trained, key_of
 from gradwire.torch._steps import INPUT, Step, is_random, new_seed, reached_by_gradients, upstream
 from gradwire.torch._translate import Translation
 from gradwire.torch._variants import Variants
@@ -47,7 +47,7 @@ def train_step(
 
 
 class TrainStep:
-    """The local model and optimiser stay as they are until `pull()`."""
+    """The local model and optimiser stay as they are until they are pulled."""
 
     def __init__(
         self, client: Client, model: torch.nn.Module, loss: Callable[..., torch.Tensor],
@@ -63,7 +63,7 @@ class TrainStep:
         """Makes one step, and gives the loss from before the update."""
         state, workspace = self._state, self._workspace
         with torch.enable_grad():
-            translation, tensors, _ = self._variants.bind(batch, named)
+            translation, tensors, _ = bind_trained(self._variants, batch, named, state)
         if translation not in self._losses:
             self._losses[translation] = _Loss(translation)
         loss = self._losses[translation]
