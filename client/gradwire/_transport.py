@@ -113,6 +113,7 @@ class Transport:
         ca_file = ca_file or os.environ.get("GRADWIRE_CA_FILE") or None
         self._tls = ssl.create_default_context(cafile=ca_file) if secure else None
         self._retry_for = retry_for
+        self.has_had_a_reply = False
         # Its `append` and `pop` are atomic, so threads need no lock.
         self._idle: deque[Connection] = deque(maxlen=_MOST_IDLE_CONNECTIONS)
         self._process = os.getpid()
@@ -193,6 +194,7 @@ class Transport:
         try:
             patience = deadline + _GRACE_SECONDS if deadline < _LONGEST_DEADLINE else None
             response = connection.exchange(pieces, patience)
+            self.has_had_a_reply = True
             if not 200 <= response.status < 300:
                 raise _refusal(response, request.repeatable or not connection.sent_whole)
             return read(response)

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -45,7 +46,10 @@ def test_after_a_restart_remote_goes_on_and_train_step_names_its_checkpoint(tmp_
         second_loss, waiting, spoilt = step(x), loss(remote, x), loss(remote, other := x + 1)
     assert not server.is_running()
 
+    # This call is made while nothing listens.
+    early = ThreadPoolExecutor(1).submit(remote, x)
     with gradwire.local(state_dir=tmp_path, workers=1, port=first.url.rpartition(":")[2]):
+        close(early.result(), model(x))
         parameters = list(model.parameters())
         expected = torch.autograd.grad(loss(model, x), parameters)
         close(torch.autograd.grad(waiting, parameters), expected)

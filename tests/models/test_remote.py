@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import runpy
 
 import numpy as np
 import pytest
@@ -153,3 +154,51 @@ def test_a_size_that_the_data_decides_is_checked_where_the_model_branches_on_it(
     assert remote(torch.tensor([1.0, -5, 2])) == 3
     with pytest.raises(gradwire.InvalidRequest, match="a size that the data decides"):
         remote(-torch.ones(3))
+
+
+def test_methods_are_moved_or_say_that_they_are_not(client, requests):
+    model, (x, edge_index) = pyg.GAE(pyg.GraphConv(6, 2)), graph()
+    remote, z = gradwire.torch.remote(client, model), model.encode(x, edge_index)
+    edges = z, edge_index, edge_index.flip(1).roll(1)
+    for moved, local, args in (
+        (remote.encode, model.encode, (x, edge_index)),
+        (remote.decode, model.decode, (z, edge_index)),
+        (gradwire.torch.remote(client, remote.recon_loss), model.recon_loss, edges),
+    ):
+        requests.clear()
+        close(moved(*args), local(*args))
+        assert sent(requests)
+    with pytest.warns(RuntimeWarning, match=r"recon_loss\(\) runs locally") as caught:
+        close(remote.recon_loss(*edges), remote.recon_loss(*edges))
+    assert len(caught) == 1
+    layers = gradwire.torch.remote(client, nn.Sequential(model))
+    assert (layers[0], list(layers), len(layers), bool(remote)) == (model, [model], 1, True)
+
+
+def test_a_transformer_takes_a_causal_mask(client):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, 0, batch_first=True), 1)
+    x, mask = torch.randn(2, 3, 4), nn.Transformer.generate_square_subsequent_mask(3)
+    close(gradwire.torch.remote(client, encoder)(x, mask=mask), encoder(x, mask=mask))
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        (lambda m, x, ids: m.linear(x.float()), "torch.float32 and torch.float64"),
+        (lambda m, x, ids: sum(pyg.global_add_pool(x, ids).unbind()), "pass size="),
+        (lambda m, x, ids: m.gae.recon_loss(x, ids.expand(2, -1)), "sample negative edges"),
+        (lambda m, x, ids: nn.utils.rnn.pack_padded_sequence(x, ids).data, "the padded batch"),
+    ],
+)
+def test_a_refusal_says_what_to_do(client, forward, words):
+    model = Model(forward, linear=nn.Linear(3, 2), gae=pyg.GAE(nn.Identity()))
+    with pytest.raises(gradwire.TraceError, match=words):
+        gradwire.torch.remote(client, model)(torch.ones(3, 3), torch.tensor([2, 1, 1]))
+
+
+def test_an_older_pytorch_keeps_function_and_is_told_what_the_rest_needs(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    names = runpy.run_path(gradwire.torch.__file__)
+    assert names["__all__"] == ["function"]
+    with pytest.raises(ImportError, match=r"remote needs PyTorch 2\.13 or later, not 2\.9\.1"):
+        names["__getattr__"]("remote")

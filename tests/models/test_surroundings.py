@@ -166,3 +166,32 @@ ACTIVATIONS, GENERATOR = {}, np.random.default_rng(0)
 def test_an_effect_that_only_the_export_would_have_is_refused(client, forward, words):
     with pytest.raises(gradwire.TraceError, match=words):
         gradwire.torch.remote(client, Model(forward))(torch.ones(3))
+
+
+class Meter:
+    total = 0.0
+
+    def update(self, value):
+        self.total += value
+
+
+def test_a_number_that_is_stored_is_refused_and_taken_out_again(client):
+    log, stats, meter, total = [1.0], {"total": 0.0}, Meter(), 0.0
+
+    def forward(m, x):
+        nonlocal total
+        value = x.sum().item()
+        log.append({"loss": value})
+        stats["total"] += value
+        meter.update(value)
+        total += value
+        return x
+
+    for function, words in (
+        (forward, "stores a tensor, or a number from one"),
+        (lambda m, x: meter.update(x.sum().item()) or x, "from one, as total"),
+        (lambda m, x: setattr(m, "last", x.sum().item()) or x, "attribute last.*keep the tensor"),
+    ):
+        with pytest.raises(gradwire.TraceError, match=words):
+            gradwire.torch.remote(client, Model(function))(torch.ones(3))
+        assert repr((log, stats, vars(meter), total)) == "([1.0], {'total': 0.0}, {}, 0.0)"

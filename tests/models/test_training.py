@@ -278,3 +278,18 @@ def test_a_checkpoint_with_more_layers_is_named(client):
     step_of(2).checkpoint("deep")
     with pytest.raises(gradwire.InvalidRequest, match=r"has model\.1\.bias, which the model"):
         step_of(1).restore("deep")
+
+
+@pytest.mark.parametrize("criterion", [F.mse_loss, F.l1_loss, F.binary_cross_entropy_with_logits])
+def test_a_loss_on_pooled_graphs(client, criterion):
+    def loss(model, x, graphs, y):
+        return criterion(pyg.global_add_pool(model(x), graphs).squeeze(-1), y)
+
+    runs = both(client, nn.Linear(3, 1), loss, lambda m: SGD(m.parameters(), 0.1))
+    for count in (3, 4, 1):
+        data = torch.randn(2 * count, 3), torch.arange(2 * count) // 2, torch.rand(count)
+        close(runs[1][0](*data), runs[0][0](*data))
+    for graphs, targets in ((3, 2), (2, 3), (3, 1)):
+        with pytest.raises(gradwire.InvalidRequest):
+            runs[1][0](torch.randn(6, 3), torch.arange(6) % graphs, torch.rand(targets))
+    check_states(*runs)

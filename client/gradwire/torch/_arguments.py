@@ -61,6 +61,11 @@ def flatten(value: Any, leaves: list[Any], sizes: bool) -> Nest:
     if isinstance(value, torch.SymInt) or (sizes and type(value) is int and value > 1):
         leaves.append(torch.empty(value, 0))
         return Nest("size")
+    if isinstance(value, torch.SymFloat | torch.SymBool):
+        raise TraceError(
+            "a number from item() cannot leave the model: keep the tensor, and call item() on it "
+            "after the call"
+        )
     if isinstance(value, _CONSTANTS) or (callable(value) and not _is_graph(value)):
         # With its type, as 1 and True are equal.
         return Nest("constant", (type(value), value))

@@ -16,19 +16,23 @@ import torch
 from gradwire._errors import TraceError
 from gradwire.torch._arguments import Nest, flatten, unflatten
 from gradwire.torch._attributes import Attributes
-from gradwire.torch._data_sizes import StartAgain, sizes_from_data
-from gradwire.torch._pyg import pyg_in_one_way
+from gradwire.torch._data_sizes import StartAgain, needs_pygs_count, sizes_from_data
+from gradwire.torch._one_way import layers_in_one_way
 from gradwire.torch._surroundings import state_of
 from gradwire.torch._watcher import LINE, Refusal, Watcher, users_line
 
 # An export changes global state.
 _EXPORTING = threading.RLock()
 
+_NEGATIVES = "sample negative edges before the call, and pass them, as recon_loss's neg_edge_index"
 _ADVICE = {
     "to_dense_batch": "pass batch_size and max_num_nodes",
     "to_dense_adj": "pass batch_size and max_num_nodes",
     "coalesce": "coalesce the edges before the call",
     "Aggregation": "use a sum, mean, max, min, std, softmax or attentional aggregation",
+    "negative_sampling": _NEGATIVES,
+    "batched_negative_sampling": _NEGATIVES,
+    "structured_negative_sampling": _NEGATIVES,
     "_BatchNorm": "give batch norm a momentum",
 }
 
@@ -155,7 +159,7 @@ def _plain_pytorch() -> Iterator[None]:
             torch.autocast("cpu", enabled=False),
             warnings.catch_warnings(action="ignore"),
             redirect_stderr(io.StringIO()),
-            pyg_in_one_way(),
+            layers_in_one_way(),
         ):
             stack.enter_context(mode)
         stack.callback(logging.disable, logging.root.manager.disable)
@@ -178,6 +182,8 @@ def _explained(error: Exception) -> TraceError:
     if _needs_data(error):
         places = [frame.f_code.co_qualname.partition(".")[0] for frame, _ in frames]
         general = "use torch.where in place of a branch, or pass the number as an argument"
+        if needs_pygs_count(error):
+            general = "pass size= to the pooling, as in size=batch.num_graphs"
         advice = next((_ADVICE[place] for place in places if place in _ADVICE), general)
         reason = f"Python needs a value that only the data decides; {advice}"
     return TraceError(f"the model cannot be exported, at {users_line(frames)}: {reason}")

@@ -19,6 +19,13 @@ _PYTORCHS_GUARD = SymNode.guard_bool
 # PyG counts the graphs of a batch as `int(batch.max()) + 1`, and Python's `int` cannot give a
 # symbol. So during an export, the modules that do this get an `int` that can.
 _MODULES_WITH_INT: dict[int, dict[str, Any]] = {}
+# The symbols that PyG has got so in the latest export.
+_COUNTED_BY_PYG: set[Any] = set()
+# These compare their input's size with their target's, and warn or fail if the two differ.
+_LOSSES = (
+    "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+)  # fmt: skip
 
 
 class StartAgain(BaseException):
@@ -28,7 +35,11 @@ class StartAgain(BaseException):
 class _IntType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], torch.Tensor):
-            return args[0].long().item()
+            number = args[0].long().item()
+            asker = sys._getframe(1).f_globals.get("__name__", "")
+            if isinstance(number, torch.SymInt) and asker.startswith("torch_geometric"):
+                _COUNTED_BY_PYG.update(number.node.expr.free_symbols)
+            return number
         return args[0] if args and isinstance(args[0], torch.SymInt) else int(*args, **kwargs)
 
     def __instancecheck__(cls, value: Any) -> bool:
@@ -49,16 +60,30 @@ def make_int_symbolic(frame: FrameType) -> None:
         raise StartAgain
 
 
+def needs_pygs_count(error: Exception) -> bool:
+    return not _COUNTED_BY_PYG.isdisjoint(getattr(getattr(error, "cond", 0), "free_symbols", ()))
+
+
 def _guard_bool(node: Any, file: str, line: int) -> bool:
-    """Where code asks whether such a size is 0 or 1, it is taken to be larger."""
+    """Where code asks whether such a size is 0 or 1, it is taken to be larger.
+
+    Where a loss asks whether it is the target's, it is taken to be.
+    """
     try:
         return bool(_PYTORCHS_GUARD(node, file, line))
     except GuardOnDataDependentSymNode:
-        if (answer := _for_sizes_above_1(node)) is None:
+        frames = traceback.walk_stack(sys._getframe(1))
+        places = ((f.f_globals.get("__name__", ""), f.f_code.co_name) for f, _ in frames)
+        asker, function = next(
+            (m, name) for m, name in places if m != "torch" and not m.startswith("torch.fx.")
+        )
+        is_a_loss = asker == "torch.nn.functional" and function in _LOSSES
+        if is_a_loss and isinstance(node.expr, sympy.Eq | sympy.Ne):
+            answer: bool | None = isinstance(node.expr, sympy.Eq)
+        else:
+            answer = _for_sizes_above_1(node)
+        if answer is None:
             raise
-    frames = traceback.walk_stack(sys._getframe(1))
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    asker = next(each for each in modules if each != "torch" and not each.startswith("torch.fx."))
     # PyTorch's operators ask only so as to choose strides. For other code, the server checks.
     if not asker.startswith(("torch._", "torch.utils._", "gradwire.")):
         torch._check(torch.SymBool(node if answer else node.sym_not()))
@@ -82,6 +107,7 @@ def _for_sizes_above_1(node: Any) -> bool | None:
 @contextmanager
 def sizes_from_data() -> Iterator[None]:
     modules = list(_MODULES_WITH_INT.values())
+    _COUNTED_BY_PYG.clear()
     SymNode.guard_bool = _guard_bool
     for names in modules:
         names["int"] = _Int

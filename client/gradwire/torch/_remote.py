@@ -1,9 +1,11 @@
 """A module whose forward and backward passes run on a server."""
 
+import inspect
+import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial, reduce, wraps
 from typing import Any, Self
 
 import numpy as np
@@ -22,15 +24,28 @@ from gradwire.torch._translate import Translation
 from gradwire.torch._variants import Variants
 from gradwire.torch._workspace import Input, Kept, Source, Workspace, digest_of
 
+# PyG's link prediction calls these in the place of `forward`.
+_MOVED_METHODS = ("encode", "decode")
 
-def remote(client: Client, model: torch.nn.Module) -> "Remote":
-    """A module that shares the model's parameters and buffers, and computes on the server."""
+
+def remote(client: Client, model: torch.nn.Module | Callable[..., Any]) -> "Remote":
+    """A module that shares the model's parameters and buffers, and computes on the server.
+
+    Given a method, such as `model.embed`, it computes that in the place of `forward`.
+    """
+    method = getattr(model, "__wrapped__", model) if inspect.isfunction(model) else model
+    if inspect.ismethod(method) and isinstance(method.__self__, torch.nn.Module):
+        if not isinstance(method.__self__, Remote):
+            return Remote(client, method.__self__, method.__func__)
+        model = method.__self__
     return Remote(client, unwrapped(model))
 
 
-def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+def unwrapped(model: object) -> torch.nn.Module:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, Remote) and model._run is not call_model:
+        raise TypeError("give the model itself, and not one of its methods that is remote")
     return model._model if isinstance(model, Remote) else model
 
 
@@ -41,7 +56,9 @@ def call_model(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 class Remote(torch.nn.Module):
     """Its `state_dict` and its attributes are the model's. Only calling it is different."""
 
-    def __init__(self, client: Client, model: torch.nn.Module) -> None:
+    def __init__(
+        self, client: Client, model: torch.nn.Module, run: Callable[..., Any] = call_model
+    ) -> None:
         super().__init__()
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
         self.__dict__.update({name: vars(model)[name] for name in shared})
@@ -49,13 +66,15 @@ class Remote(torch.nn.Module):
         self.__dict__.update(
             _model=model,
             _workspace=Workspace(client),
-            _variants=Variants(model, call_model),
+            _run=run,
+            _variants=Variants(model, run),
+            _methods={},
             _passes=weakref.WeakKeyDictionary(),
         )
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():
-            return self._model(*args, **kwargs)
+            return self._run(self._model, *args, **kwargs)
         return self._on_the_server(args, kwargs)
 
     @torch.compiler.disable
@@ -95,7 +114,43 @@ class Remote(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "_model" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._model, name)
+        value = getattr(self._model, name)
+        if not inspect.ismethod(value) or value.__self__ is not self._model:
+            return value
+        if (key := (name, value.__func__)) not in self._methods:
+            self._methods[key] = self._method(name, value)
+        return self._methods[key]
+
+    def _method(self, name: str, method: Any) -> Callable[..., Any]:
+        """Any method may do what a server cannot, such as sample or score, so few are moved."""
+        moved = remote(self._workspace.client, method) if name in _MOVED_METHODS else None
+        warned = False
+
+        @wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal warned
+            if moved is not None:
+                return moved(*args, **kwargs)
+            if not warned and (args or kwargs) and not torch.compiler.is_compiling():
+                warned = True
+                advice = f"gradwire.torch.remote(client, model.{name}) moves it to the server"
+                warnings.warn(f"{name}() runs locally; {advice}", RuntimeWarning, stacklevel=2)
+            return method(*args, **kwargs)
+
+        return call
+
+    # Python looks these up on the class. They serve containers, such as `Sequential`.
+    def __getitem__(self, key: Any) -> Any:
+        return self._model[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._model
+
+    def __len__(self) -> int:
+        return len(self._model)
+
+    def __bool__(self) -> bool:
+        return bool(self._model)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_model" in vars(self) and name not in vars(self):
@@ -104,7 +159,7 @@ class Remote(torch.nn.Module):
             super().__setattr__(name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self._workspace.client, self._model)
+        return Remote, (self._workspace.client, self._model, self._run)
 
 
 class _Pass:

@@ -91,7 +91,7 @@ class State:
         """For a call that changes these and the count. If it fails, it may have all the same."""
         self._ahead.update(keys)
         self._steps_are_known = False
-        answer = self._recovering(attempt)
+        answer = self._recovering(attempt, repeatable=False)
         self._set_steps(steps)
         return answer
 
@@ -175,7 +175,8 @@ class State:
 
     def restore(self, name: str) -> None:
         client, local = self._workspace.client, self._local_tensors()
-        found = {each.name: each for each in client.tensors(prefix=f"{name}.")}
+        listed = self._workspace.recovering(lambda: list(client.tensors(prefix=f"{name}.")))
+        found = {each.name: each for each in listed}
         if f"{name}.{STEPS}" not in found:
             raise NotFound(f"there is no checkpoint {name!r}", "tensor_not_found", 404)
         wanted = {key: _kind_of(self._filled(key, x)) for key, x in local.items()}
@@ -260,10 +261,10 @@ class State:
         self.steps = dict(zip(sorted(self.steps), steps.tolist(), strict=True))
         self._steps_are_known = True
 
-    def _recovering(self, attempt: Callable[[], Answer]) -> Answer:
+    def _recovering(self, attempt: Callable[[], Answer], repeatable: bool = True) -> Answer:
         """All else can be sent again, so what is still missing at the second try is the state."""
         try:
-            return self._workspace.recovering(attempt)
+            return self._workspace.recovering(attempt, repeatable)
         except NotFound as error:
             raise self._lost() from error
 

@@ -46,8 +46,8 @@ class Snapshot(NamedTuple):
     variables: list[tuple[Any, ...]]
     # By their places among the settings.
     tensors: dict[int, torch.Tensor]
-    # These are known by their ids, which must not pass to others.
-    objects: list[Any]
+    # With their names. They are known by their ids, which must not pass to others.
+    objects: list[tuple[str, Any]]
 
 
 class Surroundings:
@@ -95,7 +95,7 @@ class Surroundings:
                 tensors[place] = value
                 settings.append((name, value.dtype, value.shape, value.requires_grad))
             else:
-                objects.append(value)
+                objects.append((name, value))
                 mark, parts = self._opened(name, value)
                 settings.append((name, mark))
                 pending += parts

@@ -25,6 +25,9 @@ for _family in ("elementwise", "layout", "indexing", "layers"):
 
 # The result's dtype says all that these do.
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+_OF_ONE_DTYPE = (
+    "linear", "bilinear", "matmul", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "segment_matmul",
+)  # fmt: skip
 # A tensor's name has at most 128 characters, and a weight's gets a prefix.
 _LONGEST_NAME = 72
 _ADVICE = "Write them with other operators, or run those parts locally and make the rest remote."
@@ -162,9 +165,22 @@ def _translated(b: Builder, node: Any, values: dict[Any, Any]) -> Any:
         return item
     if _name_of(node) not in ROWS:
         raise Unsupported
+    if _name_of(node).partition(".")[2].partition(".")[0] in _OF_ONE_DTYPE:
+        _check_one_dtype(b, node)
     kwargs = {name: each for name, each in node.kwargs.items() if name not in _IGNORED}
     args, kwargs = map_arg((node.args, kwargs), values.__getitem__)
     return ROWS[_name_of(node)](b, *args, **kwargs)
+
+
+def _check_one_dtype(b: Builder, node: Any) -> None:
+    """PyTorch refuses these when it computes, but not when it exports."""
+    examples = [each.meta.get("val") for each in node.all_input_nodes]
+    floats = [x.dtype for x in examples if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    if len(dtypes := list(dict.fromkeys(floats))) > 1:
+        raise TraceError(
+            f"{_name_of(node)} is given {dtypes[0]} and {dtypes[1]}, at {b.line}: convert the "
+            "data or the model, so that both have one dtype"
+        )
 
 
 def _as_values(b: Builder, made: Any, example: Any) -> Any:

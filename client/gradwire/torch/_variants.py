@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses import FakeTensor
 
 from gradwire._errors import TraceError
 from gradwire.torch._arguments import Nest, flatten, forget_the_data
 from gradwire.torch._attributes import Attributes
+from gradwire.torch._containers import STAND_INS, containers_kept, stored
 from gradwire.torch._steps import Step
 from gradwire.torch._surroundings import Snapshot, Surroundings
 from gradwire.torch._translate import Translation, named_weights, translate
@@ -99,7 +99,8 @@ class Variants:
             leaves = [x.detach() for x in leaves]
         if asks_mode and not torch.is_grad_enabled():
             run = torch.no_grad()(run)
-        translation = translate(self._model, run, nest, leaves, attributes)
+        with containers_kept(before):
+            translation = translate(self._model, run, nest, leaves, attributes)
         forget_the_data(nest)
         _check_effects(before, everything.snapshot())
         surroundings = Surroundings(self._model, self._run, attributes.read)
@@ -131,12 +132,10 @@ def _first_change(old: Sequence[tuple[Any, ...]], new: Sequence[tuple[Any, ...]]
 
 def _check_effects(before: Snapshot, after: Snapshot) -> None:
     """The model's Python runs only during the export, so later calls would not have them."""
-    for place, x in after.tensors.items():
-        if isinstance(x, FakeTensor):
-            raise TraceError(
-                f"the model or one of its hooks stores a tensor as {after.settings[place][0]}, "
-                "which a server cannot do: return it, or assign it to an attribute of the module"
-            )
+    tensors = [(after.settings[place][0], x) for place, x in after.tensors.items()]
+    for name, value in (*tensors, *after.objects):
+        if isinstance(value, STAND_INS):
+            raise stored(name)
     if changed := _first_change(before.variables, after.variables):
         raise TraceError(
             f"the model changes {changed} as it runs, which a server cannot do: keep it in a "

@@ -78,6 +78,11 @@ class Watcher(TorchFunctionMode):
         self.valued.update(x for x in real if name in _COPYING or _is_an_integer(x))
         if name == "__int__":
             make_int_symbolic(sys._getframe(1))
+        if name == "_pack_padded_sequence":
+            raise Refusal(
+                f"pack_padded_sequence cannot be translated, at {_here()}: run the layer on the "
+                "padded batch and index its output by length, which is the same for one direction"
+            )
         _check_autograd(function, name, args, kwargs)
         with torch.fx.traceback.annotate({LINE: _here()}):
             if function is torch.autograd.grad:

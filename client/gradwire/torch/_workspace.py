@@ -135,14 +135,27 @@ class Workspace:
                 kept.present = True
         return {name: array for name, array in results.items() if name not in names}
 
-    def recovering(self, attempt: Callable[[], Answer]) -> Answer:
+    def recovering(self, attempt: Callable[[], Answer], repeatable: bool = True) -> Answer:
         """If the server has lost anything, it tries once more as if the server had nothing."""
         try:
-            return attempt()
+            return self._across_a_restart(attempt, repeatable)
         except NotFound:
             self._stored.clear()
             for kept in self._all_kept():
                 kept.present = False
+        return self._across_a_restart(attempt, repeatable)
+
+    def _across_a_restart(self, attempt: Callable[[], Answer], repeatable: bool) -> Answer:
+        transport = self.client._transport
+        try:
+            return attempt()
+        except ConnectionFailed as error:
+            if not transport.has_had_a_reply or not (repeatable or error.code == "unreachable"):
+                raise
+        # The transport repeats this until the server answers, for up to `retry_for` seconds.
+        query = {"prefix": self.prefix}
+        listing = Request("GET", "/v1/tensors", query, repeatable=True, follows_a_reply=True)
+        transport.send(listing, read_json)
         return attempt()
 
     def _all_kept(self) -> list[Kept]:
