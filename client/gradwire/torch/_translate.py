@@ -140,6 +140,8 @@ def _walk(b: Builder, graph: Any, values: dict[Any, Any]) -> None:
             try:
                 values[node] = _as_values(b, _translated(b, node, values), b.example)
             except Unsupported as reason:
+                if _name_of(node) in ROWS:
+                    _check_one_dtype(b, node)
                 missing[f"  {_name_of(node)} {reason}".rstrip() + f", at {b.line}"] = None
                 values[node] = _stand_in(b, b.example)
         if node in leaves:
