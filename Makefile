@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tools are installed with no bytecode, so each test process would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test fuzz soak lint generate openapi bench example check-cuda test-gpu bench-gpu cupy
 .PHONY: cluster-setup cluster test-cluster bench-cluster check-install

@@ -18,7 +18,9 @@ def test_small_calls(op, dtype, seeds):
 
 
 @pytest.mark.parametrize(("op", "dtype"), samplers(*INTEGERS))
-def test_integers(op, dtype, seeds):
+def test_integers(op, dtype, seeds, pytestconfig):
+    if op == "segment_topk" and dtype != "int64" and not pytestconfig.getoption("--all-ops"):
+        pytest.skip("its kernel is slow to compile, so the other integers need --all-ops")
     for seed in seeds(2 if OPS[op].elementwise else 6, 60):
         compare_with_reference(SAMPLERS[op].sample(seed, dtype, True, large=seed == 5), "cpu")
 
