@@ -18,6 +18,7 @@ from app.kernels.cpu.lang import (
     kernel,
     load,
     narrow,
+    prefetch,
     store,
 )
 from app.kernels.cpu.softmax.formulas import STREAMING, absorb, emit, factors, term_of
@@ -40,7 +41,8 @@ def blocks_for(job: Softmax, span: int) -> int:
 def normalise(team: Team, job: Softmax, keys: Array, least: int, span: int, blocks: int) -> None:
     count, form = len(job.x), job.form | STREAMING * worth_streaming(job.x)
     shared, batch = (form, keys, least, span, count, job.x, job.grad_out), Local(4 * _BATCH)
-    tops, sums = team.empty((blocks, span), FLOAT32), team.empty((blocks, span, 3), FLOAT64)
+    tops = team.empty((blocks, span), FLOAT32)
+    sums = team.empty((blocks, span, 3 if form & LOG else 2), FLOAT64)
     team.launch(_find_tops, blocks, *shared, pieces(count, blocks), tops)
     top = tops.max(axis=0)
     # A slice that is masked wholly then has terms of 0, not NaN.
@@ -72,15 +74,17 @@ def _add_up(
     work: Work, form: int, keys: Indices, least: int, span: int, count: int,
     x: Values, grad_out: Values, size: int, top: Reals, sums: Wides, batch: Reals,
 ) -> None:  # fmt: skip
-    zero = load(x, 0, 0)
+    zero, fields = load(x, 0, 0), 3 if form & LOG else 2
     for block in claims(work):
-        own, stop = sums + block * span * 3, min((block + 1) * size, count)
-        for place in range(3 * span):
+        own, stop = sums + block * span * fields, min((block + 1) * size, count)
+        for place in range(fields * span):
             own[place] = 0
         for start in range(block * size, stop, _BATCH):
             length = min(_BATCH, stop - start)
             for i in range(length):
-                batch[i] = top[keys[start + i] - least]
+                key = keys[start + i] - least
+                prefetch(own + key * fields, 1)
+                batch[i] = top[key]
             for i in range(0, length, LANES):
                 value, peak = load(x + (start + i), length - i, 0), load(batch + i, length - i, 0)
                 grad = load(grad_out + (start + i), length - i, 0) if form & GRADIENT else zero
@@ -89,11 +93,11 @@ def _add_up(
                 store(batch + (_BATCH + i), LANES, ties)
                 store(batch + (2 * _BATCH + i), LANES, pull)
             for i in range(length):
-                entry = own + (keys[start + i] - least) * 3
+                entry = own + (keys[start + i] - least) * fields
                 entry[0] += batch[i]
-                entry[2] += batch[2 * _BATCH + i]
+                entry[1] += batch[2 * _BATCH + i]
                 if form & LOG:
-                    entry[1] += batch[_BATCH + i]
+                    entry[2] += batch[_BATCH + i]
 
 
 @kernel
@@ -104,8 +108,9 @@ def _find_factors(
         for key in range(chunk * 16 * _BATCH, min((chunk + 1) * 16 * _BATCH, span)):
             total = ties = pull = 0.0
             for block in range(blocks):
-                entry = sums + (block * span + key) * 3
-                total, ties, pull = total + entry[0], ties + entry[1], pull + entry[2]
+                entry = sums + (block * span + key) * (3 if form & LOG else 2)
+                total, pull = total + entry[0], pull + entry[1]
+                ties += entry[2] if form & LOG else 0.0
             scale, log_sum, mean = factors(form, narrow(total), narrow(ties), narrow(pull))
             row = table + 4 * key
             row[0], row[1] = top[key], first_lane(scale)
