@@ -200,5 +200,5 @@ def test_an_older_pytorch_keeps_function_and_is_told_what_the_rest_needs(monkeyp
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
     names = runpy.run_path(gradwire.torch.__file__)
     assert names["__all__"] == ["function"]
-    with pytest.raises(ImportError, match=r"remote needs PyTorch 2\.13 or later, not 2\.9\.1"):
+    with pytest.raises(ImportError, match=r"remote needs PyTorch 2\.10 or later, not 2\.9\.1"):
         names["__getattr__"]("remote")
