@@ -1,5 +1,6 @@
 """What the server says of itself."""
 
+import asyncio
 import dataclasses
 import json
 from functools import cache
@@ -64,6 +65,9 @@ async def limits(request: Request) -> LimitsDescription:
     )
 
 
+_MAKING_THE_DOCUMENT = asyncio.Lock()
+
+
 @cache
 def _openapi_text(api: FastAPI) -> str:
     return json.dumps(api.openapi(), ensure_ascii=False, separators=(",", ":"))
@@ -72,7 +76,9 @@ def _openapi_text(api: FastAPI) -> str:
 @router.get("/openapi.json", include_in_schema=False)
 async def openapi_document(request: Request) -> Response:
     """FastAPI's own route would make the document on the event loop, and encode it each time."""
-    text = await in_thread(lambda: _openapi_text(request.app))
+    # Each request that came meanwhile would make it too, and together they would starve the loop.
+    async with _MAKING_THE_DOCUMENT:
+        text = await in_thread(lambda: _openapi_text(request.app))
     return Response(text, media_type="application/json")
 
 
