@@ -6,11 +6,17 @@ takes over their results, so `Value.node` still tells how a value was first defi
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from app.graph.core import INPUT, MARK, RESHAPE, STOP_GRADIENT, Graph, Node, Primitive, Value
-from app.graph.indexing import SCATTER, SCATTER_GRADIENT, SCATTER_WITH_GRADIENT
+from app.graph.indexing import (
+    GATHER,
+    SCATTER,
+    SCATTER_GRADIENT,
+    SCATTER_WITH_GRADIENT,
+    SUM_WITH_GRADIENT,
+)
 from app.graph.products import HALF_PRODUCT, PRODUCT
 from app.graph.softmax import SOFTMAX, SOFTMAX_GRADIENT, SOFTMAX_WITH_GRADIENT
 from app.graph.totals import TOTAL
@@ -106,6 +112,7 @@ def in_order(nodes: Sequence[Node]) -> list[Node]:
 def with_tuned_kernels(nodes: list[Node]) -> list[Node]:
     replaced: dict[Node, Node | None] = {node: node for node in nodes}
     scatters = {(*n.operands, *n.params.values()): n for n in nodes if n.primitive is SCATTER}
+    read = {_unshaped(x).node for n in nodes if n.primitive is not RESHAPE for x in n.inputs}
     for node in nodes:
         forward, joint = None, None
         if node.primitive is SOFTMAX_GRADIENT:
@@ -117,11 +124,37 @@ def with_tuned_kernels(nodes: list[Node]) -> list[Node]:
         elif node.primitive is SCATTER_GRADIENT:
             forward = scatters.get((*node.operands[:3], *node.params.values()))
             joint = SCATTER_WITH_GRADIENT
+        elif node.primitive is GATHER and node not in read:
+            forward, joint = _sum_mirrored_by(node, scatters.values()), SUM_WITH_GRADIENT
         if forward and joint and replaced.get(forward) is forward and _is_at_hand(node, forward):
-            operands, results = (*forward.operands, node.inputs[-1]), forward.results + node.results
-            replaced[forward] = replacement(forward, joint, operands, results, node.params)
+            seed = node.operand(0) if node.primitive is GATHER else node.inputs[-1]
+            operands, results = (*forward.operands, seed), forward.results + node.results
+            replaced[forward] = replacement(forward, joint, operands, results, forward.params)
             replaced[node] = None
     return in_order([node for node in replaced.values() if node is not None])
+
+
+def _unshaped(x: Value) -> Value:
+    while x.node.primitive is RESHAPE:
+        x = x.node.operand(0)
+    return x
+
+
+def _sum_mirrored_by(gather: Node, scatters: Collection[Node]) -> Node | None:
+    """A lone sum of an input, if this gathers its gradient from another. Neither could fuse."""
+    seed, rows = gather.operand(0), gather.results[0]
+    if len(scatters) != 1 or _unshaped(seed).node.primitive is not INPUT:
+        return None
+    (node,) = scatters
+    src, out = node.operand(0), node.results[0]
+    mirrors = (
+        node.operands[1:] == (gather.operand(1), None)
+        and (node.params["reducer"].reduce, node.params["along"]) == ("sum", gather.params["along"])
+        and _unshaped(src).node.primitive is INPUT
+        and is_float(src.dtype)
+        and (seed.dtype, seed.shape, rows.shape) == (out.dtype, out.shape, src.shape)
+    )
+    return node if mirrors else None
 
 
 def with_factors(nodes: list[Node], in_loops: Container[Node]) -> list[Node]:
@@ -150,8 +183,7 @@ def with_half_products(nodes: list[Node], in_loops: Container[Node]) -> list[Nod
 
 
 def _before_widening(x: Value) -> Value | None:
-    while x.node.primitive is RESHAPE:
-        x = x.node.operand(0)
+    x = _unshaped(x)
     if x.function != CONVERT or x.dtype != FLOAT32:
         return None
     source = x.node.operand(0)

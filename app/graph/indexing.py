@@ -165,6 +165,10 @@ SCATTER = Primitive("scatter", _forward, _scatter_vjp)
 SCATTER_GRADIENT = Primitive("scatter_gradient", _backward, _gradient_vjp)
 # Both in one pass. Only a rewrite after differentiation makes it.
 SCATTER_WITH_GRADIENT = Primitive("scatter_with_gradient", _scatter)
+# The same for a sum with no base, whose gradient is a gather.
+SUM_WITH_GRADIENT = Primitive(
+    "scatter_with_gradient", lambda *operands, **params: _scatter(*operands, None, **params)
+)
 
 
 def scatter(
