@@ -6,6 +6,7 @@ shape; or it has the shape of what it reaches, and picks elements.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,9 +167,7 @@ SCATTER_GRADIENT = Primitive("scatter_gradient", _backward, _gradient_vjp)
 # Both in one pass. Only a rewrite after differentiation makes it.
 SCATTER_WITH_GRADIENT = Primitive("scatter_with_gradient", _scatter)
 # The same for a sum with no base, whose gradient is a gather.
-SUM_WITH_GRADIENT = Primitive(
-    "scatter_with_gradient", lambda *operands, **params: _scatter(*operands, None, **params)
-)
+SUM_WITH_GRADIENT = Primitive("scatter_with_gradient", partial(_scatter, grad_base=None))
 
 
 def scatter(
