@@ -154,16 +154,11 @@ def test_the_docs_share_the_key_and_link_back(tab, team):
         page.get_by_placeholder("Find an op").fill("/v1/limits")
         expect(page.locator(".opblock")).to_have_count(1)
         page.locator("#operations-server-limits .opblock-summary-control").dispatch_event("click")
-        answers = []
-        page.on("response", lambda each: each.url.endswith("/v1/limits") and answers.append(each))
-
-        def answered():
-            # Swagger UI draws the button before it has resolved the route, and drops a click then.
+        # Swagger UI draws Execute a moment before it has resolved the route, and fails if pressed.
+        page.wait_for_selector(".responses-table .response")
+        with page.expect_response("**/v1/limits") as sent:
             page.locator(".execute").dispatch_event("click")
-            page.wait_for_timeout(250)
-            return answers
-
-        assert wait_for(answered, 60)[0].status == 200
+        assert sent.value.status == 200
         page.locator(".auth-wrapper .authorize").dispatch_event("click")
         page.locator(".modal-ux button", has_text="Logout").dispatch_event("click")
         assert page.evaluate("sessionStorage.length") == 0
