@@ -141,7 +141,8 @@ class RequestMiddleware:
         if isinstance(error, Problem):
             problem = error
         elif isinstance(error, HTTPException) and error.status_code == 405:
-            allowed = (error.headers or {}).get("Allow", "GET").replace("GET", "GET, HEAD")
+            methods = set((error.headers or {}).get("Allow", "GET").split(", "))
+            allowed = ", ".join(sorted(methods | {"HEAD"} if "GET" in methods else methods))
             detail = f"{excerpt(path)} does not take {context.method}"
             problem = Problem(Code.METHOD_NOT_ALLOWED, detail)
         elif isinstance(error, HTTPException):
