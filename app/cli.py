@@ -161,6 +161,19 @@ def _settings(arguments: argparse.Namespace) -> tuple[Settings, logs.LogSettings
     return Settings(**values, limits=Limits(**limits)), logs.LogSettings(**logged)
 
 
+def _open_keys(state_dir: Path, action: str, name: str, admin: bool) -> None:
+    if action == "revoke":
+        database.require(state_dir)
+    is_new = database.is_new(state_dir)
+    # Listing a new folder is no error, as scripts do that to learn whether to make the first key.
+    if action == "create" or not is_new:
+        with closing(database.connect(state_dir, upgrade=False)) as connection:
+            _manage_keys(Keys(connection), action, name, admin)
+    if is_new:
+        note = f"no server has used {state_dir} yet; for another folder, give --state-dir"
+        print(f"gradwire-server: {note}", file=sys.stderr)
+
+
 def _manage_keys(keys: Keys, action: str, name: str, admin: bool) -> None:
     if action == "list":
         for record in keys.records():
@@ -211,8 +224,7 @@ def _test_devices() -> None:
 def _run(arguments: argparse.Namespace) -> None:
     settings, log_settings = _settings(arguments)
     if arguments.command == "keys":
-        with closing(database.connect(settings.state_dir, upgrade=False)) as connection:
-            _manage_keys(Keys(connection), arguments.action, arguments.name, arguments.admin)
+        _open_keys(settings.state_dir, arguments.action, arguments.name, arguments.admin)
         return
     if arguments.command == "backup":
         _back_up(settings.state_dir, arguments.target)

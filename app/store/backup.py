@@ -33,6 +33,7 @@ def back_up(state_dir: Path, target: Path) -> None:
 
 def _copy_all(state_dir: Path, target: Path) -> None:
     # The database gets its name last, so that a copy that was cut off is refused.
+    database.mark(target)
     unfinished = target / f"{database.NAME}.unfinished"
     unfinished.touch(mode=0o600)
     with closing(sqlite3.connect(unfinished)) as copy:

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from app.errors import Problem
+from app.formats import npy
 from app.store import database, files, job_files, tensors
+from app.store.checksums import Stored
 from app.store.cleanup import PENDING, SET_ASIDE, holding_off_removals
 
 
@@ -42,7 +44,7 @@ def check(state_dir: Path) -> Report:
             path = row.stored.path
             known.add(path.name)
             unchecked += row.stored.checksum is None
-            if damage := row.stored.damage():
+            if damage := row.stored.damage() or _of_header(row.stored):
                 faults.append(f"tensor {owner}{owner and '/'}{name}: {path} {damage}")
         notes = [
             f"the database does not name {path}; the next start sets it aside"
@@ -64,6 +66,18 @@ def _of_database(source: sqlite3.Connection) -> list[str]:
     except sqlite3.DatabaseError as error:
         found = [str(error)]
     return [f"{database.NAME}: {text}" for text in found]
+
+
+def _of_header(stored: Stored) -> str | None:
+    """The server reads past it, but it is all that describes the file if the database is lost."""
+    try:
+        with stored.path.open("rb") as file:
+            header = npy.read_header("it", file.read(stored.host.offset), stored.stat().st_size)
+    except (Problem, OSError) as error:
+        return f"is no sound npy file: {error}"
+    if header != npy.Header(stored.host.spec, False, False, stored.host.offset):
+        return "has an npy header that does not match the database"
+    return None
 
 
 def _of_job(rows: sqlite3.Connection, folder: Path) -> Iterator[str]:

@@ -2,13 +2,15 @@
 
 import fcntl
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from app.errors import SetupError
 from app.store import files
 
 NAME = "gradwire.db"
+# Each is made only once the database stands. A folder of an older release has just the reserve.
+RESERVE, _MARKER = "reserve", "has-database"
 
 # Step n brings format n to format n + 1. Released steps never change.
 _MIGRATIONS = (
@@ -103,9 +105,16 @@ def connect(state_dir: Path, upgrade: bool = True) -> sqlite3.Connection:
             database.execute("PRAGMA synchronous = FULL")
             if upgrade or version == 0:
                 _migrate(database)
+            mark(state_dir)
     except (OSError, sqlite3.Error) as error:
         raise SetupError(f"the state folder {state_dir} cannot be used: {error}") from None
     return database
+
+
+def mark(state_dir: Path) -> None:
+    """So that the database's loss shows. A full disk must not keep the server from starting."""
+    with suppress(OSError):
+        (state_dir / _MARKER).touch(mode=0o600, exist_ok=False)
 
 
 def read_only(state_dir: Path) -> sqlite3.Connection:
@@ -124,19 +133,26 @@ def in_memory(database: sqlite3.Connection) -> sqlite3.Connection:
 
 
 def refuse_if_lost(state_dir: Path) -> None:
-    """A new database beside old files would disown them, and open the server to anyone."""
+    """A new database would open the server to anyone, and disown the old one's files."""
     try:
         used = [f"{name}/" for name in files.FOLDERS if files.inside(state_dir / name)]
-        fault = fault_of(state_dir, _FORMAT_WITH_FILES) if used else None
+        marked = any((state_dir / name).exists() for name in (_MARKER, RESERVE))
+        fault = fault_of(state_dir, _FORMAT_WITH_FILES if used else 1) if used or marked else None
     except OSError as error:
         raise SetupError(f"the state folder {state_dir} cannot be used: {error}") from None
     if fault:
+        sign = f"there are files in {' and '.join(used)}" if used else "the folder has had one"
         raise SetupError(
-            f"{state_dir / NAME} {fault}, but there are files in {' and '.join(used)}; nothing was "
-            "changed. Put the database back, with its -wal file if it has one, or restore a "
-            f"backup. To start afresh with no keys, move {state_dir} away: its tensors are plain "
-            "npy files"
+            f"{state_dir / NAME} {fault}, but {sign}; nothing was changed. Put the database back, "
+            "with its -wal file if it has one, or restore a backup. To start afresh with no keys, "
+            f"move {state_dir} away" + (": its tensors are plain npy files" if used else "")
         )
+
+
+def is_new(state_dir: Path) -> bool:
+    """Whether the folder has never had a database."""
+    refuse_if_lost(state_dir)
+    return fault_of(state_dir, 1) in ("is missing", "is empty")
 
 
 def require(state_dir: Path) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import fcntl
 import itertools
-import logging
 import re
 import sqlite3
 import time
@@ -34,18 +33,13 @@ _RESERVE_BYTES = 1 << 20
 _LOCK_PATIENCE = 5
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 
-_log = logging.getLogger(__name__)
-
 
 class State:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self.tensors_folder, self.jobs_folder = self.folder / "tensors", self.folder / "jobs"
-        self._reserve = self.folder / "reserve"
+        self._reserve = self.folder / database.RESERVE
         database.refuse_if_lost(folder)
-        if self._reserve.exists() and (fault := database.fault_of(folder, 1)):
-            detail = "%s %s, though a server has run here: any keys and programs are gone"
-            _log.warning(detail, folder / database.NAME, fault)
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = _locked(self.folder)

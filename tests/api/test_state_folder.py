@@ -148,11 +148,40 @@ def test_backup_and_check_refuse_a_wrong_folder(state, tmp_path):
         (state, ("backup", state / "jobs/copy"), "among the files"),
         (tmp_path / "typo", ("backup", tmp_path / "new"), "is missing"),
         (tmp_path / "typo", ("check",), "is missing"),
+        (tmp_path / "typo", ("keys", "revoke", "ada"), "is missing"),
     ):
         before = contents(tmp_path)
         refused = command(state_dir, *words)
         assert refused.returncode == 1 and cause in refused.stderr
         assert contents(tmp_path) == before
+
+
+def test_keys_say_when_the_folder_is_new_and_its_loss_shows(tmp_path):
+    folder = tmp_path / "typo"
+    listed = command(folder, "keys", "list")
+    assert (listed.returncode, listed.stdout, folder.exists()) == (0, "", False)
+    for ran in (listed, command(folder, "keys", "create", "ada")):
+        assert f"no server has used {folder}" in ran.stderr
+    (folder / "gradwire.db").unlink()
+    # A folder of release 1 has only its reserve to show that it was used.
+    (old := tmp_path / "old").mkdir()
+    (old / "reserve").touch()
+    before = contents(tmp_path)
+    for refused in (command(folder), command(old, "keys", "list")):
+        assert refused.returncode == 1 and "is missing, but the folder has had" in refused.stderr
+    assert contents(tmp_path) == before
+
+
+def test_check_reads_the_npy_headers(state):
+    for name, old, new in (("changed", b"<f8", b"<i8"), ("cut", b"1000", b"1001")):
+        path = file_of(state, name)
+        path.write_bytes(path.read_bytes().replace(old, new, 1))
+    flip(file_of(state, "gone"), 0)
+    checked = command(state, "check")
+    lines = sorted(checked.stdout.splitlines())
+    assert checked.returncode == 1
+    for line, cause in zip(lines, ("not match the database", "(1001,)", "not begin"), strict=True):
+        assert cause in line
 
 
 def without_its_log(path):
