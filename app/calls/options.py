@@ -180,7 +180,8 @@ def _kinds_of(callee: Callee) -> tuple[Kinds, Kinds]:
         inputs, outputs = [each.name for each in callee.inputs], list(callee.results)
     else:
         inputs, outputs = list(callee.names.inputs), list(callee.names.outputs)
-    return kinds(inputs, outputs), kinds(outputs, inputs)
+    taken = inputs if isinstance(callee, Op) else callee.uncaptured_inputs
+    return kinds(taken, outputs), kinds(outputs, inputs)
 
 
 def _check_residents(

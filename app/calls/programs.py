@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ MAX_PROGRAM_BYTES = 1 << 23
 MAX_PROGRAM_STEPS = 20_000
 # A longer program is read and planned by a worker, and the front process holds only its header.
 LONG_PROGRAM_BYTES = 1 << 15
+_CAPTURED = re.compile(r"captured_\d+")
 
 
 def parse_program(name: str, text: bytes) -> "Program":
@@ -106,6 +108,12 @@ class Program:
     @property
     def argument_count(self) -> int:
         return len(self._program.arguments)
+
+    @property
+    def uncaptured_inputs(self) -> list[str]:
+        """What a traced function closed over is the program's own, and no argument of a call."""
+        captured = set(filter(_CAPTURED.fullmatch, self.defaults.inputs))
+        return [name for name in self.names.inputs if name not in captured]
 
     def shed_steps(self) -> engine.Program:
         """Gives the whole program, and keeps only its header."""

@@ -234,7 +234,7 @@ def _of_program(
 
 
 def _wanted(
-    call: Call, available: Collection[str], inputs: Collection[str], needs: Mapping[str, str]
+    call: Call, available: Collection[str], inputs: Mapping[str, Value], needs: Mapping[str, str]
 ) -> list[str]:
     """`needs` has, for each derivative, what asks for it."""
     for parameter, names in (("outputs", call.outputs or ()), ("keep", call.kept)):
@@ -244,6 +244,9 @@ def _wanted(
             reason = "is not a result of this call"
             if name in needs:
                 reason = f"needs {needs[name]} in the body"
+            of = name.removeprefix(tangent_of("")).removeprefix(gradient_of(""))
+            if of != name and of in inputs and not is_float(dtype := inputs[of].dtype):
+                reason = f"does not exist: {of} is {name_of(dtype)}, and only floats have gradients"
             detail = f"{parameter} names {excerpt(name)}, which {reason}"
             detail += f"; its results are {', '.join(available)}"
             detail += "" if isinstance(call.target, str) else ", and any step may be named"

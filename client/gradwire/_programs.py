@@ -6,16 +6,14 @@ from functools import cached_property, reduce
 from operator import add
 from typing import Any, Self
 
-from gradwire._arrays import as_array, is_float
 from gradwire._calls import Callee, Params, Tensors
-from gradwire._errors import InvalidRequest, TraceError
+from gradwire._errors import TraceError
 from gradwire._gradients import gradient_step
 from gradwire._nesting import Layout, flattened, names_in, nested
 from gradwire._op_table import OPS
 from gradwire._op_types import OpFacts
 from gradwire._recording import ACTIVE
 from gradwire._signature import Signature
-from gradwire._tensors import Tensor
 from gradwire._traced import TRACED_OPS
 from gradwire._whole import delete_constants
 
@@ -90,7 +88,6 @@ class Program:
             if keep is not None or keep_grad is not None:
                 raise TraceError("keep is for the call of the whole program, and not for a step")
             return self._traced_value_and_grad(tensors, params, seeds, gradient)
-        _require_floats(tensors, gradient)
         params["keep"] = self._kept(keep) | flattened(gradient, keep_grad, "keep_grad", spread=True)
         outputs = params.get("outputs") or names_in(signature.results)
         params["outputs"] = [*([outputs] if isinstance(outputs, str) else outputs)]
@@ -186,14 +183,6 @@ class Program:
         if argument not in inputs:
             raise TypeError(f"wrt names {argument}, but the inputs are {', '.join(inputs)}")
         return _prefixed("grad_", inputs[argument])
-
-
-def _require_floats(tensors: Tensors, gradient: Layout) -> None:
-    for name in (each.removeprefix("grad_") for each in names_in(gradient)):
-        is_sent = name in tensors and not isinstance(tensors[name], Tensor)
-        if is_sent and not is_float(dtype := as_array(name, tensors[name]).dtype):
-            detail = f"{name} is {dtype}, and only floats have gradients"
-            raise InvalidRequest(detail, "invalid_dtype", None, name)
 
 
 def _prefixed(prefix: str, layout: Layout) -> Layout:

@@ -1,13 +1,19 @@
 """Python values as query parameters."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 
 def dtype_name(dtype: Any) -> str:
-    """Of a name, or of a dtype of NumPy's, JAX's or PyTorch's."""
+    """Of a name, of a code such as "f2", or of a dtype of NumPy's, JAX's or PyTorch's."""
+    # Words stay as they are: "float" has 64 bits in NumPy, and 32 in PyTorch.
+    if isinstance(dtype, str) and re.fullmatch(r"[<>=|]?[A-Za-z?]\d?", dtype):
+        with suppress(TypeError):
+            dtype = np.dtype(dtype)
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
     return str(np.dtype(dtype).name)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gradwire._query import dtype_name
+
 
 def respelled(
     op: str, inputs: Mapping[str, Any], params: Mapping[str, Any]
@@ -15,4 +17,6 @@ def respelled(
         return {f"x.{number}": part for number, part in enumerate(a)}, {**params, **axis}
     if op == "einsum" and isinstance(a, str):
         return {"a": b, "b": params["equation"]}, {**params, "equation": a}
+    if isinstance(params.get("dtype"), str):
+        return inputs, {**params, "dtype": dtype_name(params["dtype"])}
     return inputs, dict(params)

@@ -1,7 +1,6 @@
 """The values that a function sees while it is traced, and the ops over them."""
 
 import operator
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, overload
 
@@ -118,9 +117,7 @@ class Traced(Named):
     ravel = flatten
 
     def astype(self, dtype: DTypeLike) -> "Traced":
-        # NumPy also spells dtypes as codes, such as "f2".
-        is_code = isinstance(dtype, str) and re.fullmatch(r"[fiu]\d?|[d?]", dtype)
-        return TRACED_OPS.cast(self, np.dtype(dtype) if is_code else dtype)
+        return TRACED_OPS.cast(self, dtype)
 
     def clip(self, min: "Input | None" = None, max: "Input | None" = None) -> "Traced":
         if all(isinstance(bound, int | float | None) for bound in (min, max)):

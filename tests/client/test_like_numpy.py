@@ -131,6 +131,8 @@ def test_numpys_element_wise_functions(client):
     assert_allclose(client.trace(scaled)(ARRAYS["y"]), scaled(ARRAYS["y"]), 1e-5)
     stacked = client.trace(lambda y: ops.stack([y, -y], 1).astype("f2"))(ARRAYS["y"])
     assert np.array_equal(stacked, np.stack([ARRAYS["y"], -ARRAYS["y"]], 1).astype("f2"))
+    for code in ("f2", "<i4", "B", "?"):
+        assert client.cast([1.0], code).dtype == code
 
 
 @pytest.mark.parametrize(
@@ -156,8 +158,9 @@ def test_mistakes_in_a_call_are_named(client):
     pair = client.trace(lambda y: (y.sum(), y * 2))
     with pytest.warns(UserWarning, match="1 entries for 2 results"):
         pair(ARRAYS["y"], keep=("first",))
-    with pytest.raises(gradwire.InvalidRequest, match="y is int64, and only floats"):
-        pair.value_and_grad([1, 2], wrt="y", grad_out=(1, None))
+    for whole in ([1, 2], client.put("whole", [1, 2])):
+        with pytest.raises(gradwire.InvalidRequest, match="y is int64, and only floats"):
+            pair.value_and_grad(whole, wrt="y", grad_out=(1, None))
     with pytest.raises(gradwire.InvalidRequest, match="nan among strings"):
         client.segment_reduce([1.0, 2, 3], ["a", np.nan, "nan"], compact=True)
     with pytest.raises(TypeError, match="first argument is the name"):

@@ -149,3 +149,11 @@ def test_old_constants_never_meet_new_steps(client, other):
         with pytest.raises(gradwire.TraceError, match="stored again"):
             stale(X)
     assert_array_equal(new(X), X + W)
+
+
+def test_a_pattern_leaves_captured_tensors_alone(server, client):
+    name = client.trace(lambda x, shift=X: x * W + shift).name
+    client.put_all({"x": X, "shift": W, "captured_1": 0 * W}, "m.")
+    for use, expected in (("*:m.*", X * W + W), ("*:m.*,captured_1:m.x", X * X + W)):
+        assert server.run(name, b"", use=use, keep="out:y").status_code == 204
+        assert_allclose(client.tensor("y").numpy(), expected, atol=1e-6)
