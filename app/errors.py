@@ -21,6 +21,7 @@ class Code(StrEnum):
     STOPPED = auto()
     METHOD_NOT_ALLOWED = auto()
     JOB_NOT_READY = auto()
+    PROGRAM_REPLACED = auto()
     TENSOR_LOST = auto()
     PROGRAM_TOO_LARGE = auto()
     BATCH_TOO_LARGE = auto()

@@ -193,6 +193,12 @@ def _program_call() -> Json:
         "schema": {"type": "object", "additionalProperties": {"type": "string"}},
         "example": {},
     }
+    steps = {
+        "name": "Gradwire-Steps",
+        "in": "header",
+        "description": "Refuse the call with a 409 unless the program's steps have this digest.",
+        "schema": {"type": "string"},
+    }
     return {
         "tags": ["programs"],
         "operationId": "call_program",
@@ -200,7 +206,7 @@ def _program_call() -> Json:
         "description": "`grad_<output>` in the body asks for `grad_<input>` in the reply, and "
         "`tangent_<input>` for `tangent_<output>`. With both, the reply adds the Hessian-vector "
         "product `tangent_grad_<input>`.",
-        "parameters": [name, variables, *_parameters(CallQuery, {}), *_CALL_HEADERS],
+        "parameters": [name, variables, *_parameters(CallQuery, {}), *_CALL_HEADERS, steps],
         "requestBody": {"content": TENSORS_BODY},
         "responses": {"200": TENSORS_REPLY[200] | {"headers": _REPLY_HEADERS}, **_OTHER_REPLIES},
     }

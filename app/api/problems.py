@@ -22,7 +22,7 @@ _CODES = {
         Code.USER_NOT_FOUND,
     ),
     405: (Code.METHOD_NOT_ALLOWED,),
-    409: (Code.JOB_NOT_READY,),
+    409: (Code.JOB_NOT_READY, Code.PROGRAM_REPLACED),
     410: (Code.TENSOR_LOST,),
     413: (
         Code.PROGRAM_TOO_LARGE,

@@ -1,5 +1,6 @@
 """Reads a program's JSON, and checks it."""
 
+import hashlib
 import json
 import math
 import re
@@ -94,7 +95,7 @@ class Program:
         program = engine.Program(self.text)
         self._program: engine.ProgramHeader = program
         self.datatypes = usual_datatypes(program)
-        self.names = Names.of(document)
+        self.names, self._steps_digest = Names.of(document), _steps_digest(document)
         self.variables, self.digest = self._program.variables, self._program.digest
         for variable, step in self.variables.items():
             with self._program.naming(step):
@@ -114,6 +115,12 @@ class Program:
         """What a traced function closed over is the program's own, and no argument of a call."""
         captured = set(filter(_CAPTURED.fullmatch, self.defaults.inputs))
         return [name for name in self.names.inputs if name not in captured]
+
+    def check_steps(self, digest: str | None) -> None:
+        """A caller's constants and defaults fit only the steps that they were made for."""
+        if digest not in (None, self._steps_digest):
+            detail = f"{self.name} has been stored again with other steps than this call expects"
+            raise Problem(Code.PROGRAM_REPLACED, f"{detail}; load it again")
 
     def shed_steps(self) -> engine.Program:
         """Gives the whole program, and keeps only its header."""
@@ -152,6 +159,13 @@ class Program:
             if count > 1:
                 detail = f"{name} names more than one input or step"
                 raise Problem(Code.INVALID_PROGRAM, detail, name)
+
+
+def _steps_digest(document: Mapping[str, Any]) -> str:
+    """The client computes it too. Lines that have moved do not make it another program."""
+    steps = [{**step, "at": None} for step in document["steps"]]
+    text = json.dumps([steps, document["outputs"]], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _check_own_name(name: str, what: str) -> str:

@@ -125,3 +125,4 @@ class LimitsDescription(BaseModel):
     stall_timeout: int = Field(description="How long an upload or a download may stand still.")
     job_retention: int = Field(description="How long after its end a job and its results expire.")
     user: UserLimitsDescription = Field(description="Your own.")
+    user_name: str = Field(description="Whose key you sent. Empty on a server with no keys.")

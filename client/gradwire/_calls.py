@@ -11,6 +11,7 @@ from gradwire._arrays import as_array, dtype_named
 from gradwire._columns import columns_of, is_table
 from gradwire._errors import NotFound
 from gradwire._lists import with_dtypes
+from gradwire._pickling import portable
 from gradwire._profile import reported
 from gradwire._query import query_of, with_paired_axes
 from gradwire._sparse import coo, is_sparse
@@ -33,6 +34,12 @@ class Callee(NamedTuple):
     transport: Transport
     kind: Literal["ops", "programs"]
     name: str
+    # The digest of the steps that a program must still have.
+    steps: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        name = portable(self.transport, self.name) if self.kind == "programs" else self.name
+        return Callee, (self.transport, self.kind, name, self.steps)
 
     @property
     def path(self) -> str:
@@ -125,7 +132,8 @@ class Callee(NamedTuple):
         dry = params.get("dry_run")
         query = query_of(**{**params, "use": use or None, "keep": keep or None})
         body = None if not arrays else outlined(arrays) if dry else encoded(arrays)
-        return Request("POST", self.path, query, body, repeatable=bool(dry) or not keep)
+        headers = {"Gradwire-Steps": self.steps} if self.steps else {}
+        return Request("POST", self.path, query, body, headers, repeatable=bool(dry) or not keep)
 
 
 def named_tensors(tensors: Any, params: dict[str, Any]) -> Any:

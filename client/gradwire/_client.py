@@ -28,7 +28,6 @@ from gradwire._tensors import Tensor, TensorInfo, list_tensors, tensor_path
 from gradwire._traced import record
 from gradwire._tracing import name_of, trace
 from gradwire._transport import Request, Transport, read_json
-from gradwire._versions import version_of
 from gradwire._whole import constants_stored, members_of, signature_of, with_own_constants
 from gradwire._wire import encoded
 
@@ -249,9 +248,7 @@ class Client(Ops[Array | Any]):
                     constants_stored(self._transport, callee.name, large, source["defaults"], share)
                 )
             self._transport.json("PUT", callee.path, source, **query_of(share=share or None))
-        version = version_of(self._transport, callee.name, source)
-        signature = replace(signature, name=callee.name, version=version)
-        return Program(callee, source, signature, function)
+        return Program(callee, source, replace(signature, name=callee.name), function)
 
     def put_program(self, name: str, source: Mapping[str, Any], *, share: bool = False) -> Program:
         """Store a program that is given in the form of the server's JSON."""
@@ -267,8 +264,7 @@ class Client(Ops[Array | Any]):
         callee = Callee(self._transport, "programs", name)
         source = self._transport.json("GET", callee.path)
         signature = signature_of(name, source, self._transport)
-        versioned = replace(signature, version=version_of(self._transport, name, source))
-        return Program(callee, source, versioned, partial(replay, source, signature))
+        return Program(callee, source, signature, partial(replay, source, signature))
 
     def program(self, name: str) -> Program:
         """A stored program as its JSON has it, with flat inputs and results."""
@@ -335,7 +331,7 @@ class Client(Ops[Array | Any]):
         if ACTIVE.get() is not None:
             raise TraceError("a traced function cannot make a batch or a job")
         if isinstance(name, Program):
-            callee = Callee(self._transport, "programs", name.name)
+            callee = name._callee._replace(transport=self._transport)
             return send(callee, *name._signature.completed(tensors, params))
         program = Callee(self._transport, "programs", name)
         try:
@@ -353,5 +349,4 @@ class Client(Ops[Array | Any]):
 
     def _program(self, name: str, source: Mapping[str, Any]) -> Program:
         callee = Callee(self._transport, "programs", name)
-        version_of(self._transport, name, source)
         return Program(callee, source, Signature.of_program(name, source))

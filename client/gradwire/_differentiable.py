@@ -24,7 +24,8 @@ from gradwire._derivatives import (
     split,
     with_program,
 )
-from gradwire._errors import NotFound, TraceError
+from gradwire._digests import steps_digest
+from gradwire._errors import NotFound, TraceError, replaced
 from gradwire._leftovers import LEFTOVERS, Kept
 from gradwire._lists import with_dtypes
 from gradwire._nesting import names_in
@@ -62,7 +63,7 @@ TARGETS = WeakValueDictionary[str, Target]()
 def _target(
     callee: Callee, results: tuple[str, ...], parameters: tuple[str, ...], tangents: bool
 ) -> Target:
-    key = repr((id(callee.transport), callee.path, results, tangents))
+    key = repr((id(callee.transport), callee.path, callee.steps, results, tangents))
     return TARGETS.setdefault(key, Target(callee, results, parameters, tangents, key))
 
 
@@ -79,6 +80,7 @@ class Differentiable:
         self._params, self._takes_a_list = params, False
         if isinstance(target, Program):
             self.signature = target._signature
+            self.callee = self.callee._replace(steps=target._callee.steps)
         elif self.callee.kind == "programs":
             self.signature = Signature.of_program(name, described)
         elif described["differentiable"]:
@@ -263,6 +265,8 @@ class Call:
         else:
             # The name may stand for another program by now, and the forward pass ran that one.
             source = callee.transport.json("GET", callee.path)
+            if callee.steps and callee.steps != steps_digest(source):
+                raise replaced(callee.name)
         source, names = differentiated(source, names, inner)
         for derivative in outer:
             names = names.after(derivative)

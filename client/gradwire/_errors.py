@@ -53,8 +53,19 @@ class ConnectionFailed(Error):
 class TraceError(Error, TypeError):
     """A function did what a program cannot."""
 
-    def __init__(self, detail: str) -> None:
-        super().__init__(detail, "untraceable")
+    def __init__(
+        self,
+        detail: str,
+        code: str = "untraceable",
+        status: int | None = None,
+        field: str | None = None,
+    ) -> None:
+        super().__init__(detail, code, status, field)
+
+
+def replaced(program: str) -> TraceError:
+    detail = f"{program} has been stored again with other steps than this call expects"
+    return TraceError(f"{detail}; load it again", "program_replaced")
 
 
 _BY_STATUS: dict[int, type[Error]] = {
@@ -70,6 +81,8 @@ _BY_STATUS: dict[int, type[Error]] = {
 def from_problem(problem: Mapping[str, Any]) -> Error:
     status = problem["status"]
     kind = _BY_STATUS.get(status, ServerError if status >= 500 else Error)
+    if problem["code"] == "program_replaced":
+        kind = TraceError
     return kind(problem["detail"], problem["code"], status, problem.get("field"))
 
 

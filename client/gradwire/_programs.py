@@ -7,7 +7,8 @@ from operator import add
 from typing import Any, Self
 
 from gradwire._calls import Callee, Params, Tensors
-from gradwire._errors import TraceError
+from gradwire._digests import steps_digest
+from gradwire._errors import TraceError, replaced
 from gradwire._gradients import gradient_step
 from gradwire._nesting import Layout, flattened, names_in, nested
 from gradwire._op_table import OPS
@@ -41,8 +42,15 @@ class Program:
         signature: Signature,
         function: Callable[..., Any] | None = None,
     ) -> None:
+        # What it adds to a call, or leaves out, fits only these steps. Others follow their name.
+        if signature.default_tensors or signature.default_variables or signature.unused_variables:
+            callee = callee._replace(steps=steps_digest(source))
         self._callee, self._signature, self._origin = callee, signature, _Origin(function)
-        self.name, self.source = callee.name, source
+        self.source = source
+
+    @property
+    def name(self) -> str:
+        return self._callee.name
 
     def __call__(self, /, *args: Any, keep: Any = None, **kwargs: Any) -> Any:
         """Gives the results in the form that the function returned them.
@@ -61,6 +69,8 @@ class Program:
             return self._origin.function(*args, **kwargs)
         tensors, params = self._signature.bound(args, kwargs)
         results = self._callee.call(tensors, params | {"keep": self._kept(keep)})
+        if params.get("outputs") is None and not results.keys() >= self.source["outputs"].keys():
+            raise replaced(self.name)
         if results.keys() & self._steps:
             return results
         return nested(self._signature.results, results)

@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradwire._errors import TraceError
 from gradwire._nesting import Layout, flattened
-from gradwire._versions import Version
 
 
 @dataclass(frozen=True)
@@ -20,8 +18,6 @@ class Signature:
     default_variables: Mapping[str, Any] = field(default_factory=dict)
     # Keyword-only parameters that no step reads, which the server would refuse.
     unused_variables: frozenset[str] = frozenset()
-    # Of the steps that the defaults belong to.
-    version: Version | None = field(default=None, compare=False)
 
     @classmethod
     def of_program(cls, name: str, source: Mapping[str, Any]) -> "Signature":
@@ -50,12 +46,6 @@ class Signature:
     def completed(
         self, tensors: Mapping[str, Any], params: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        has_defaults = self.default_tensors or self.default_variables
-        if has_defaults and self.version and self.version.is_replaced:
-            raise TraceError(
-                f"{self.name} has been stored again with other steps, which this object's captured "
-                f"tensors and defaults do not fit: use the new one, or client.load({self.name!r})"
-            )
         every = {**self.default_variables, **params}
         used = {name: value for name, value in every.items() if name not in self.unused_variables}
         return {**self.default_tensors, **tensors}, used

@@ -9,6 +9,7 @@ import numpy as np
 from gradwire._arrays import Array, dtype_named
 from gradwire._errors import Error
 from gradwire._pages import Page
+from gradwire._pickling import portable
 from gradwire._query import query_of
 from gradwire._transport import Request, Transport, read_json, segment
 from gradwire._wire import fetch_tensors
@@ -90,6 +91,9 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self._transport, portable(self._transport, self.name))
 
     def __repr__(self) -> str:
         try:

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, overload
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from gradwire._errors import TraceError

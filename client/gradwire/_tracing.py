@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from gradwire._digests import digest_of
 from gradwire._errors import TraceError
 from gradwire._nesting import Layout, flattened, layout_of, names_in, nested
 from gradwire._recording import ACTIVE, Recording
 from gradwire._signature import Signature
 from gradwire._steps import source_of
 from gradwire._traced import TRACED_OPS, Traced
-from gradwire._versions import digest_of
 
 
 def trace(

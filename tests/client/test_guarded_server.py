@@ -1,5 +1,6 @@
 """One server with TLS, keys and small limits."""
 
+import pickle
 import re
 import subprocess
 
@@ -127,3 +128,25 @@ def test_a_shared_program_exposes_no_tensor_that_is_not_shared(users):
     for job in bob.jobs():
         bob.job(job.id).delete()
     secret.delete(), bob.tensor("secret").delete()
+
+
+def test_a_pickle_keeps_its_owner(users, monkeypatch):
+    ada, bob = users
+    w, bobs = ada.put("w", [2.0]), bob.put("w", [100.0])
+    programs = ada.trace(lambda x: x * w, "f", share=True), bob.trace(lambda x: x - bobs, "f")
+    saved = pickle.dumps((ada, w, programs[0]))
+    monkeypatch.setenv("GRADWIRE_KEY", bob._transport.key)
+    client, handle, program = pickle.loads(saved)
+    assert client.tensor("w").numpy() == 100
+    for use in (handle.numpy, lambda: client.exp(handle), lambda: program([3.0])):
+        with pytest.raises(gradwire.NotFound, match="ada/w"):
+            use()
+    for change in (handle.delete, program.delete, lambda: client.exp(0.0, keep=handle)):
+        with pytest.raises(gradwire.Error):
+            change()
+    w.persist(share=True)
+    assert (handle.numpy(), program([3.0]), bobs.numpy()) == (2, 6, 100)
+    monkeypatch.setenv("GRADWIRE_KEY", ada._transport.key)
+    assert [each.name for each in pickle.loads(saved)[1:]] == ["w", "f"]
+    for stored in (w, bobs, *programs):
+        stored.delete()

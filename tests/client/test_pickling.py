@@ -2,6 +2,7 @@ import copy
 import io
 import multiprocessing
 import pickle
+import socket
 
 import jax
 import numpy as np
@@ -70,3 +71,27 @@ def test_a_child_process_gets_the_key(keyed, method):
     child.start()
     child.join()
     assert child.exitcode == 0 and keyed.tensor("sum").numpy().tolist() == [2]
+
+
+def test_a_bridged_function_notices_that_its_program_was_replaced(client):
+    weight = np.float32([1, 2])
+    function = gradwire.torch.function(client, client.trace(lambda x: x * x * weight, "f"))
+    x = torch.ones(2, requires_grad=True)
+    (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+    client.trace(lambda x: x * x + weight, "f")
+    for call in (lambda: pickle.loads(pickle.dumps(function))(x), slope.sum().backward):
+        with pytest.raises(gradwire.TraceError, match="stored again"):
+            call()
+
+
+@pytest.mark.parametrize(("key", "words"), [(KEY, "did not answer"), ("", "with no keys")])
+def test_a_pickle_of_an_unknown_owner_needs_its_key(monkeypatch, key, words):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        away = gradwire.Client(f"127.0.0.1:{closed.getsockname()[1]}", key)
+        saved = pickle.dumps(away.tensor("w"))
+        monkeypatch.setenv("GRADWIRE_KEY", key)
+        assert pickle.loads(saved).name == copy.copy(away.tensor("w")).name == "w"
+        monkeypatch.setenv("GRADWIRE_KEY", "gw_other")
+        with pytest.raises(gradwire.AccessDenied, match=words):
+            pickle.loads(saved)

@@ -151,6 +151,25 @@ def test_old_constants_never_meet_new_steps(client, other):
     assert_array_equal(new(X), X + W)
 
 
+def test_a_program_that_another_process_replaced(server, client):
+    with_constant = client.trace(lambda x: x.clip(max=np.inf) * W, "again")
+    assert_array_equal(with_constant(X), X * W)
+    loaded, plain = client.load("again"), client.trace(lambda x: (x, -x), "again")
+    source = client.trace(lambda x: x + W).source
+    assert server.client.put("/v1/programs/again", json=source).is_success
+    for call in (
+        lambda: with_constant(X, keep="y"),
+        lambda: loaded.value_and_grad(X, wrt="x"),
+        lambda: client.batch(loaded, [{"x": X}]),
+        lambda: client.submit(loaded, {"x": X}),
+        lambda: plain(X),
+    ):
+        with pytest.raises(gradwire.TraceError, match="stored again") as refusal:
+            call()
+        assert refusal.value.code == "program_replaced"
+    assert client.tensors(prefix="y") == []
+
+
 def test_a_pattern_leaves_captured_tensors_alone(server, client):
     name = client.trace(lambda x, shift=X: x * W + shift).name
     client.put_all({"x": X, "shift": W, "captured_1": 0 * W}, "m.")

@@ -71,6 +71,7 @@ class _Call:
         if self._op is not None:
             return self._op, CallOptions.of(self._op, self._query, accepted_format)
         program = await self._service.programs.find(self._owner, self._name)
+        program.check_steps(self._headers.get("gradwire-steps"))
         names = len(program.names.inputs) + len(program.names.outputs) + program.argument_count
         cost = _BYTES_FOR_A_NAME * names + sum(map(len, self._query.values()))
         return program, await in_thread(

@@ -62,6 +62,7 @@ async def limits(request: Request) -> LimitsDescription:
         max_tensors=MAX_TENSORS,
         max_stored_jobs=MAX_STORED_JOBS,
         user=limits_of(service, user_of(request).name),
+        user_name=user_of(request).name,
     )
 
 
