@@ -230,11 +230,13 @@ class Client(Ops[Array | Any]):
         groups: Mapping[str, Iterable[str]] | None = None,
         share: bool = False,
     ) -> Program:
-        """Run a function once on stand-ins, and store what it does as a program.
+        """Run a function on stand-ins, and store what it does as a program.
 
         Its parameters are the inputs, and its keyword-only parameters the variables. `groups`
         names the parameters that are dicts of tensors, with the keys of each. With `share`, other
         users may call it as `owner/name`.
+
+        It runs once, or twice if no step reads a variable that has a default.
         """
         source, signature = trace(function, groups or {})
         signature = with_own_constants(signature)

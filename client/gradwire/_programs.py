@@ -10,6 +10,7 @@ from gradwire._calls import Callee, Params, Tensors
 from gradwire._digests import steps_digest
 from gradwire._errors import TraceError, replaced
 from gradwire._gradients import gradient_step
+from gradwire._keeping import is_short, refuse_a_shift
 from gradwire._nesting import Layout, flattened, names_in, nested
 from gradwire._op_table import OPS
 from gradwire._op_types import OpFacts
@@ -47,6 +48,8 @@ class Program:
             callee = callee._replace(steps=steps_digest(source))
         self._callee, self._signature, self._origin = callee, signature, _Origin(function)
         self.source = source
+        # The results of each short `keep` that has passed, so that a loop pays for one check.
+        self._checked: set[tuple[str, ...]] = set()
 
     @property
     def name(self) -> str:
@@ -68,7 +71,7 @@ class Program:
                 )
             return self._origin.function(*args, **kwargs)
         tensors, params = self._signature.bound(args, kwargs)
-        results = self._callee.call(tensors, params | {"keep": self._kept(keep)})
+        results = self._callee.call(tensors, params | {"keep": self._kept(keep, tensors, params)})
         if params.get("outputs") is None and not results.keys() >= self.source["outputs"].keys():
             raise replaced(self.name)
         if results.keys() & self._steps:
@@ -98,7 +101,8 @@ class Program:
             if keep is not None or keep_grad is not None:
                 raise TraceError("keep is for the call of the whole program, and not for a step")
             return self._traced_value_and_grad(tensors, params, seeds, gradient)
-        params["keep"] = self._kept(keep) | flattened(gradient, keep_grad, "keep_grad", spread=True)
+        params["keep"] = self._kept(keep, tensors, params)
+        params["keep"] |= flattened(gradient, keep_grad, "keep_grad", spread=True)
         outputs = params.get("outputs") or names_in(signature.results)
         params["outputs"] = [*([outputs] if isinstance(outputs, str) else outputs)]
         params["outputs"] += names_in(gradient)
@@ -175,10 +179,14 @@ class Program:
             raise TypeError(f"{self.name} has a tensor called {min(taken)}; rename it first")
         return self._callee.call({**tensors, **seeds, **moving}, params)
 
-    def _kept(self, keep: Any) -> dict[str, Any]:
+    def _kept(self, keep: Any, tensors: Tensors, params: Params) -> dict[str, Any]:
         if isinstance(keep, Mapping) and keep.keys() & self._steps:
             return dict(keep)
-        return flattened(self._signature.results, keep, "keep", spread=True)
+        kept = flattened(self._signature.results, keep, "keep", spread=True)
+        if is_short(self._signature.results, keep) and (key := tuple(kept)) not in self._checked:
+            refuse_a_shift(self._callee, tensors, params, kept)
+            self._checked.add(key)
+        return kept
 
     @cached_property
     def _steps(self) -> set[str]:

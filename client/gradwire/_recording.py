@@ -33,6 +33,8 @@ class Recording:
         self.captured: dict[str, Any] = {}
         # Steps that are computed from numbers, variables and sizes alone.
         self.numbers: set[str] = set()
+        # For an input or a `$variable`, the kinds of value that would have taken another branch.
+        self.untraced: dict[str, set[str]] = {}
         self._counts = Counter[str]()
         self._places: dict[str, int] = {}
         # What each captured array held when it was first read.
@@ -49,6 +51,13 @@ class Recording:
         if op == "size" or (elementwise and not any(map(self.is_tensor, inputs.values()))):
             self.numbers.add(name)
         return name
+
+    def note_test(self, source: str, kinds: set[str]) -> None:
+        # An input is a tensor whatever its type, and a function may serve NumPy's arrays too.
+        if not source.startswith("$"):
+            kinds = kinds & {"NoneType"} if source in self.inputs else set()
+        if kinds:
+            self.untraced.setdefault(source, set()).update(kinds)
 
     def place_of(self, source: str) -> int:
         """The number of the step that makes it, or -1 for an input."""

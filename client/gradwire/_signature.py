@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradwire._errors import InvalidRequest
 from gradwire._nesting import Layout, flattened
+from gradwire._recording import ACTIVE
+from gradwire._type_tests import refuse_untraced
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Signature:
     default_variables: Mapping[str, Any] = field(default_factory=dict)
     # Keyword-only parameters that no step reads, which the server would refuse.
     unused_variables: frozenset[str] = frozenset()
+    # By input or variable, the kinds of value for which the function takes another branch.
+    untraced: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @classmethod
     def of_program(cls, name: str, source: Mapping[str, Any]) -> "Signature":
@@ -39,6 +44,8 @@ class Signature:
             raise TypeError(f"{self.name} got {min(twice)} twice")
         given |= {name: value for name, value in kwargs.items() if name in self.inputs}
         params = {name: value for name, value in kwargs.items() if name not in self.inputs}
+        for name in self.untraced.keys() & given.keys():
+            refuse_untraced(name, given[name], self.untraced[name])
         return self.completed(
             flattened(dict(self.inputs), given, f"the call of {self.name}"), params
         )
@@ -48,4 +55,11 @@ class Signature:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         every = {**self.default_variables, **params}
         used = {name: value for name, value in every.items() if name not in self.unused_variables}
+        for name in self.untraced.keys() & every.keys():
+            refuse_untraced(name, every[name], self.untraced[name])
+        for name in self.default_variables:
+            # A query cannot spell None, and the server would take the default in its place.
+            if used.get(name, 0) is None and ACTIVE.get() is None:
+                detail = f"{name} is None, but a variable needs a value: trace that case apart"
+                raise InvalidRequest(detail, "invalid_parameter", None, name)
         return {**self.default_tensors, **tensors}, used

@@ -14,6 +14,7 @@ from gradwire._recording import ACTIVE, Recording
 from gradwire._signature import Signature
 from gradwire._steps import source_of
 from gradwire._traced import TRACED_OPS, Traced
+from gradwire._type_tests import noting_type_tests, refuse_untraced
 
 
 def trace(
@@ -33,7 +34,12 @@ def trace(
     text = json.dumps(recording.steps)
     unused = frozenset(each for each in variables if f'"${each}"' not in text)
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-    # No stand-in can notice `is` or `isinstance`, but the default then takes another branch.
+    untraced = {name.removeprefix("$"): sorted(kinds) for name, kinds in recording.untraced.items()}
+    for name in sorted(defaults.keys() & untraced.keys() & {*variables}):
+        # A variable that a step reads cannot be None, so each call must give it anyway.
+        if defaults[name] is not None or name in unused:
+            refuse_untraced(name, defaults[name], untraced[name])
+    # A test may be hidden in a call, as in `options.get("how") is None`, but its default shows it.
     if doubtful := sorted(unused & defaults.keys()):
         others = [each for each in variables if each not in doubtful]
         if digest_of(_recorded(function, inputs, others)[1]) != digest_of(source):
@@ -49,6 +55,7 @@ def trace(
         default_tensors=tensors | recording.captured,
         default_variables={n: default for n, default in defaults.items() if n in variables},
         unused_variables=unused,
+        untraced=untraced,
     )
 
 
@@ -60,10 +67,11 @@ def _recorded(
     stand_ins = {each: Traced(recording, each) for each in recording.inputs}
     token = ACTIVE.set(recording)
     try:
-        returned = function(
-            *(nested(layout, stand_ins) for layout in inputs.values()),
-            **{each: Traced(recording, f"${each}") for each in variables},
-        )
+        with noting_type_tests():
+            returned = function(
+                *(nested(layout, stand_ins) for layout in inputs.values()),
+                **{each: Traced(recording, f"${each}") for each in variables},
+            )
         results = layout_of(returned)
         values = flattened(results, returned, "the result")
         if not values or len(values) < len([*names_in(results)]):

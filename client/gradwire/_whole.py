@@ -61,6 +61,8 @@ def members_of(
         "results": _written_layout(signature.results),
         "unused": sorted(signature.unused_variables),
     }
+    if signature.untraced:
+        python["untraced"] = signature.untraced
     return {"defaults": defaults, "python": python}, large
 
 
@@ -82,7 +84,8 @@ def signature_of(name: str, source: Mapping[str, Any], transport: Transport) -> 
         flat = Signature.of_program(name, source)
         return Signature(name, flat.inputs, flat.results, tensors, variables)
     inputs, results = _read_layout(python["inputs"]), _read_layout(python["results"])
-    return Signature(name, inputs, results, tensors, variables, frozenset(python["unused"]))
+    unused, untraced = frozenset(python["unused"]), python.get("untraced", {})
+    return Signature(name, inputs, results, tensors, variables, unused, untraced)
 
 
 @contextmanager

@@ -1,6 +1,11 @@
 """A traced function gives what the same function gives on NumPy's arrays."""
 
+import cProfile
+import enum
 import inspect
+import sys
+from numbers import Integral
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -142,6 +147,8 @@ def test_numpys_element_wise_functions(client):
         (lambda x, *, how="mean": {"mean": x.mean}.get(how, x.sum)(), "branch"),
         (lambda x, *, how=None: x if how is None else -x, "branches on how"),
         (lambda x, *, how=1: x * (2 if isinstance(how, int) else 3), "branches on how"),
+        (lambda x, *, k=2: x * k if isinstance(k, int) else x + k, "branches on k"),
+        (lambda x, *, how=None: x if {"how": how}.get("how") is None else -x, "branches on how"),
         (lambda x: ops.grad(x[0] ** 2, x[0]), "made after"),
         (lambda x: np.concatenate([x, x]), "ops.concat"),
         (lambda x: np.where(x > 0, x, 0), "ops.where"),
@@ -152,6 +159,85 @@ def test_numpys_element_wise_functions(client):
 def test_what_would_take_a_wrong_turn_raises(client, function, words):
     with pytest.raises(gradwire.TraceError, match=words):
         client.trace(function)
+
+
+class Mode(enum.StrEnum):
+    MAX = "max"
+
+
+def _is_on(options):
+    return options["flag"] is True
+
+
+def _matched(x, *, k):
+    match k:
+        case None:
+            return x
+        case str():
+            return -x
+        case int():
+            return x + k
+    return x * k
+
+
+def _renamed(x, *, k):
+    options = SimpleNamespace(factor=k)
+    return x * k if options.factor is not False else x
+
+
+@pytest.mark.parametrize(
+    ("function", "traced", "untraced"),
+    [
+        (lambda x, *, k: x if k is None else -x, 1, [None]),
+        (lambda x, *, k=2.0: x if k is None else x * k, 3, [None]),
+        (lambda x, *, k=None: x if k is None else x * k, 3, [None]),
+        (lambda x, *, k: x if _is_on({"flag": k}) else -x, False, [True]),
+        (lambda x, *, k=0.5: x + k if isinstance(k, int | str) else x * k, 1.5, [2, True]),
+        (lambda x, *, k: x + k if isinstance(k, Integral) else x * k, 1.5, [2, np.int8(2)]),
+        (lambda x, *, k: x.sum(k if isinstance(k, (list, tuple)) else (k,)), 1, [(0, 1)]),
+        (lambda x, *, k: x + k if type(k) in (int, bool) else x * k, 1.5, [2]),
+        (lambda x, *, k: x if k is Mode.MAX else -x, "other", [Mode.MAX]),
+        (lambda x, *, k: x if isinstance(k, dict) else x * k, 2, []),
+        (_matched, 1.5, [None, "a", 2]),
+        (_renamed, 2, [False]),
+    ],
+)
+def test_a_branch_that_was_not_traced_is_refused(client, function, traced, untraced):
+    y, program = ARRAYS["y"], client.trace(function)
+    loaded = client.load(program.name)
+    for each in (program, loaded, client.trace(lambda x, *, k: loaded(x, k=k))):
+        assert_allclose(each(y, k=traced), function(y, k=traced), 1e-5)
+        for value in untraced:
+            with pytest.raises(gradwire.TraceError, match="branches on k"):
+                each(y, k=value)
+
+
+def test_none_is_not_taken_for_the_default(client):
+    y = ARRAYS["y"]
+    total = client.trace(lambda x, b=y, *, axis=0: (x if b is None else x + b).sum(axis))
+    with pytest.raises(gradwire.InvalidRequest, match="axis is None"):
+        total(y, axis=None)
+    with pytest.raises(gradwire.TraceError, match="branches on b"):
+        total(y, None)
+
+
+def test_a_function_runs_once_and_leaves_a_profiler_running(client):
+    runs = []
+    with cProfile.Profile():
+        before = sys.getprofile()
+        client.trace(lambda x, *, k=2: runs.append(k is None) or x * k)
+        assert (runs, sys.getprofile()) == ([False], before)
+
+
+@pytest.mark.filterwarnings("ignore:keep has 1 entries")
+def test_a_short_keep_does_not_replace_weights_with_a_loss(client):
+    w = client.put("w", ARRAYS["y"])
+    with pytest.raises(TypeError, match=r"out.0 of shape \(\) would replace w, .* of out.1"):
+        client.trace(lambda w: (w.sum(), w * 2))(w, keep=(w,))
+    with pytest.raises(TypeError, match="too few entries"):
+        client.trace(lambda w: {"a": (w.sum(), w * 2)})(w, keep={"a": ["w"]})
+    client.trace(lambda w: (w * 2, w.sum()))(w, keep=(w,), ttl=100)
+    assert np.array_equal(w.numpy(), ARRAYS["y"] * 2)
 
 
 def test_mistakes_in_a_call_are_named(client):
