@@ -169,10 +169,10 @@ class Client(Ops[Array | Any]):
             kind = type(arrays).__name__
             raise TypeError(f"put_all takes a dict or a table, not a {kind}; put stores one tensor")
         if arrays:
-            body = encoded({key: as_array(key, array) for key, array in arrays.items()})
+            body = encoded({str(key): as_array(key, array) for key, array in arrays.items()})
             query = query_of(prefix=prefix, share=share, ttl=ttl)
             self._transport.send(Request("POST", "/v1/tensors", query, body), read_json)
-        return {key: self.tensor(prefix + key) for key in arrays}
+        return {key: self.tensor(f"{prefix}{key}") for key in arrays}
 
     def tensor(self, name: str) -> Tensor:
         """The handle of a name. One that another user shares is `owner/name`."""
@@ -238,6 +238,8 @@ class Client(Ops[Array | Any]):
 
         It runs once, or twice if no step reads a variable that has a default.
         """
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a str, not a {type(name).__name__}; give groups by name")
         source, signature = trace(function, groups or {})
         signature = with_own_constants(signature)
         members, large = members_of(signature, self._transport)
@@ -263,6 +265,7 @@ class Client(Ops[Array | Any]):
 
         One that another user shares is `owner/name`.
         """
+        _require_text("name", name)
         callee = Callee(self._transport, "programs", name)
         source = self._transport.json("GET", callee.path)
         signature = signature_of(name, source, self._transport)

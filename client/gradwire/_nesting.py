@@ -55,8 +55,10 @@ def flattened(layout: Layout, nest: Any, what: str, spread: bool = False) -> dic
         return {layout: nest}
     parts = layout if isinstance(layout, dict) else dict(enumerate(layout))
     if spread and isinstance(nest, str):
-        nest = {key: f"{nest}.{key}" for key in parts}
+        nest = {key: f"{nest.removesuffix('.')}.{key}" for key in parts}
     elif isinstance(layout, tuple) and isinstance(nest, tuple | list):
+        if len(nest) > len(layout):
+            raise TypeError(f"{what} has {len(nest)} entries for {len(layout)} results")
         if len(nest) < len(layout):
             # It is no error, as programs written for release 1 may leave the last entries out.
             detail = f"{what} has {len(nest)} entries for {len(layout)} results, so they go to the "

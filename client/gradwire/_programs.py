@@ -63,20 +63,22 @@ class Program:
 
         If `outputs` or `keep` names a step, it gives a dict of all results by their flat names.
         """
-        if ACTIVE.get() is not None:
+        if (recording := ACTIVE.get()) is not None:
             if self._origin.function is None or keep is not None:
                 raise TraceError(
                     f"{self.name} can be a part of a trace only as a plain function, with no keep: "
                     "as client.trace or client.load gives it"
                 )
-            return self._origin.function(*args, **kwargs)
+            # A program changes none of its caller's tensors.
+            overwritten = dict(recording.overwritten)
+            returned = self._origin.function(*args, **kwargs)
+            recording.overwritten = overwritten
+            return returned
         tensors, params = self._signature.bound(args, kwargs)
         results = self._callee.call(tensors, params | {"keep": self._kept(keep, tensors, params)})
         if params.get("outputs") is None and not results.keys() >= self.source["outputs"].keys():
             raise replaced(self.name)
-        if results.keys() & self._steps:
-            return results
-        return nested(self._signature.results, results)
+        return self._as_returned(results)
 
     def value_and_grad(
         self,
@@ -107,7 +109,7 @@ class Program:
         params["outputs"] = [*([outputs] if isinstance(outputs, str) else outputs)]
         params["outputs"] += names_in(gradient)
         results = self._callee.call(tensors | {f"grad_{n}": v for n, v in seeds.items()}, params)
-        return nested(signature.results, results), nested(gradient, results)
+        return self._as_returned(results, names_in(gradient)), nested(gradient, results)
 
     def jvp(self, /, *args: Any, tangents: Mapping[str, Any], **kwargs: Any) -> tuple[Any, Any]:
         """Forward mode: the results, and in the same form how they change in a direction.
@@ -119,6 +121,8 @@ class Program:
             listed = outputs.split(",") if isinstance(outputs, str) else outputs
             kwargs["outputs"] = [*listed, *(f"tangent_{name}" for name in listed)]
         results = self._moved(args, kwargs, tangents, {})
+        if results.keys() & self._steps:
+            layout = {name: name for name in results if not name.startswith("tangent_")}
         return nested(layout, results), nested(_prefixed("tangent_", layout), results)
 
     def hvp(
@@ -130,7 +134,7 @@ class Program:
         products = {name: _prefixed("tangent_", self._gradient(name)) for name in tangents}
         kwargs["outputs"] = [*names_in(layout), *names_in(products)]
         results = self._moved(args, kwargs, tangents, seeds)
-        return nested(layout, results), nested(products, results)
+        return self._as_returned(results, names_in(products)), nested(products, results)
 
     def delete(self) -> None:
         self._callee.transport.json("DELETE", self._callee.path)
@@ -173,11 +177,21 @@ class Program:
         directions = flattened(dict(self._signature.inputs), tangents, "tangents")
         if not directions:
             raise TypeError("tangents needs a direction for at least one argument")
+        # A dict has flat names here, so that it can name a tangent too.
+        if not isinstance(params.get("keep"), Mapping):
+            params["keep"] = self._kept(params.pop("keep", None), tensors, params)
         moving = {f"tangent_{name}": direction for name, direction in directions.items()}
         made = [f"tangent_{name}" for name in self.source["outputs"]]
         if taken := {*self.source["inputs"], *self.source["outputs"]} & {*moving, *made}:
             raise TypeError(f"{self.name} has a tensor called {min(taken)}; rename it first")
         return self._callee.call({**tensors, **seeds, **moving}, params)
+
+    def _as_returned(self, results: dict[str, Any], gradients: Iterable[str] = ()) -> Any:
+        """A step has no place in the function's results, so with one they stay flat."""
+        if not results.keys() & self._steps:
+            return nested(self._signature.results, results)
+        apart = set(gradients)
+        return {name: value for name, value in results.items() if name not in apart}
 
     def _kept(self, keep: Any, tensors: Tensors, params: Params) -> dict[str, Any]:
         if isinstance(keep, Mapping) and keep.keys() & self._steps:

@@ -35,6 +35,10 @@ class Recording:
         self.numbers: set[str] = set()
         # For an input or a `$variable`, the kinds of value that would have taken another branch.
         self.untraced: dict[str, set[str]] = {}
+        # Variables that were turned into text.
+        self.spelled: set[str] = set()
+        # Tensors that `+=` or the like would have changed in NumPy, each with that line.
+        self.overwritten: dict[str, str | None] = {}
         self._counts = Counter[str]()
         self._places: dict[str, int] = {}
         # What each captured array held when it was first read.
@@ -58,6 +62,21 @@ class Recording:
             kinds = kinds & {"NoneType"} if source in self.inputs else set()
         if kinds:
             self.untraced.setdefault(source, set()).update(kinds)
+
+    def overwrite(self, source: str) -> None:
+        if self.is_tensor(source):
+            self.overwritten[source] = _callers_line()
+
+    def unchanged(self, source: str | float) -> str | float:
+        """NumPy's `+=` leaves only a scalar as it was, and only a call knows whether it is one."""
+        if not isinstance(source, str) or source not in self.overwritten:
+            return source
+        name = self.add_step("broadcast_to", {"x": source}, {"shape": []})
+        self.steps[-1]["at"] = (
+            f"{self.overwritten[source]}, which changes {source} in place, but it is then read "
+            "under another name: write a = a + b"
+        )
+        return name
 
     def place_of(self, source: str) -> int:
         """The number of the step that makes it, or -1 for an input."""

@@ -71,6 +71,8 @@ def add_step(
         if params.get(option) is not None:
             raise TraceError(f"{option} is for the call of the whole program, and not for a step")
     sources = {n: source_of(recording, n, v) for n, v in inputs.items() if v is not None}
+    if recording.overwritten and op != "size":
+        sources = {name: recording.unchanged(source) for name, source in sources.items()}
     facts = OPS[op]
     for name, source in sources.items():
         if facts.is_index(name) and name != "condition" and isinstance(source, bool):

@@ -92,6 +92,26 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """In a trace `array @ handle` is a step, or the program would keep today's value."""
+        from gradwire._recording import ACTIVE
+        from gradwire._traced import ufunc_step
+
+        if ACTIVE.get() is not None:
+            return ufunc_step(ufunc, method, inputs, options)
+        changed = inputs[:1] if method == "at" else options.get("out", ())
+        if any(isinstance(each, Tensor) for each in changed):
+            return NotImplemented
+        options = {name: _fetched(each) for name, each in options.items()}
+        return getattr(ufunc, method)(*map(_fetched, inputs), **options)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float):
+            raise TypeError(f"{self.name} is a handle: compare its numpy(), or use the op equal")
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (self._transport, portable(self._transport, self.name))
 
@@ -103,10 +123,16 @@ class Tensor:
         return f"<gradwire.Tensor {self.name}: {info.dtype} {info.shape}>"
 
 
+def _fetched(value: Any) -> Any:
+    return value.numpy() if isinstance(value, Tensor) else value
+
+
 def name_for(transport: Transport, tensor: Tensor | str) -> str:
     """Its name in a request of this client's."""
     if isinstance(tensor, str):
         return tensor
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"a result is kept under a name or a handle, not a {type(tensor).__name__}")
     own = tensor._transport
     if own is not transport and (own.url, own.key) != (transport.url, transport.key):
         # There the same name would be another tensor.

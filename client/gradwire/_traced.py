@@ -1,9 +1,10 @@
 """The values that a function sees while it is traced, and the ops over them."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, overload
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from gradwire._errors import TraceError
@@ -32,6 +33,15 @@ def _operators(op: str) -> tuple[_Operator, _Operator]:
     return forward, reflected
 
 
+def _in_place(forward: _Operator) -> _Operator:
+    def assigning(self: "Traced", other: Input) -> "Traced":
+        result = forward(self, other)
+        self._recording.overwrite(self._name)
+        return result
+
+    return assigning
+
+
 class Traced(Named):
     """Stands for a tensor, or for a keyword-only parameter, whose value only a call will have."""
 
@@ -46,6 +56,10 @@ class Traced(Named):
     __and__, __rand__ = _operators("bitwise_and")
     __or__, __ror__ = _operators("bitwise_or")
     __xor__, __rxor__ = _operators("bitwise_xor")
+    __iadd__, __isub__, __imul__ = _in_place(__add__), _in_place(__sub__), _in_place(__mul__)
+    __itruediv__, __ifloordiv__ = _in_place(__truediv__), _in_place(__floordiv__)
+    __imod__, __ipow__, __imatmul__ = _in_place(__mod__), _in_place(__pow__), _in_place(__matmul__)
+    __iand__, __ior__, __ixor__ = _in_place(__and__), _in_place(__or__), _in_place(__xor__)
     __lt__ = _operators("less")[0]
     __le__ = _operators("less_equal")[0]
     __gt__ = _operators("greater")[0]
@@ -59,18 +73,10 @@ class Traced(Named):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> "Traced":
         """Answers `array * traced` and `np.exp(traced)`."""
-        op = _UFUNCS.get(ufunc.__name__, ufunc.__name__)
-        if method != "__call__" or options or op not in OPS:
-            raise TraceError(
-                f"this use of np.{ufunc.__name__} cannot be traced: use gradwire.ops, "
-                "and change no array in place"
-            )
-        if op == "sqrt" and self._name in self._recording.numbers:
+        if ufunc is np.sqrt and not options and self._name in self._recording.numbers:
             # A size is an integer, which the op would refuse.
             return self**0.5
-        return record(op, dict(zip("ab" if len(inputs) > 1 else "x", inputs, strict=True)), {})[
-            "out"
-        ]
+        return ufunc_step(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         try:
@@ -184,6 +190,11 @@ class Traced(Named):
 
     __bool__ = __int__ = __float__ = __index__ = __len__ = __iter__ = __array__ = _no_value
 
+    def __str__(self) -> str:
+        if self._is_variable:
+            self._recording.spelled.add(self._name[1:])
+        return repr(self)
+
     def __repr__(self) -> str:
         return f"<gradwire.Traced {self._name}>"
 
@@ -217,6 +228,16 @@ def item_of(x: Input, key: Any) -> Traced:
     """`x[key]`, as a step."""
     indices, params = subscript(key, lambda each: isinstance(each, Traced))
     return record("getitem", {"x": x, **indices}, params)["out"]
+
+
+def ufunc_step(ufunc: Any, method: str, inputs: Sequence[Any], options: Any) -> Traced:
+    op = _UFUNCS.get(ufunc.__name__, ufunc.__name__)
+    if method != "__call__" or options or op not in OPS:
+        raise TraceError(
+            f"this use of np.{ufunc.__name__} cannot be traced: use gradwire.ops, "
+            "and change no array in place"
+        )
+    return record(op, dict(zip("ab" if len(inputs) > 1 else "x", inputs, strict=True)), {})["out"]
 
 
 def _within(x: Traced, is_past: Traced, bound: Input) -> Traced:

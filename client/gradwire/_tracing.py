@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -39,6 +40,11 @@ def trace(
         # A variable that a step reads cannot be None, so each call must give it anyway.
         if defaults[name] is not None or name in unused:
             refuse_untraced(name, defaults[name], untraced[name])
+    if spelled := sorted(unused & recording.spelled):
+        raise TraceError(
+            f"the function reads {spelled[0]} only as text, but it has no value while it is "
+            "traced: decide outside the function, and trace it once for each case"
+        )
     # A test may be hidden in a call, as in `options.get("how") is None`, but its default shows it.
     if doubtful := sorted(unused & defaults.keys()):
         others = [each for each in variables if each not in doubtful]
@@ -73,6 +79,9 @@ def _recorded(
                 **{each: Traced(recording, f"${each}") for each in variables},
             )
         results = layout_of(returned)
+        for name, count in Counter(names_in(results)).items():
+            if count > 1:
+                raise TraceError(f"{count} results would be named {name}; give them other keys")
         values = flattened(results, returned, "the result")
         if not values or len(values) < len([*names_in(results)]):
             raise TraceError("a traced function must return a tensor, or a tuple or dict of them")
@@ -103,7 +112,7 @@ def _inputs(
 def _output(recording: Recording, name: str, value: Any) -> str:
     source = source_of(recording, name, value)
     if source in recording.inputs or (isinstance(value, Traced) and str(source)[0] != "$"):
-        return str(source)
+        return str(recording.unchanged(source))
     # Only a step can make a tensor of a number.
     return str(source_of(recording, name, TRACED_OPS.multiply(value, 1)))
 

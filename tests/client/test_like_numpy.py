@@ -149,6 +149,8 @@ def test_numpys_element_wise_functions(client):
         (lambda x, *, how=1: x * (2 if isinstance(how, int) else 3), "branches on how"),
         (lambda x, *, k=2: x * k if isinstance(k, int) else x + k, "branches on k"),
         (lambda x, *, how=None: x if {"how": how}.get("how") is None else -x, "branches on how"),
+        (lambda x, *, how: x if f"{how}" == "same" else -x, "reads how only as text"),
+        (lambda x: {"a.b": x, "a": {"b": -x}}, "2 results would be named a.b"),
         (lambda x: ops.grad(x[0] ** 2, x[0]), "made after"),
         (lambda x: np.concatenate([x, x]), "ops.concat"),
         (lambda x: np.where(x > 0, x, 0), "ops.where"),
@@ -251,3 +253,40 @@ def test_mistakes_in_a_call_are_named(client):
         client.segment_reduce([1.0, 2, 3], ["a", np.nan, "nan"], compact=True)
     with pytest.raises(TypeError, match="first argument is the name"):
         client.put(ARRAYS["y"], "y")
+
+
+def test_an_assignment_in_place_is_never_lost(client):
+    def accumulate(y):
+        total = first = y.sum()
+        total += 1
+        y *= 2
+        return total, first, y
+
+    def decay(w):
+        for each in w.values():
+            each *= 0.5
+        return w
+
+    y, inner = ARRAYS["y"], client.trace(accumulate)
+    found = client.trace(lambda y: (*inner(y), y + 1))(y)
+    for ours, theirs in zip(found, (*accumulate(y.copy()), y + 1), strict=True):
+        assert_allclose(ours, theirs, 1e-5)
+    for weights in (y, y[0, :1]):
+        with pytest.raises(gradwire.InvalidRequest, match=r"changes w\.a in place"):
+            client.trace(decay, groups={"w": ["a"]})({"a": weights})
+
+
+def test_numpy_does_not_freeze_a_captured_handle(client):
+    y, w = ARRAYS["y"], client.put("w", np.zeros(5, np.float32))
+
+    def function():
+        out = y @ w + np.exp(w).sum()
+        return out, ops.grad(out, w)
+
+    program = client.trace(function)
+    client.put("w", y[0])
+    out, grad = program()
+    assert_allclose(out, y @ w + np.exp(w).sum(), 1e-5)
+    assert_allclose(grad, y.sum(0) + 3 * np.exp(y[0]), 1e-5)
+    with pytest.raises(TypeError, match="w is a handle"):
+        client.trace(lambda x: ops.where(w == 0, x, -x))

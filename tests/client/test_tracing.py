@@ -228,3 +228,18 @@ def test_a_bool_is_never_read_as_a_position(client, index):
     ):
         with pytest.raises((gradwire.TraceError, gradwire.InvalidRequest)):
             attempt()
+
+
+def test_keep_and_outputs_mean_the_same_in_each_kind_of_call(client):
+    w = client.put_all({0: W}, "w.")
+    client.trace(lambda w: {0: w[0] * 2}, groups={"w": w})(w, keep="w.")
+    assert_array_equal(w[0].numpy(), 2 * W)
+    pair = client.trace(lambda x: ((x * x).sum(), -x))
+    (_, kept), _ = pair.jvp(X, tangents={"x": 1}, keep=(None, "negated"))
+    assert_array_equal(kept.numpy(), -X)
+    steps, grad = pair.value_and_grad(X, wrt="x", grad_out=(1, None), outputs="multiply_1")
+    assert list(steps) == ["multiply_1"]
+    assert_allclose((steps["multiply_1"], grad), (X * X, 2 * X))
+    for keep, words in ((("a", "b", "c"), "3 entries for 2"), ((True, None), "not a bool")):
+        with pytest.raises(TypeError, match=words):
+            pair(X, keep=keep)
