@@ -1,14 +1,17 @@
 """Common layers through `remote`, against PyTorch in process."""
 
+import copy
+
 import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch import nn
 from torch_geometric.nn.models.schnet import GaussianSmearing, InteractionBlock
+from torch_geometric.utils import to_dense_batch, to_undirected
 
 import gradwire
 from gradwire.torch import _programs
-from tests.support.models import Model, check_against_local, graph
+from tests.support.models import Model, check_against_local, close, graph
 
 WIDTH = 6
 
@@ -99,3 +102,25 @@ def test_values_and_gradients_at_two_sizes_in_both_modes(client, exports, monkey
     check_against_local(remote, *arguments(*graph(23, 90)))
     assert len(exports) == 1
     check_against_local(remote.eval(), *arguments(*graph(23, 90)))
+
+
+def test_edges_may_be_merged_and_dense_batches_returned(client):
+    def forward(m, x, edge_index, batch):
+        return to_undirected(edge_index, x[edge_index[0]]), to_dense_batch(x, batch), m.a(x, batch)
+
+    model = Model(forward, a=pyg.MLPAggregation(WIDTH, 2, 5, num_layers=1))
+    remote, (x, edge_index) = gradwire.torch.remote(client, model), graph()
+    batch = torch.arange(12) // 5
+    check_against_local(remote, x, edge_index, batch)
+    check_against_local(remote, x, torch.tensor([[0, 1, 2], [3, 4, 5]]), batch)
+    with pytest.raises(gradwire.InvalidRequest, match="needs a sorted index"):
+        remote(x, edge_index, batch.flip(0))
+
+
+def test_running_statistics_do_not_chain_a_call_to_the_last(client):
+    norm = pyg.InstanceNorm(WIDTH, track_running_stats=True)
+    remote, twin = gradwire.torch.remote(client, norm), copy.deepcopy(norm)
+    for _ in range(2):
+        x = torch.randn(9, WIDTH, requires_grad=True)
+        close(*(torch.autograd.grad(each(x.sin())[0, 0], x) for each in (remote, twin)))
+    close(norm.state_dict(), twin.state_dict())

@@ -90,6 +90,25 @@ def reductions(m, x, ids):
     ]  # fmt: skip
 
 
+def edges(m, x, ids):
+    """Kinks, ties and empty tensors, and operators that take several steps."""
+    z, rows = x - x.detach() + (x.detach() * 2).round().clamp(-2, 2) / 2, x.size(0)
+    nan, still = x.detach().log(), z.detach()
+    return [
+        (x * 9).atan(), z.atan2(z.flip(0)), (1 / still).atan2(-1 / still.flip(0)), still.acos(),
+        (x.tanh() * 0.9).acos(), (x.tanh() * 0.9).asin(), F.hardswish(z * 3), nan.sign(),
+        F.hardsigmoid(still * 4), x.detach().clamp(min=nan), z.norm(3, 1), z.norm(0.5, 1),
+        still.norm(0), x.norm(-torch.inf), *ids.unique(return_inverse=True, return_counts=True),
+        *still.unique(return_inverse=True), ids[ids > 9].unique(), *x[ids > 9].sort(0),
+        torch.bucketize(still, torch.tensor([-0.5, 0, 1])), torch.triu_indices(rows, 4, 1),
+        torch.bucketize(nan, torch.tensor([-0.5, 0]), right=True), torch.tril_indices(4, 4),
+        *((1 - f(z * 99) * 1 + 1e-15).log() for f in (torch.tanh, torch.sigmoid)),
+        x.clone().fill_diagonal_(3), F.pad(x, (1, -2, 10 - rows, 1)),
+        F.conv1d(x.T[None], x[:4, :, None].expand(-1, -1, 3), x[0, :4], 2, 3, 2),
+        F.conv1d(x.T, x[:4].view(4, 3, 2), padding=1, groups=2),
+    ]  # fmt: skip
+
+
 def losses(m, x, ids):
     weight, y = x[0].detach().abs(), x.flip(0).sigmoid().detach()
     return [
@@ -102,7 +121,7 @@ def losses(m, x, ids):
     ]  # fmt: skip
 
 
-@pytest.mark.parametrize("family", [elementwise, layout, indexing, reductions, losses])
+@pytest.mark.parametrize("family", [elementwise, layout, indexing, reductions, edges, losses])
 def test_rows_give_what_pytorch_does(client, family):
     model = Model(
         family,
@@ -119,11 +138,40 @@ def test_rows_give_what_pytorch_does(client, family):
         check_against_local(remote, torch.randn(rows, 6), torch.randperm(rows) % 5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_cross_entropy_of_a_saturated_sigmoid_has_pytorchs_gradient(client, dtype):
+    def forward(m, x, y):
+        return F.binary_cross_entropy(x.sigmoid(), y, reduction="none"), x.sigmoid()
+
+    x = torch.tensor([-900, -50, -20, 0, 3, 20, 40, 900] * 2, dtype=dtype, requires_grad=True)
+    y, found = (torch.arange(16) // 8).to(dtype), []
+    for model in (remote := gradwire.torch.remote(client, Model(forward)), Model(forward)):
+        losses, chances = model(x, y)
+        both = losses, F.binary_cross_entropy(chances, y, reduction="none")
+        found.append([losses, *(torch.autograd.grad(e.sum(), x, retain_graph=True) for e in both)])
+    torch.testing.assert_close(*found)
+    with pytest.raises(gradwire.InvalidRequest, match="between 0 and 1"):
+        remote(x, y + 1)
+
+
+def test_distributions_check_their_arguments_on_the_server(client):
+    def forward(m, x, scale):
+        normal = torch.distributions.Normal(x, scale)
+        return normal.log_prob(x.flip(0)), torch.distributions.Categorical(logits=x).entropy()
+
+    remote, x = gradwire.torch.remote(client, Model(forward)), torch.randn(4, 3)
+    check_against_local(remote, x, x.exp())
+    with pytest.raises(gradwire.InvalidRequest, match="must be in range"):
+        remote(x, -x.exp())
+
+
 def test_random_operators_have_their_distributions_and_follow_the_seed(client):
     def draws(m, x):
         dropped = F.dropout(x, 0.25, m.training), F.dropout(x, 0.25, m.training)
         chances = torch.bernoulli(x * 0.3), torch.randint(2, 6, x.shape)
-        return *dropped, torch.rand_like(x), torch.randn(x.size(0)), *chances
+        filled = x.new_empty(x.shape).uniform_(1, 3), x.new_empty(x.shape).normal_(1, 0.5)
+        others = (x.new_empty(x.shape).exponential_(2) * -2).exp(), torch.normal(x.detach(), 0.5)
+        return *dropped, torch.rand_like(x), torch.randn(x.size(0)), *chances, *filled, *others
 
     remote, x = gradwire.torch.remote(client, Model(draws)), torch.ones(40_000, requires_grad=True)
     torch.manual_seed(1)
@@ -131,6 +179,7 @@ def test_random_operators_have_their_distributions_and_follow_the_seed(client):
     assert first.unique().tolist() == [0, 4 / 3]
     assert abs(((first == 0) & (second == 0)).double().mean() - 1 / 16) < 0.005
     moments = [(0.5, 1 / 12), (0, 1), (0.3, 0.21), (3.5, 1.25)]
+    moments += [(2, 1 / 3), (1, 0.25), (0.5, 1 / 12), (1, 0.25)]
     for each, (mean, variance) in zip(others, moments, strict=True):
         assert abs(each.double().mean() - mean) < 0.02
         assert abs(each.double().var() / variance - 1) < 0.03
@@ -159,12 +208,15 @@ def test_each_missing_operator_is_listed_with_its_line(client):
         y = m.convolution(x)
         return helper(y).sum(1)
 
-    remote = gradwire.torch.remote(client, Model(forward, convolution=nn.Conv1d(2, 2, 3)))
+    remote = gradwire.torch.remote(client, Model(forward, convolution=nn.Conv2d(3, 2, 2)))
     with pytest.raises(gradwire.TraceError) as refusal:
         remote(torch.randn(3, 2, 8))
-    for operator, function in (("convolution", forward), ("lgamma", helper)):
+    for operator, function in (
+        ("convolution.default over several axes", forward),
+        ("lgamma.default", helper),
+    ):
         line = f"{__file__}:{function.__code__.co_firstlineno + 1}"
-        assert f"aten.{operator}.default, at {line}" in str(refusal.value)
+        assert f"aten.{operator}, at {line}" in str(refusal.value)
 
 
 class Reversal(torch.autograd.Function):

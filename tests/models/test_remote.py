@@ -181,6 +181,24 @@ def test_a_transformer_takes_a_causal_mask(client):
     close(gradwire.torch.remote(client, encoder)(x, mask=mask), encoder(x, mask=mask))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_transformer_leaves_zeros_at_padding_just_where_pytorch_does(client):
+    layer = nn.TransformerEncoderLayer(4, 2, 4, 0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1, nn.Linear(4, 2)).eval()
+    remote, x = gradwire.torch.remote(client, encoder), torch.randn(2, 3, 4)
+
+    def compare(dtype):
+        for hidden in ([[0, 0, 1], [0, 1, 1]], [[0, 1, 0], [0, 0, 1]]):
+            mask = torch.zeros(2, 3).masked_fill(torch.tensor(hidden) == 1, -torch.inf).to(dtype)
+            close(remote(x, None, mask), encoder(x, None, mask))
+
+    with torch.no_grad():
+        compare(torch.bool)
+    compare(torch.bool)
+    encoder.requires_grad_(False)
+    compare(torch.float64)
+
+
 @pytest.mark.parametrize(
     ("forward", "words"),
     [
@@ -188,6 +206,8 @@ def test_a_transformer_takes_a_causal_mask(client):
         (lambda m, x, ids: sum(pyg.global_add_pool(x, ids).unbind()), "pass size="),
         (lambda m, x, ids: m.gae.recon_loss(x, ids.expand(2, -1)), "sample negative edges"),
         (lambda m, x, ids: nn.utils.rnn.pack_padded_sequence(x, ids).data, "the padded batch"),
+        (lambda m, x, ids: x.to_sparse(), "sparse tensors cannot"),
+        (lambda m, x, ids: pyg.aggr.SortAggregation(3)(x, ids), "another aggregation"),
     ],
 )
 def test_a_refusal_says_what_to_do(client, forward, words):

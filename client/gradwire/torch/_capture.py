@@ -3,6 +3,7 @@
 import io
 import logging
 import random
+import re
 import threading
 import traceback
 import warnings
@@ -28,8 +29,8 @@ _NEGATIVES = "sample negative edges before the call, and pass them, as recon_los
 _ADVICE = {
     "to_dense_batch": "pass batch_size and max_num_nodes",
     "to_dense_adj": "pass batch_size and max_num_nodes",
-    "coalesce": "coalesce the edges before the call",
-    "Aggregation": "use a sum, mean, max, min, std, softmax or attentional aggregation",
+    "gaussian_nll_loss": "write gaussian_nll_loss out, as it checks the variance in Python",
+    "Aggregation": "use another aggregation, as those that sort or recur cannot be translated",
     "negative_sampling": _NEGATIVES,
     "batched_negative_sampling": _NEGATIVES,
     "structured_negative_sampling": _NEGATIVES,
@@ -93,7 +94,8 @@ class _Root(torch.nn.Module):
                     raise TraceError(f"the model sets its attribute {name}, but {error}") from None
             outputs: list[torch.Tensor] = []
             results.append(flatten((returned, assigned), outputs, sizes=False))
-            return outputs
+            # Export fails on a result that is a view, if the data decides its size.
+            return [x.clone() for x in outputs]
 
         self.flat = flat
         self.results: Callable[[], Nest] = lambda: results[-1]
@@ -109,11 +111,12 @@ def capture(
     leaves: Sequence[torch.Tensor],
     attributes: Attributes,
     whole: Collection[str],
+    knows_mode: bool,
 ) -> Captured:
     """The graph of `run(model, *args, **kwargs)`, in core ATen and the operators of `whole`."""
     watcher = Watcher()
     root = _Root(model, run, nest, watcher, attributes)
-    with _EXPORTING, _plain_pytorch():
+    with _EXPORTING, _plain_pytorch(), layers_in_one_way(knows_mode):
         open_sizes = [dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in leaves]
         table = torch.export.default_decompositions()
         for kept in [each for each in table if str(each) in whole]:
@@ -159,7 +162,6 @@ def _plain_pytorch() -> Iterator[None]:
             torch.autocast("cpu", enabled=False),
             warnings.catch_warnings(action="ignore"),
             redirect_stderr(io.StringIO()),
-            layers_in_one_way(),
         ):
             stack.enter_context(mode)
         stack.callback(logging.disable, logging.root.manager.disable)
@@ -182,8 +184,15 @@ def _explained(error: Exception) -> TraceError:
     if _needs_data(error):
         places = [frame.f_code.co_qualname.partition(".")[0] for frame, _ in frames]
         general = "use torch.where in place of a branch, or pass the number as an argument"
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+        asker = next((m for m in modules if m.partition(".")[0] not in ("torch", "gradwire")), "")
+        if asker.startswith("torch_geometric."):
+            general = f"{asker} asks for it, so run that part locally"
         if needs_pygs_count(error):
-            general = "pass size= to the pooling, as in size=batch.num_graphs"
+            general = "pass size=batch.num_graphs to a pooling, or num_nodes where PyG takes it"
         advice = next((_ADVICE[place] for place in places if place in _ADVICE), general)
         reason = f"Python needs a value that only the data decides; {advice}"
-    return TraceError(f"the model cannot be exported, at {users_line(frames)}: {reason}")
+    # In the second pass of an export the model does not run, and only the message has its line.
+    noted = re.search(r"^Original traceback:\n(.+)", str(error), re.MULTILINE)
+    line = noted[1] if noted else users_line(frames)
+    return TraceError(f"the model cannot be exported, at {line}: {reason}")

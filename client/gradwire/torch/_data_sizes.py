@@ -26,6 +26,8 @@ _LOSSES = (
     "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
 )  # fmt: skip
+# These ask whether the square of the number of nodes overflows.
+_SORTING_EDGES = ("torch_geometric.utils._coalesce", "torch_geometric.utils._sort_edge_index")
 
 
 class StartAgain(BaseException):
@@ -80,6 +82,8 @@ def _guard_bool(node: Any, file: str, line: int) -> bool:
         is_a_loss = asker == "torch.nn.functional" and function in _LOSSES
         if is_a_loss and isinstance(node.expr, sympy.Eq | sympy.Ne):
             answer: bool | None = isinstance(node.expr, sympy.Eq)
+        elif asker in _SORTING_EDGES and isinstance(node.expr, sympy.StrictGreaterThan):
+            answer = False
         else:
             answer = _for_sizes_above_1(node)
         if answer is None:

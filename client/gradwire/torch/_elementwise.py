@@ -39,8 +39,8 @@ def _logical(op: str, b: Builder, *operands: Any) -> Step:
 
 
 for _name in (
-    "abs", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "relu", "sigmoid", "sign", "silu",
-    "sin", "sqrt", "tanh",
+    "abs", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "relu", "silu",
+    "sin", "sqrt",
 ):  # fmt: skip
     row(_name)(partial(_unary, _name))
 row("neg")(partial(_unary, "negative"))
@@ -77,6 +77,14 @@ _FORMULAS: dict[str, Callable[[Builder, Step], Step]] = {
     "atanh": lambda b, x: _half_sum(b, "log1p", x, -1),
     "asinh": lambda b, x: _asinh(b, x),
     "acosh": lambda b, x: _acosh(b, x),
+    "atan": lambda b, x: _atan2(b, x, b.full((), 1)),
+    "asin": lambda b, x: _asin(b, x),
+    "acos": lambda b, x: b.binary("multiply", _atan2(b, *_roots_around_1(b, x)), 2),
+    "sign": lambda b, x: _sign(b, x),
+    "tanh": lambda b, x: _flat_at_1(b, b.unary("tanh", x)),
+    "sigmoid": lambda b, x: _sigmoid(b, x),
+    "hardsigmoid": lambda b, x: _hardsigmoid(b, x),
+    "hardswish": lambda b, x: b.binary("multiply", x, _hardsigmoid(b, x)),
     "ceil": lambda b, x: _ceil(b, x),
     "trunc": lambda b, x: _trunc(b, x),
     "round": lambda b, x: _round(b, x),
@@ -105,6 +113,74 @@ def _asinh(b: Builder, x: Step) -> Step:
 def _acosh(b: Builder, x: Step) -> Step:
     half = b.unary("sqrt", b.binary("multiply", b.binary("subtract", x, 1), 0.5))
     return b.binary("multiply", _asinh(b, half), 2)
+
+
+def _sign(b: Builder, x: Step) -> Step:
+    return x if x.dtype == torch.bool else b.where(b.unary("isnan", x), 0, b.unary("sign", x))
+
+
+def _flat_at_1(b: Builder, y: Step) -> Step:
+    """PyTorch's slope is 0 where a result rounds to 1 or -1. The server's is exact.
+
+    A loss such as `log(1 - y + 1e-15)` would make a huge gradient of that.
+    """
+    return b.where(b.binary("equal", b.unary("abs", y), 1), b.unary("stop_gradient", y), y)
+
+
+def _sigmoid(b: Builder, x: Step) -> Step:
+    """PyTorch's slope has the rounded `1 - y`, which a loss divides by. A gate needs less care."""
+    y = b.unary("sigmoid", x)
+    if b.users == {torch.ops.aten.mul.Tensor}:
+        return _flat_at_1(b, y)
+    rest, exact = b.binary("subtract", 1, y), b.unary("sigmoid", b.unary("negative", x))
+    ratio = b.where(b.binary("equal", rest, 0), 0, b.binary("divide", rest, exact))
+    scaled_y = b.binary("multiply", y, b.unary("stop_gradient", ratio))
+    return b.add("saved", {"x": scaled_y, "value": b.unary("stop_gradient", y)})
+
+
+def _roots_around_1(b: Builder, x: Step) -> list[Step]:
+    return [b.unary("sqrt", b.binary(op, 1, x)) for op in ("subtract", "add")]
+
+
+def _asin(b: Builder, x: Step) -> Step:
+    """By the half angle, so that the gradient at the ends is infinite and not NaN."""
+    cosine = b.binary("multiply", *_roots_around_1(b, x))
+    return b.binary("multiply", _atan2(b, x, b.binary("add", cosine, 1)), 2)
+
+
+def _atan2(b: Builder, y: Any, x: Any) -> Any:
+    """Each round adds the tangent of the angle that is left, and so cubes the error."""
+
+    def sign_of(v: Step) -> Step:
+        is_negative = b.binary("less", b.binary("add", v, b.binary("divide", 1, v)), 0)
+        return b.where(is_negative, b.full((), -1, torch.float64), 1)
+
+    y, x = b.cast(y, torch.float64), b.cast(x, torch.float64)
+    height, width = b.unary("abs", y), b.unary("abs", x)
+    steep = b.binary("greater", height, width)
+    slope = b.binary("divide", b.where(steep, x, y), b.where(steep, y, x))
+    # Two zeros or two infinities have no quotient, but they have an angle.
+    undefined = b.binary("logical_and", b.unary("isnan", slope), b.binary("equal", height, width))
+    limit = b.where(b.binary("equal", x, 0), 0, b.binary("multiply", sign_of(y), sign_of(x)))
+    slope = b.where(undefined, limit, slope)
+    angle = b.binary("multiply", b.unary("stop_gradient", slope), math.pi / 4)
+    for _ in range(3):
+        tangent = b.binary("divide", b.unary("sin", angle), b.unary("cos", angle))
+        below = b.binary("add", b.binary("multiply", slope, tangent), 1)
+        left = b.binary("divide", b.binary("subtract", slope, tangent), below)
+        angle = b.binary("add", angle, left)
+    half_turn = b.binary("multiply", sign_of(y), math.pi)
+    flat = b.where(b.binary("less", sign_of(x), 0), b.binary("add", angle, half_turn), angle)
+    upright = b.binary("subtract", b.binary("multiply", half_turn, 0.5), angle)
+    return b.cast(b.where(steep, upright, flat))
+
+
+row("atan2")(_atan2)
+
+
+def _hardsigmoid(b: Builder, x: Step) -> Step:
+    """Unlike `clip`, `hardtanh` passes no gradient at its bounds."""
+    return b.binary("divide", b.binary("add", _hardtanh(b, x, -3, 3), 3), 6)
 
 
 def _ceil(b: Builder, x: Step) -> Step:
@@ -178,12 +254,15 @@ def _clamp(b: Builder, x: Value, min: Any = None, max: Any = None) -> Step:
     # At a bound the whole gradient goes to x, which `maximum` would split.
     for bound, beyond in ((b.cast(min), "less"), (b.cast(max), "greater")):
         if bound is not None:
-            out = b.where(b.binary(beyond, out, bound), bound, out)
+            replaced = b.binary(beyond, out, bound)
+            if isinstance(bound, Step):
+                replaced = b.binary("logical_or", replaced, b.unary("isnan", bound))
+            out = b.where(replaced, bound, out)
     return out
 
 
 @row("hardtanh")
-def _hardtanh(b: Builder, x: Value, min_val: float = -1, max_val: float = 1) -> Step:
+def _hardtanh(b: Builder, x: Any, min_val: float = -1, max_val: float = 1) -> Step:
     below = b.where(b.binary("greater_equal", x, max_val), max_val, x)
     return b.where(b.binary("less_equal", x, min_val), min_val, below)
 
@@ -241,6 +320,11 @@ def _same(b: Builder, x: Value) -> Value:
 @row("detach")
 def _detach(b: Builder, x: Value) -> Any:
     return b.unary("stop_gradient", x) if x.dtype.is_floating_point else x
+
+
+ROWS["gradwire.with_values.default"] = lambda b, x, values: b.add(
+    "saved", {"x": x, "value": values}
+)
 
 
 def python_operator(op: str, b: Builder, *operands: Any) -> Step:

@@ -1,7 +1,7 @@
 """Rows for operators that read or write at an index."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -289,3 +289,23 @@ def _repeat_interleave(b: Builder, repeats: Value, output_size: Size | None = No
     ones, ends = b.full(b.dims(repeats), 1), b.unary("cumsum", repeats, axis=0)
     ended = b.segments(ones, ends, b.binary("add", b.full((), count, torch.int64), 1))
     return b.cast(b.unary("slice", b.unary("cumsum", ended, axis=0), stop=count))
+
+
+def _triangle(side: str, b: Builder, rows: Size, columns: Size, offset: Size = 0) -> Any:
+    diagonal = b.reshape(b.binary("add", b.arange(rows), offset), [-1, 1])
+    return b.cast(b.unary("nonzero", b.binary(side, b.arange(columns), diagonal)))
+
+
+row("triu_indices")(partial(_triangle, "greater_equal"))
+row("tril_indices")(partial(_triangle, "less_equal"))
+
+
+@row("bucketize.Tensor")
+def _bucketize(
+    b: Builder, x: Value, boundaries: Value, out_int32: bool = False, right: bool = False
+) -> Any:
+    """Counts the boundaries that a value is not below, so that NaN comes last."""
+    dtype = torch.promote_types(x.dtype, boundaries.dtype)
+    values = b.reshape(b.cast(x, dtype), [*b.dims(x), 1])
+    below = b.binary("less" if right else "less_equal", values, b.cast(boundaries, dtype))
+    return b.cast(b.unary("sum", b.unary("logical_not", below), axis=-1))

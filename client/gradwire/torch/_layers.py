@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from gradwire.torch._elementwise import scaled
-from gradwire.torch._layout import uniform
+from gradwire.torch._layout import pad, uniform
 from gradwire.torch._rows import ROWS, Builder, Size, Unsupported, Value, row
 from gradwire.torch._steps import Step
 
 _NONE, _MEAN = 0, 1
+# PyTorch has 1e-12 as a float32.
+_LEAST_SPREAD = 9.999999960041972e-13
 
 
 def _axes(x: Value, dim: Any) -> list[int] | None:
@@ -89,24 +91,37 @@ def _cumsum(b: Builder, x: Value, dim: int) -> Any:
 
 
 @row("linalg_vector_norm")
-def _norm(b: Builder, x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Step:
-    return b.unary("vector_norm", b.cast(x), ord=ord, axes=_axes(x, dim), keepdims=keepdim)
+def _norm(b: Builder, x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Any:
+    return _length(b, b.cast(x), ord, axes=_axes(x, dim), keepdims=keepdim)
+
+
+def _length(b: Builder, x: Step, order: float, **over: Any) -> Any:
+    if order in (1, 2, math.inf):
+        return b.unary("vector_norm", x, ord=order, **over)
+    if order == 0:
+        return b.unary("sum", b.cast(b.binary("not_equal", x, 0)), **over)
+    if order == -math.inf:
+        return b.unary("min", b.unary("abs", x), **over)
+    # A zero has the gradient 0, however steep the power is there.
+    sizes = b.where(b.binary("equal", x, 0), 0, b.unary("abs", b.cast(x, torch.float64)))
+    total = b.unary("sum", b.binary("pow", sizes, order), **over)
+    return b.cast(b.binary("pow", total, 1 / order))
 
 
 @row("_cdist_forward")
-def _cdist(b: Builder, x: Value, y: Value, p: float, compute_mode: Any) -> Step:
+def _cdist(b: Builder, x: Value, y: Value, p: float, compute_mode: Any) -> Any:
     *outer, width = b.dims(x)
     *others, count, _ = b.dims(y)
     pairs = b.reshape(x, [*outer, 1, width]), b.reshape(y, [*others, 1, count, width])
-    return b.unary("vector_norm", b.binary("subtract", *pairs), ord=p, axis=-1)
+    return _length(b, b.binary("subtract", *pairs), p, axis=-1)
 
 
 @row("_pdist_forward")
-def _pdist(b: Builder, x: Value, p: float = 2) -> Step:
+def _pdist(b: Builder, x: Value, p: float = 2) -> Any:
     places = b.arange(b.size(x, 0))
     pairs = b.unary("nonzero", b.binary("less", b.reshape(places, [-1, 1]), places))
     ends = (b.take(x, b.take(pairs, b.full((), side, torch.int64))) for side in (0, 1))
-    return b.unary("vector_norm", b.binary("subtract", *ends), ord=p, axis=-1)
+    return _length(b, b.binary("subtract", *ends), p, axis=-1)
 
 
 @row("mm bmm matmul mv dot")
@@ -134,6 +149,28 @@ def _bilinear(b: Builder, x: Value, y: Value, weight: Value, bias: Value | None 
     half = b.binary("einsum", x, weight, equation="...i,oij->...oj")
     product = b.binary("einsum", half, y, equation="...oj,...j->...o")
     return product if bias is None else b.binary("add", product, bias)
+
+
+@row("convolution")
+def _convolution(
+    b: Builder, x: Value, weight: Value, bias: Value | None, stride: Sequence[int],
+    padding: Sequence[int], dilation: Sequence[int], transposed: bool, output_padding: Any,
+    groups: int,
+) -> Step:  # fmt: skip
+    """Each window is gathered, which would take too much memory for images."""
+    if x.rank != 3 or transposed:
+        raise Unsupported("in its transposed form" if transposed else "over several axes")
+    (count, _, _), (outputs, inputs, width) = b.dims(x), b.dims(weight)
+    padded = pad(b, x, [padding[0]] * 2)
+    reach = b.binary("multiply", b.arange(width), dilation[0])
+    end = b.binary("subtract", b.unary("size", padded, axis=2), b.unary("max", reach))
+    starts = b.add("arange", {}, stop=end, step=stride[0], dtype=torch.int64)
+    length, depth = b.unary("size", starts, axis=0), b.product([inputs, width])
+    windows = b.take(padded, b.binary("add", b.reshape(reach, [-1, 1]), starts), 2)
+    columns = b.reshape(windows, [count, groups, depth, length])
+    product = b.binary("matmul", b.reshape(weight, [groups, -1, depth]), columns)
+    out = b.reshape(product, [count, outputs, length])
+    return out if bias is None else b.binary("add", out, b.reshape(bias, [-1, 1]))
 
 
 ROWS["gradwire.segment_matmul.default"] = lambda b, x, ids, weight: b.add(
@@ -263,6 +300,34 @@ def _binary_cross_entropy(
     return _reduced(b, weighted, reduction)
 
 
+@row("binary_cross_entropy")
+def _binary_cross_entropy_of_chances(
+    b: Builder, x: Value, labels: Value, weight: Any = None, reduction: int = _MEAN
+) -> Any:
+    """Near 0 and 1, PyTorch bounds the logarithms in one way and the gradient in another."""
+    chances, targets = b.cast(x, torch.float64), b.cast(labels, torch.float64)
+    for each in (chances, targets):
+        inside = b.binary("equal", b.unary("clip", each, min=0, max=1), each)
+        b.conditions[b.unary("all", inside)] = "inputs and targets must be between 0 and 1"
+    spread = b.binary("multiply", chances, b.binary("subtract", 1, chances))
+    extreme, fixed = b.binary("less", spread, _LEAST_SPREAD), b.unary("stop_gradient", chances)
+    usual = b.where(extreme, fixed, chances)
+    logs = b.unary("log", usual), b.unary("log1p", b.unary("negative", usual))
+    yes, no = (b.unary("clip", each, min=-100) for each in logs)
+    losses = b.binary(
+        "subtract",
+        b.binary("multiply", b.binary("subtract", targets, 1), no),
+        b.binary("multiply", targets, yes),
+    )
+    slope = b.binary("divide", b.binary("subtract", fixed, targets), _LEAST_SPREAD)
+    # This is 0, and has that slope.
+    line = b.binary("multiply", b.binary("subtract", chances, fixed), slope)
+    losses = b.where(extreme, b.binary("add", losses, line), losses)
+    if weight is not None:
+        losses = b.binary("multiply", losses, b.cast(weight, torch.float64))
+    return b.cast(_reduced(b, losses, reduction))
+
+
 ROWS["gradwire.grad.default"] = lambda b, of, wrt, seed: b.gradients(
     of, wrt, b.cast(seed, of.dtype)
 )
@@ -287,6 +352,7 @@ def _topk(
         keys = b.cast(keys, torch.int64)
         keys = keys if largest else b.binary("subtract", -1, keys)
     places, width = b.arange(b.product(sizes)), b.full((), length, torch.int64)
+    width = b.binary("maximum", width, 1)
     inputs = {"x": keys, "segment_ids": b.binary("floor_divide", places, width)}
     top = b.add("segment_topk", inputs, k=k, num_segments=b.product(others))
     within = b.binary("remainder", b.result(top, "out_index", torch.int64), width)
@@ -303,6 +369,30 @@ def _sort(b: Builder, x: Value, dim: int = -1, descending: bool = False) -> list
 @row("sort.stable")
 def _stable_sort(b: Builder, x: Value, stable: bool | None, **options: Any) -> list[Step]:
     return _sort(b, x, **options)
+
+
+@row("_unique2")
+def _unique(
+    b: Builder, x: Value, sorted: bool = True, return_inverse: bool = False,
+    return_counts: bool = False,
+) -> list[Any]:  # fmt: skip
+    count = b.product(b.dims(x))
+    flat = Value(b.reshape(x, [count]), (math.prod(x.shape),))
+    values, order = _sort(b, flat)
+    places = b.arange(count)
+    earlier = b.take(values, b.binary("subtract", places, 1))
+    is_new = b.binary("not_equal", values, earlier), b.binary("equal", places, 0)
+    starts = b.binary("logical_or", *is_new)
+    firsts = b.unary("reshape", b.unary("nonzero", starts), shape=[-1])
+    runs = b.binary("subtract", b.unary("cumsum", b.cast(starts, torch.int64), axis=0), 1)
+    inverse = b.reshape(b.segments(runs, order, count), b.dims(x))
+    counts = b.segments(b.full([count], 1, torch.int64), runs, b.unary("size", firsts, axis=0))
+    nothing = b.full([0], 0, torch.int64)
+    return [
+        b.take(values, firsts),
+        inverse if return_inverse else nothing,
+        counts if return_counts else nothing,
+    ]
 
 
 @row("randperm")

@@ -134,18 +134,22 @@ def _repeat(b: Builder, x: Value, repeats: Sequence[Size]) -> Step:
 
 
 @row("constant_pad_nd")
-def _pad(b: Builder, x: Value, pad: Sequence[Size], value: float = 0) -> Step:
+def pad(b: Builder, x: Value, widths: Sequence[Any], value: float = 0) -> Step:
+    """A negative width cuts."""
     out = x.step
-    for axis, before, after in zip(reversed(range(x.rank)), pad[::2], pad[1::2], strict=False):
-        start, stop = (n if isinstance(n, int) and n < 0 else None for n in (before, after))
-        if start or stop:
-            out = b.unary("slice", out, axis=axis, start=start and -start, stop=stop)
+    for axis, *ends in zip(reversed(range(x.rank)), widths[::2], widths[1::2], strict=False):
+        if any(isinstance(n, Step) or n < 0 for n in ends):
+            ends = [b.full((), n, torch.int64) for n in ends]
+            front, back = (b.binary("minimum", n, 0) for n in ends)
+            stop = b.binary("add", back, b.size(x, axis))
+            out = b.unary("slice", out, axis=axis, start=b.unary("negative", front), stop=stop)
+            ends = [b.binary("maximum", n, 0) for n in ends]
         sizes: list[Size] = [b.unary("size", out, axis=other) for other in range(x.rank)]
         first, last = (
             [b.full([*sizes[:axis], n, *sizes[axis + 1 :]], value)]
             if isinstance(n, Step) or n > 0
             else []
-            for n in (before, after)
+            for n in ends
         )
         out = _joined(b, [*first, out, *last], axis)
     return out
@@ -205,6 +209,31 @@ def _randn(b: Builder, size: Any) -> Any:
     radius = b.unary("sqrt", b.binary("multiply", log, -2))
     cosine = b.unary("cos", b.binary("multiply", uniform(b, size), 2 * math.pi))
     return b.cast(b.binary("multiply", radius, cosine))
+
+
+@row("uniform")
+def _uniform(b: Builder, x: Value, low: float = 0, high: float = 1) -> Step:
+    return b.binary("add", b.binary("multiply", _rand(b, x), high - low), low)
+
+
+@row("normal_functional")
+def _normal(b: Builder, x: Value, mean: float = 0, std: float = 1) -> Step:
+    return b.binary("add", b.binary("multiply", _randn(b, x), std), mean)
+
+
+@row("normal.Tensor_float normal.Tensor_Tensor")
+def _normal_around(b: Builder, mean: Value, std: Any = 1) -> Step:
+    """As in PyTorch, no gradient passes."""
+    if b.shape != mean.shape:
+        raise Unsupported("with a deviation that is larger than the mean")
+    noise = b.binary("multiply", _randn(b, mean), b.cast(std))
+    return b.unary("stop_gradient", b.binary("add", noise, b.cast(mean)))
+
+
+@row("exponential")
+def _exponential(b: Builder, x: Value, lambd: float = 1) -> Any:
+    log = b.unary("log1p", b.unary("negative", uniform(b, b.dims(x))))
+    return b.cast(b.binary("divide", log, -lambd))
 
 
 @row("bernoulli bernoulli.p")

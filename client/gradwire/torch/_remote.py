@@ -282,8 +282,11 @@ class _Applied(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        each, (_, *operands) = ctx.each, ctx.saved_tensors
         seeds = {place: seed for place, seed in enumerate(incoming) if seed is not None}
+        if not seeds:
+            # A later call leads here through a tensor that its loss does not depend on.
+            return (None,) * len(ctx.needs_input_grad)
+        each, (_, *operands) = ctx.each, ctx.saved_tensors
         reached = {step for place in seeds for step in each.reach[place]}
         needs = zip(each.inputs, ctx.needs_input_grad[2:], strict=True)
         wanted = tuple(n for n, (step, needed) in enumerate(needs) if needed and step in reached)

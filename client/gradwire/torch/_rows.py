@@ -72,6 +72,8 @@ class Builder(Graph):
         super().__init__()
         # The result of the operator that is being translated, as a tensor without data.
         self.example: Any = None
+        # The operators that read that result.
+        self.users: set[Any] = set()
         # What must be true for the results to be right, each in words too.
         self.conditions: dict[Step, str] = {}
         # The first step that gives each symbolic size.

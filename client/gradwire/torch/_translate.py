@@ -27,6 +27,7 @@ for _family in ("elementwise", "layout", "indexing", "layers"):
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 _OF_ONE_DTYPE = (
     "linear", "bilinear", "matmul", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "segment_matmul",
+    "convolution", "binary_cross_entropy",
 )  # fmt: skip
 # A tensor's name has at most 128 characters, and a weight's gets a prefix.
 _LONGEST_NAME = 72
@@ -54,10 +55,10 @@ class Translation:
 
 def translate(
     model: torch.nn.Module, run: Callable[..., Any], nest: Nest, leaves: Sequence[torch.Tensor],
-    attributes: Attributes,
+    attributes: Attributes, knows_mode: bool,
 ) -> Translation:  # fmt: skip
     """Of `run(model, *args, **kwargs)`, for arguments like these."""
-    captured = capture(model, run, nest, leaves, attributes, whole=ROWS)
+    captured = capture(model, run, nest, leaves, attributes, ROWS, knows_mode)
     graph, signature = captured.exported.graph, captured.exported.graph_signature
     b, values = Builder(), dict[Any, Any]()
     placeholders = graph.find_nodes(op="placeholder")
@@ -137,6 +138,7 @@ def _walk(b: Builder, graph: Any, values: dict[Any, Any]) -> None:
     for node in graph.nodes:
         if node.op == "call_function":
             b.example, b.line = node.meta.get("val"), node.meta.get("stack_trace")
+            b.users = {each.target for each in node.users}
             try:
                 values[node] = _as_values(b, _translated(b, node, values), b.example)
             except Unsupported as reason:

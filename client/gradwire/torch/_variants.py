@@ -11,6 +11,7 @@ from gradwire._errors import TraceError
 from gradwire.torch._arguments import Nest, flatten, forget_the_data
 from gradwire.torch._attributes import Attributes
 from gradwire.torch._containers import STAND_INS, containers_kept, stored
+from gradwire.torch._one_way import NeedsGradientMode
 from gradwire.torch._steps import Step
 from gradwire.torch._surroundings import Snapshot, Surroundings
 from gradwire.torch._translate import Translation, named_weights, translate
@@ -56,6 +57,8 @@ class Variants:
         self._model, self._run = model, run
         self._variants: list[_Variant] = []
         self._causes = Counter[str]()
+        # Whether one of PyTorch's layers has asked if gradients are on.
+        self._layer_asks_mode = False
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bound:
         leaves: list[torch.Tensor] = []
@@ -68,6 +71,7 @@ class Variants:
                 )
         kinds = (
             torch.get_default_dtype(),
+            torch.backends.mha.get_fastpath_enabled(),
             *((x.dtype, x.ndim) for x in leaves),
             *((name, x.dtype, x.shape) for name, x in weights.items()),
         )
@@ -79,7 +83,11 @@ class Variants:
                     break
         else:
             self._warn_if_frequent(nest)
-            variant = self._exported(nest, kinds, leaves, on)
+            try:
+                variant = self._exported(nest, kinds, leaves, on)
+            except NeedsGradientMode:
+                self._layer_asks_mode = True
+                variant = self._exported(nest, kinds, leaves, on)
             now = variant.snapshot
         others = [each for each in self._variants if each is not variant]
         self._variants = [variant, *others[: _MOST_VARIANTS - 1]]
@@ -94,13 +102,13 @@ class Variants:
     ) -> _Variant:
         everything = Surroundings(self._model, self._run, {})
         before, attributes = everything.snapshot(), Attributes(self._model, everything.is_a_counter)
-        run, asks_mode = self._run, everything.reads("is_grad_enabled")
+        run, asks_mode = self._run, self._layer_asks_mode or everything.reads("is_grad_enabled")
         if not (asks := asks_mode or everything.reads("requires_grad")):
             leaves = [x.detach() for x in leaves]
         if asks_mode and not torch.is_grad_enabled():
             run = torch.no_grad()(run)
         with containers_kept(before):
-            translation = translate(self._model, run, nest, leaves, attributes)
+            translation = translate(self._model, run, nest, leaves, attributes, asks_mode)
         forget_the_data(nest)
         _check_effects(before, everything.snapshot())
         surroundings = Surroundings(self._model, self._run, attributes.read)

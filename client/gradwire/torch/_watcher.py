@@ -9,15 +9,19 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from gradwire.torch._data_sizes import make_int_symbolic
+from gradwire.torch._detaching import Detacher
 
 LINE = "gradwire_line"
 _LIBRARIES = ("torch", "torch_geometric", "gradwire", "contextlib")
 # These hand a tensor's values to Python, and those copy them into a new tensor.
 _READING = ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__")
 _COPYING = ("tensor", "as_tensor", "asarray", "new_tensor")
+_DROPOUTS = ("dropout", "alpha_dropout", "feature_alpha_dropout")
+_MAKING_SPARSE = ("to_sparse", "sparse_coo_", "sparse_csr_", "sparse_csc_")
+_COALESCE = "torch_geometric.utils._coalesce"
 
 
 @torch.library.custom_op("gradwire::grad", mutates_args=())
@@ -61,6 +65,7 @@ class Watcher(TorchFunctionMode):
         self.outside: set[torch.Tensor] = set()
         # Those of them whose present values become part of the graph.
         self.valued: set[torch.Tensor] = set()
+        self._detacher = Detacher()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -78,6 +83,17 @@ class Watcher(TorchFunctionMode):
         self.valued.update(x for x in real if name in _COPYING or _is_an_integer(x))
         if name == "__int__":
             make_int_symbolic(sys._getframe(1))
+        if name == "__bool__" and sys._getframe(1).f_globals.get("__name__") == _COALESCE:
+            # It asks only so as to save work where no edge is repeated.
+            return False
+        if name in _DROPOUTS and args and _drops_nothing(**kwargs):
+            # PyTorch gives the tensor itself, which a later write reaches. Export gives a copy.
+            return args[0]
+        if name.startswith(_MAKING_SPARSE):
+            raise Refusal(
+                f"sparse tensors cannot be translated, at {_here()}: work on an edge_index, or run "
+                "that part locally"
+            )
         if name == "_pack_padded_sequence":
             raise Refusal(
                 f"pack_padded_sequence cannot be translated, at {_here()}: run the layer on the "
@@ -87,13 +103,29 @@ class Watcher(TorchFunctionMode):
         with torch.fx.traceback.annotate({LINE: _here()}):
             if function is torch.autograd.grad:
                 return _gradients(*args, **kwargs)
-            if function == torch.Tensor.data.__get__:
-                return args[0].detach()
+            if name == "_is_all_true":
+                # Distributions check their arguments with this, and the server can do that.
+                torch._assert_async(args[0].all(), "a distribution's arguments must be in range")
+                return True
+            if name == "fill_diagonal_":
+                function = _fill_diagonal
+            if name == "detach" or function == torch.Tensor.data.__get__:
+                return self._detacher.detach(*args, *kwargs.values())
             if function == torch.Tensor.data.__set__:
                 raise Refusal(f"assigning to .data cannot be exported, at {_here()}: use copy_")
-            if not torch.is_grad_enabled() and name != "__get__":
-                args, kwargs = _detached(name, args, kwargs)
-            return function(*args, **kwargs)
+            return self._detacher.call(function, name, args, kwargs)
+
+
+def _drops_nothing(p: Any = None, training: Any = None, **others: Any) -> bool:
+    return isinstance(p, int | float) and (p == 0 or (training is False and 0 < p <= 1))
+
+
+def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> torch.Tensor:
+    """PyTorch's own counts places in memory, which a program does not have."""
+    if wrap or x.ndim != 2:
+        raise Refusal(f"fill_diagonal_ is translated only for a matrix without wrap, at {_here()}")
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+    return x.masked_fill_(rows[:, None] == columns, fill_value)
 
 
 def _is_an_integer(x: torch.Tensor) -> bool:
@@ -114,19 +146,6 @@ def _check_autograd(function: Any, name: str, args: Any, kwargs: Any) -> None:
     wanted = [*args[1:], *kwargs.values(), True][0]
     if name == "detach_" or (sets and not wanted and args[0].requires_grad):
         raise Refusal(f"a gradient cannot be turned off in place, at {_here()}: use detach()")
-
-
-def _detached(name: str, args: Any, kwargs: Any) -> Any:
-    """An exported graph has no trace of `no_grad`, but it has of `detach`."""
-    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    target = args[0] if in_place and args else None
-    if getattr(target, "requires_grad", False):
-        raise Refusal(f"{name} under no_grad changes a tensor with a gradient, at {_here()}")
-    return tree_map_only(
-        torch.Tensor,
-        lambda x: x.detach() if x.is_floating_point() and x is not target else x,
-        (args, kwargs),
-    )
 
 
 def _gradients(
