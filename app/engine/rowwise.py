@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 
 # A loop's code grows with its width.
 _MOST_WIDTH = 2048
-# A matrix with more entries leaves the fastest caches, and is better left to BLAS.
+# A matrix with more entries leaves the fastest caches, and is better multiplied in blocks.
 _MOST_ENTRIES = 1 << 16
 _MOST_ROWS = (1 << 31) - 64
 # Of a region that only sums features: fewer nodes than this gain less than a compilation costs.

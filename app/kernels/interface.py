@@ -245,7 +245,10 @@ class Backend(Protocol):
         """The equal integers, strings or times of `ids` (n,), in sorted order, and their counts."""
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
-        """For float32 or float64 matrices, each in C or Fortran order, or equal stacks of them."""
+        """For float32 or float64 matrices, or equal stacks of them. None is empty.
+
+        `a` and `b` may be views with their last two axes swapped.
+        """
 
     def label_rows(self, offsets: Array, ids: Array) -> None:
         """Each row's segment, from int64 offsets that rise from 0 to the rows, at least one."""

@@ -1,25 +1,29 @@
-"""Matrix products: BLAS on one thread for each tile, and our threads over the tiles.
+"""Matrix products: cuts them into blocks for our threads, and launches a generated kernel.
 
-BLAS's own threads would spin against ours after each call, and could not be cancelled.
+That kernel beats BLAS on the tall matrices of graph models, which it need not pack. BLAS takes thin
+results, which would leave most of a tile empty. It gets one thread, as its own would spin against
+ours after each call, and could not be cancelled.
 """
 
-from functools import cache
+import math
+from functools import cache, lru_cache
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from app.kernels.cpu.team import Team
-from app.tensors import FLOAT64, Array, pieces
+from app.kernels.llvm.gemm import BAND, TILE_ROWS
+from app.kernels.llvm.products import Product, source_of_product
+from app.memory import host_address
+from app.tensors import FLOAT64, Array, Shape, name_of, pieces
 
-# Each tile packs its operands anew, so tiles are large, and small products are not cut at all.
-_TILE = 512
-_WORTH_CUTTING = 1 << 23
-_MULTIPLICATIONS_A_MOVE = 16
-# However small, a product takes as long as this many multiplications.
-_LEAST_WORK = 1 << 12
-_FEW_TILES = 4
-# So few multiplications take about as long as sharing them out would.
-_SMALL = 1 << 21
+# A block packs its part of the right operand anew, so it has many rows.
+_BLOCK_ROWS = 128 * TILE_ROWS
+# In multiplications: the work that is worth a chunk, moving an element, and the least product.
+_WORTH_CUTTING, _MOVING, _LEAST_WORK = 1 << 23, 16, 1 << 12
+_FEW_BLOCKS = 4
+# The most rows or columns of a thin result, and the most columns of its blocks.
+_THIN, _THIN_BAND = 12, 1024
 _DEPTH_STEP = 1 << 12
 _MOST_DEPTHS = 32
 
@@ -31,44 +35,51 @@ def keep_blas_on_one_thread() -> None:
 
 def matmul(team: Team, a: Array, b: Array, out: Array) -> None:
     keep_blas_on_one_thread()
-    if a.size * b.shape[-1] <= _SMALL and a.shape[-1] > 1:
-        np.matmul(a, b, out=out)
-    elif a.ndim == 2:
-        _in_tiles(team, a, b, out)
-    elif (step := _WORTH_CUTTING // max(a[0].size * b.shape[2], _LEAST_WORK)) and len(a) > 1:
-        parts = [slice(start, start + step) for start in range(0, len(a), step)]
-        team.each(lambda n: np.matmul(a[parts[n]], b[parts[n]], out=out[parts[n]]), len(parts))
-    else:
-        for matrices in zip(a, b, out, strict=True):
-            _in_tiles(team, *matrices)
-
-
-def _in_tiles(team: Team, a: Array, b: Array, out: Array) -> None:
-    if not out.flags.c_contiguous:
-        a, b, out = b.T, a.T, out.T
-    (rows, depth), columns = a.shape, b.shape[1]
-    # A thin product is bound by the memory that it moves, not by its multiplications.
-    moved = (a.size + b.size + out.size) * _MULTIPLICATIONS_A_MOVE
-    most = max(max(rows * columns * depth, moved) // _WORTH_CUTTING, 1)
-    few = pieces(rows, _TILE) * pieces(columns, _TILE) < _FEW_TILES
-    down = min(pieces(rows, _TILE // 2 if few else _TILE), most)
-    across = min(pieces(columns, _TILE), pieces(most, down))
-    # A small result of a long contraction is shared out along that instead.
-    deep = min(pieces(depth, _DEPTH_STEP), _MOST_DEPTHS, most) if down * across < _FEW_TILES else 1
-    partials = team.empty((deep, rows, columns), out.dtype) if deep > 1 else out[None]
-
+    sizes = (len(a) if a.ndim > 2 else 1, *out.shape[-2:], a.shape[-1])
     # NumPy does not hand an outer product to BLAS.
-    product: np.ufunc = np.multiply if depth == 1 else np.matmul
-
-    def part(number: int, parts: int, size: int) -> slice:
-        return slice(number * size // parts, (number + 1) * size // parts)
-
-    def multiply_tile(tile: int) -> None:
-        layer, place = divmod(tile, down * across)
-        i, j = part(place // across, down, rows), part(place % across, across, columns)
-        k = part(layer, deep, depth)
-        product(a[i, k], b[k, j], out=partials[layer, i, j])
-
-    team.each(multiply_tile, deep * down * across)
-    if deep > 1:
+    thin = min(sizes[1:3]) <= _THIN and sizes[3] > 1
+    steps, counts = _cuts(*sizes, _THIN_BAND if thin else BAND)
+    chunks, layers = math.prod(counts), counts[-1]
+    partials = team.empty((layers, *out.shape), out.dtype) if layers > 1 else out
+    if not thin:
+        kernel = Product(name_of(out.dtype), _is_flipped(a), _is_flipped(b))
+        words = (host_address(a), host_address(b), host_address(partials), *sizes, *steps)
+        team.launch_generated(kernel, source_of_product, chunks, words)
+    elif chunks == 1:
+        np.matmul(a, b, out=out)
+    else:
+        left, right = (x if x.ndim > 2 else x[None] for x in (a, b))
+        _by_blas(team, left, right, partials.reshape(layers, *sizes[:3]), steps, counts)
+    if layers > 1:
         out[...] = partials.sum(axis=0, dtype=FLOAT64)
+
+
+def _is_flipped(x: Array) -> bool:
+    assert x.flags.c_contiguous or x.mT.flags.c_contiguous
+    return not x.flags.c_contiguous
+
+
+@lru_cache(maxsize=1024)
+def _cuts(count: int, rows: int, columns: int, depth: int, band: int) -> tuple[Shape, Shape]:
+    """How much of each size a chunk has, and how many such parts there are."""
+    # A thin product is bound by the memory that it moves, not by its multiplications.
+    moved = (rows * depth + depth * columns + rows * columns) * _MOVING
+    work = max(rows * columns * depth, moved, _LEAST_WORK)
+    across, most = pieces(columns, band), max(work // _WORTH_CUTTING, 1)
+    few = count * pieces(rows, _BLOCK_ROWS) * across < _FEW_BLOCKS
+    down = min(pieces(rows, _BLOCK_ROWS // 4 if few else _BLOCK_ROWS), pieces(most, across))
+    # A small result of a long sum is shared out along that instead.
+    deep = min(pieces(depth, _DEPTH_STEP), _MOST_DEPTHS, most)
+    deep = deep if count * down * across < _FEW_BLOCKS else 1
+    height = pieces(rows, down * TILE_ROWS) * TILE_ROWS
+    steps = max(_WORTH_CUTTING // work, 1), height, band, pieces(depth, deep)
+    return steps, tuple(map(pieces, (count, rows, columns, depth), steps))
+
+
+def _by_blas(team: Team, a: Array, b: Array, out: Array, steps: Shape, counts: Shape) -> None:
+    def multiply(chunk: int) -> None:
+        place = np.unravel_index(chunk, counts)
+        s, i, j, k = (slice(n * step, (n + 1) * step) for n, step in zip(place, steps, strict=True))
+        np.matmul(a[s, i, k], b[s, k, j], out=out[place[-1], s, i, j])
+
+    team.each(multiply, math.prod(counts))

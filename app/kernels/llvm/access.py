@@ -46,9 +46,9 @@ def stream(pointer: Vec, value: Vec) -> None:
     pointer.code.do(f"store {stored}, {pointer}, align {alignment}, !nontemporal !0")
 
 
-def prefetch(pointer: Vec) -> None:
+def prefetch(pointer: Vec, cache_level: int = 1) -> None:
     """Any address is safe."""
-    flags = (pointer.code.constant(flag, "int32") for flag in (0, 3, 1))
+    flags = (pointer.code.constant(flag, "int32") for flag in (0, 4 - cache_level, 1))
     pointer.code.call("llvm.prefetch.p0", None, pointer, *flags)
 
 

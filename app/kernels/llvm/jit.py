@@ -64,3 +64,7 @@ def _machine_code(source: str) -> bytes:
 def compiled(source: str) -> Compiled:
     key = f"{llvmlite.__version__} {_processor()}\n{source}"
     return Compiled(_disk().load_or_compile(key, lambda: _machine_code(source)))
+
+
+def has_feature(name: str) -> bool:
+    return f"+{name}" in _processor()[1].split(",")

@@ -27,6 +27,10 @@ def source_of(kernel: Loop) -> str:
     return _Renderer(kernel).text()
 
 
+def fields_of_chunk(chunks: Vec, number: Vec) -> list[Vec]:
+    return [load(offset(chunks, "int64", number * _FIELDS + n), "int64") for n in range(_FIELDS)]
+
+
 class _Renderer:
     def __init__(self, kernel: Loop) -> None:
         self._kernel, self._code = kernel, (code := Code())
@@ -58,7 +62,7 @@ class _Renderer:
                 if not by_group:
                     writer.start()
             if self._kernel.grouped:
-                self._groups(offset(self._chunks, "int64", chunk * _FIELDS), shared)
+                self._groups(chunk, shared)
             else:
                 start = chunk * self._chunk_rows
                 self._places(start, lesser(start + self._chunk_rows, self._rows), shared)
@@ -95,9 +99,7 @@ class _Renderer:
 
     def _groups(self, chunk: Vec, shared: Row) -> None:
         code = self._code
-        first_group, end_group, first_place, end_place, part = (
-            load(offset(chunk, "int64", field), "int64") for field in range(_FIELDS)
-        )
+        first_group, end_group, first_place, end_place, part = fields_of_chunk(self._chunks, chunk)
         writers = [writer for by_group, writer in self._writers if by_group]
         with code.loop(first_group, end_group) as group:
             start, end = (load(offset(self._offsets, "int64", group + n), "int64") for n in (0, 1))

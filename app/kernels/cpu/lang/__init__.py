@@ -39,7 +39,7 @@ from app.kernels.cpu.lang.kernel import (
     kernel_in_two_widths,
     kernel_on_lines,
 )
-from app.kernels.cpu.lang.types import LANES, LINE_LANES
+from app.kernels.cpu.lang.types import LANES
 from app.kernels.cpu.lang.vectors import (
     Vec,
     any_lane,
@@ -48,7 +48,6 @@ from app.kernels.cpu.lang.vectors import (
     like,
     max_across,
     mirror,
-    multiply_add,
     narrow,
     select,
     sum_across,
@@ -59,7 +58,6 @@ from app.kernels.cpu.lang.work import FLAG, Work, claims
 __all__ = [
     "FLAG",
     "LANES",
-    "LINE_LANES",
     "Bytes",
     "Indices",
     "Items",
@@ -92,7 +90,6 @@ __all__ = [
     "lowest",
     "max_across",
     "mirror",
-    "multiply_add",
     "narrow",
     "prefetch",
     "select",
