@@ -3,6 +3,7 @@
 A place is a row's position in the order of the groups. Indices come as int32, by place.
 """
 
+from collections.abc import Callable
 from functools import cache
 
 from app.kernels.llvm.access import CACHE_LINE, Arguments, claims, load, offset, prefetch
@@ -13,8 +14,12 @@ from app.kernels.llvm.sinks import WRITERS, Store
 from app.kernels.loops import BY_GROUP, OWN, PRODUCT, SHARED, Loop
 from app.kernels.maps import CONSTANT, LOAD, POSITION
 
-# Rows are fetched this many places before they are needed. Indices have as many spare entries.
-AHEAD = 16
+# Rows are fetched at most this many places before they are needed. Indices have as many spare
+# entries. Wide rows are fetched later, so that those on their way fit the first-level cache.
+AHEAD = 64
+_BYTES_ON_THEIR_WAY = 1 << 14
+# What is read in order is fetched this far ahead, as the processor's prefetcher stops at each page.
+_STREAM_BYTES = 2048
 # The processor follows a longer row by itself.
 _PREFETCHED_BYTES = 1024
 # The fields of a chunk, as `cpu/schedule.py` has them.
@@ -151,16 +156,35 @@ class _Renderer:
             by_row = [
                 n for n, t in enumerate(terms) if not t.operands and self._changes[n] == _BY_ROW
             ]
-            for number in by_row:
-                term = terms[number]
-                nbytes = min(term.width * bits_of(term.dtype) // 8, _PREFETCHED_BYTES)
-                scattered = through_order is not False if term.source == OWN else nbytes >= 16
-                if term.function == LOAD and scattered:
-                    coming = self._start_of(number, row_at(term.source, AHEAD))
-                    straddles = [nbytes - 1] if CACHE_LINE % nbytes and nbytes % CACHE_LINE else []
-                    for byte in (*range(0, nbytes, CACHE_LINE), *straddles):
-                        prefetch(offset(coming, "uint8", byte))
+            self._prefetch(
+                [n for n in by_row if terms[n].function == LOAD], place, row_at, through_order
+            )
             rows = {terms[number].source: row_at(terms[number].source, 0) for number in by_row}
             row = self._row(_BY_ROW, rows, outer)
             for _, writer in self._writers:
                 writer.add(row, row_at(OWN, 0))
+
+    def _prefetch(
+        self, loads: list[int], place: Vec, row_at: Callable[[int, int], Vec],
+        through_order: Vec | bool,
+    ) -> None:  # fmt: skip
+        terms, scattered = self._kernel.terms, {}
+        streams = [self._indices[s][0] for s in sorted({terms[n].source for n in loads} - {OWN})]
+        streams += [] if through_order is False else [self._order]
+        starts = [offset(index, "int32", place) for index in streams]
+        for number in loads:
+            term = terms[number]
+            nbytes = min(term.width * bits_of(term.dtype) // 8, _PREFETCHED_BYTES)
+            if term.source == OWN and through_order is False:
+                starts.append(self._start_of(number, place))
+            elif term.source == OWN or nbytes >= 16:
+                straddles = [nbytes - 1] if CACHE_LINE % nbytes and nbytes % CACHE_LINE else []
+                scattered[number] = *range(0, nbytes, CACHE_LINE), *straddles
+        for start in starts:
+            prefetch(offset(start, "uint8", _STREAM_BYTES))
+        lines = sum(map(len, scattered.values()))
+        ahead = min(max(_BYTES_ON_THEIR_WAY // CACHE_LINE // max(lines, 1), 8), AHEAD)
+        for number, offsets in scattered.items():
+            coming = self._start_of(number, row_at(terms[number].source, ahead))
+            for byte in offsets:
+                prefetch(offset(coming, "uint8", byte))
