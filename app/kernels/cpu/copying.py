@@ -14,6 +14,7 @@ from app.kernels.cpu.lang import (
     claims,
     kernel,
     load,
+    read_ahead,
     stream,
     transpose_block,
 )
@@ -53,6 +54,7 @@ def copy(team: Team, source: Array, target: Array) -> None:
 def _stream_words(work: Work, source: Words, target: Words, count: int) -> None:
     for chunk in claims(work):
         for i in range(chunk * CHUNK, min((chunk + 1) * CHUNK, count), LANES):
+            read_ahead(source + i, 1)
             stream(target + i, count - i, load(source + i, count - i, 0), True)
 
 

@@ -5,10 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from app.kernels.cpu.copying import copy
-from app.kernels.cpu.lang import FLAG, Indices, Work, below, claims, inline, kernel
+from app.kernels.cpu.lang import FLAG, Indices, Work, below, claims, inline, kernel, read_ahead
 from app.kernels.cpu.team import CHUNK, Team
 from app.kernels.interface import OutOfRange
 from app.tensors import Array, pieces
+
+# The elements that are prefetched at once.
+_RUN = 256
 
 
 class Survey(NamedTuple):
@@ -26,7 +29,8 @@ def _surveyed(team: Team, index: Array) -> Survey:
     chunks = pieces(index.size, CHUNK)
     extremes = np.empty((chunks, 2), np.int64)
     descends = team.launch(_survey, chunks, index, index.size, extremes)
-    return Survey(int(extremes.min()), int(extremes.max()), not descends)
+    found = extremes.ravel().tolist()
+    return Survey(min(found), max(found), not descends)
 
 
 @kernel
@@ -35,10 +39,12 @@ def _survey(work: Work, index: Indices, count: int, extremes: Indices) -> None:
         start = chunk * CHUNK
         least = greatest = index[start]
         descents = 0
-        for i in range(max(start, 1), min(start + CHUNK, count)):
-            least = min(least, index[i])
-            greatest = max(greatest, index[i])
-            descents += index[i] < index[i - 1]
+        for first in range(start, min(start + CHUNK, count), _RUN):
+            read_ahead(index + first, _RUN)
+            for i in range(max(first, 1), min(first + _RUN, count)):
+                least = min(least, index[i])
+                greatest = max(greatest, index[i])
+                descents += index[i] < index[i - 1]
         extremes[2 * chunk] = least
         extremes[2 * chunk + 1] = greatest
         if descents:

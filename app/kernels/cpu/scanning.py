@@ -4,12 +4,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from app.kernels.cpu.lang import FLAG, Bytes, Indices, Local, Work, claims, inline, kernel
+from app.kernels.cpu.lang import (
+    FLAG,
+    Bytes,
+    Indices,
+    Local,
+    Work,
+    claims,
+    inline,
+    kernel,
+    read_ahead,
+)
 from app.kernels.cpu.team import CHUNK, Team
 from app.tensors import Array, pieces
 
-# Small enough that a block's marks stay in the nearest cache.
-_BLOCK = 1 << 12
+# Small enough to be prefetched at once.
+_BLOCK = 1 << 8
 _STARTS, _REPEATS, _BOUNDS = range(3)
 
 
@@ -78,6 +88,7 @@ def _scan(
                 marks[i] = 0
             for row in range(rank):
                 key, bounds = keys + row * count, note + (_BOUNDS + 2 * row)
+                read_ahead(key + first, 0 if order else size)
                 if _compare(key, order, first, size, marks, bounds):
                     work[FLAG] = 1
                 if row + 1 == leading:

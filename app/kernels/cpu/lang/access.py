@@ -30,6 +30,8 @@ from app.kernels.cpu.lang.types import (
 )
 
 CACHE_LINE = 64
+# The processor's own prefetcher stops at each page, so `read_ahead` keeps a page ahead of it.
+_PAGE_BYTES = 4096
 
 
 @type_callable(operator.getitem)
@@ -207,17 +209,33 @@ def to_border(typing: Any, pointer: Any) -> Any:
     return types.int64(pointer), lower
 
 
+def _prefetch(builder: Any, pointer: Any, nbytes: Any) -> None:
+    start = builder.bitcast(pointer, cgutils.voidptr_t)
+    with cgutils.for_range_slice(builder, I64(0), nbytes, I64(CACHE_LINE)) as (offset, _):
+        line = builder.gep(start, [offset])
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+
 @builtin
 def prefetch(typing: Any, pointer: Any, count: Any) -> Any:
     """Ask for the cache lines of `count` elements. Any address is safe."""
     itemsize = bits_of(pointer.element) // 8
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = builder.bitcast(args[0], cgutils.voidptr_t)
-        size = builder.mul(args[1], I64(itemsize))
-        with cgutils.for_range_slice(builder, I64(0), size, I64(CACHE_LINE)) as (offset, _):
-            line = builder.gep(start, [offset])
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+        _prefetch(builder, args[0], builder.mul(args[1], I64(itemsize)))
+        return context.get_dummy_value()
+
+    return types.none(pointer, types.int64), lower
+
+
+@builtin
+def read_ahead(typing: Any, pointer: Any, count: Any) -> Any:
+    """Before `count` elements of an array that is read in order, `prefetch` as many later ones."""
+    itemsize = bits_of(pointer.element) // 8
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        later = builder.gep(args[0], [I64(_PAGE_BYTES // itemsize)])
+        _prefetch(builder, later, builder.mul(args[1], I64(itemsize)))
         return context.get_dummy_value()
 
     return types.none(pointer, types.int64), lower

@@ -21,6 +21,7 @@ from app.kernels.cpu.lang import (
     load,
     lowest,
     mirror,
+    read_ahead,
     select,
     store,
 )
@@ -31,6 +32,7 @@ from app.kernels.cpu.scatter.reducer import (
     UNREAD,
     contest,
     finish,
+    read_positions_ahead,
     wins,
 )
 
@@ -41,6 +43,9 @@ def _add_lane(
     counting: bool, totals: Wides, counts: Wides, lost: Wides,
 ) -> None:  # fmt: skip
     for i in range(count):
+        if i % LANES == 0:
+            read_ahead(picks + i, 1)
+            read_ahead(source + i, 1)
         position = resolve(work, picks[i], size, padded)
         before = totals[position]
         after = before + source[i]
@@ -93,6 +98,7 @@ def fold_lanes(
 
             # From here `values` holds the results, and `counts` their sources' gradients.
             for j in range(0, size, LANES):
+                read_positions_ahead(base, grad_out, lane * size + j, 1)
                 result, share = finish(
                     rule, load(values + j, LANES, 0),
                     load(counts + j, LANES, 0) if counted else none,
@@ -106,6 +112,8 @@ def fold_lanes(
                 counts[size] = 0
                 target = grad_src + lane * count
                 for i in range(count):
+                    if i % LANES == 0:
+                        read_ahead(target + i, 1)
                     position = resolve(work, picks[i], size, padded)
                     if extreme:
                         won = wins(like(values[0], source[i]), values[position])

@@ -4,7 +4,18 @@ The sources of a position are first folded into a value and a count: their sum a
 extreme and its ties. A minimum is kept mirrored, as a maximum. `finish` then brings in `base`.
 """
 
-from app.kernels.cpu.lang import Values, Vec, inline, like, load, mirror, select, stream, widen
+from app.kernels.cpu.lang import (
+    Values,
+    Vec,
+    inline,
+    like,
+    load,
+    mirror,
+    read_ahead,
+    select,
+    stream,
+    widen,
+)
 from app.kernels.cpu.team import worth_streaming
 from app.kernels.interface import Scatter
 from app.tensors import Array
@@ -53,6 +64,15 @@ def combine(rule: int, value: Vec, count: Vec, other: Vec, other_count: Vec) -> 
     if rule & EXTREME:
         return contest(value, count, other, other_count)
     return value + other, count + other_count
+
+
+@inline
+def read_positions_ahead(base: Values, grad_out: Values, at: int, count: int) -> None:
+    """Of what `finish` reads."""
+    if base:
+        read_ahead(base + at, count)
+    if grad_out:
+        read_ahead(grad_out + at, count)
 
 
 @inline

@@ -19,6 +19,7 @@ from app.kernels.cpu.lang import (
     lowest,
     mirror,
     prefetch,
+    read_ahead,
     select,
     store,
     stream,
@@ -36,6 +37,7 @@ from app.kernels.cpu.scatter.reducer import (
     finish,
     finish_one,
     higher,
+    read_positions_ahead,
     rule_of,
     streaming,
     wins,
@@ -61,7 +63,7 @@ _WIDEST_HANDED_BACK = 256
 _PART_ROWS = 2048
 _BAND_ROWS = 16
 _PREFETCHED_COLUMNS = 64
-_ROWS_AHEAD = 32
+_ROWS_AHEAD = 64
 
 
 def reduce_rows(team: Team, job: Scatter) -> None:
@@ -187,6 +189,10 @@ def _fold_rows(
         partial = partials + (plane * parts * 2 * width + left)
         for group in range(chunk[FIRST_GROUP], chunk[END_GROUP]):
             start, end = places_of(chunk, offsets, 0, group)
+            if width <= _PREFETCHED_COLUMNS:
+                read_positions_ahead(base, grad_out, (plane * size + group) * width, width)
+            if order:
+                read_ahead(order + start, min(end - start, _ROWS_AHEAD))
             if has_shortcut and end - start == 1 and chunk[PART] == WHOLE:
                 for j in range(0, span, lanes):
                     at, row = (plane * size + group) * width + left + j, load(src, 0, 0)
