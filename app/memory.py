@@ -86,10 +86,7 @@ class Memory:
         nbytes = math.prod(shape) * dtype.itemsize
         if 0 < nbytes < _TINY:
             return np.empty(shape, dtype)
-        if 0 < nbytes < _WORTH_SHARING and self.used + nbytes <= self.limit:
-            self.used += nbytes
-        else:
-            self.charge(shape, dtype, field)
+        self.charge(shape, dtype, field)
         block = np.empty(nbytes + ALIGNMENT, _BYTE)
         reference = weakref.ref(block, self._freed)
         self._living[id(reference)] = reference, nbytes

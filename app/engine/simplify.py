@@ -6,7 +6,7 @@ takes over their results, so `Value.node` still tells how a value was first defi
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from app.graph.core import INPUT, MARK, RESHAPE, STOP_GRADIENT, Graph, Node, Primitive, Value
@@ -112,7 +112,8 @@ def in_order(nodes: Sequence[Node]) -> list[Node]:
 def with_tuned_kernels(nodes: list[Node]) -> list[Node]:
     replaced: dict[Node, Node | None] = {node: node for node in nodes}
     scatters = {(*n.operands, *n.params.values()): n for n in nodes if n.primitive is SCATTER}
-    read = {_unshaped(x).node for n in nodes if n.primitive is not RESHAPE for x in n.inputs}
+    readers = (n for n in nodes if n.primitive is not RESHAPE) if len(scatters) == 1 else ()
+    read = {_unshaped(x).node for n in readers for x in n.inputs}
     for node in nodes:
         forward, joint = None, None
         if node.primitive is SOFTMAX_GRADIENT:
@@ -124,8 +125,8 @@ def with_tuned_kernels(nodes: list[Node]) -> list[Node]:
         elif node.primitive is SCATTER_GRADIENT:
             forward = scatters.get((*node.operands[:3], *node.params.values()))
             joint = SCATTER_WITH_GRADIENT
-        elif node.primitive is GATHER and node not in read:
-            forward, joint = _sum_mirrored_by(node, scatters.values()), SUM_WITH_GRADIENT
+        elif node.primitive is GATHER and len(scatters) == 1 and node not in read:
+            forward, joint = _sum_mirrored_by(node, *scatters.values()), SUM_WITH_GRADIENT
         if forward and joint and replaced.get(forward) is forward and _is_at_hand(node, forward):
             seed = node.operand(0) if node.primitive is GATHER else node.inputs[-1]
             operands, results = (*forward.operands, seed), forward.results + node.results
@@ -140,12 +141,11 @@ def _unshaped(x: Value) -> Value:
     return x
 
 
-def _sum_mirrored_by(gather: Node, scatters: Collection[Node]) -> Node | None:
+def _sum_mirrored_by(gather: Node, node: Node) -> Node | None:
     """A lone sum of an input, if this gathers its gradient from another. Neither could fuse."""
     seed, rows = gather.operand(0), gather.results[0]
-    if len(scatters) != 1 or _unshaped(seed).node.primitive is not INPUT:
+    if _unshaped(seed).node.primitive is not INPUT:
         return None
-    (node,) = scatters
     src, out = node.operand(0), node.results[0]
     mirrors = (
         node.operands[1:] == (gather.operand(1), None)

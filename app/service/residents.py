@@ -182,12 +182,14 @@ class Residents:
 
     def pin_all(self, reader: str, paths: Mapping[str, str]) -> dict[str, Resident]:
         """All or none, by the names of the inputs that they are for."""
-        own, pinned = self._entries.get(reader, {}), {}
+        own, pinned, used_at = self._entries.get(reader, {}), {}, time.monotonic()
         for name, path in paths.items():
             entry = own.get(path)
             resident = entry and entry.resident
-            # The reader's own kept tensor, with no ttl, needs none of the checks.
-            if not (entry and resident and resident.lease and entry.ttl is None):
+            # The reader's own kept tensor needs none of the other checks.
+            if entry and resident and resident.lease and (entry.ttl is None or not entry.expired):
+                entry.used_at = used_at
+            else:
                 resident = self.find(reader, path, name).resident
                 assert resident is not None
             pinned[name] = resident

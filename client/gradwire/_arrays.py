@@ -45,17 +45,18 @@ def as_array(name: str, value: Any) -> Array:
     """A view, wherever the value allows one."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.itemsize <= 8:
         return value
+    torch = sys.modules.get("torch")
+    is_torchs = torch is not None and isinstance(value, torch.Tensor)
     if type(value) is not np.ndarray:
         if is_sparse(value):
             detail = f"{name} is a sparse matrix, but must be dense here; "
             detail += "gradwire.coo(matrix) gives its indices, values and shape"
             raise InvalidRequest(detail, "invalid_dtype", None, name)
-        value = converted(name, value)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
+        value = value if is_torchs else converted(name, value)
+    if torch is not None and is_torchs:
         if value.dtype == torch.bfloat16:
             return as_array(name, value.detach().view(torch.int16)).view(BFLOAT16)
-        value = value.numpy(force=True)
+        return as_array(name, value.numpy(force=True))
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         detail = f"{name} has masked values, and the mask cannot be sent: use {name}.filled(value)"
         raise InvalidRequest(detail, "invalid_value", None, name)

@@ -55,6 +55,8 @@ class Kernel:
         self.lanes = lanes
         self._function = function
         self._kinds = list(inspect.get_annotations(function).values())[:-1]
+        # The places of the arguments that can tell a call's dtype.
+        self._typed = [n for n, kind in enumerate(self._kinds) if kind is Values or kind is Items]
         self._dispatchers: list[Any] = []
         # The code, and for each pointer its place, its dtype, and its annotation.
         self.compiled: dict[str, tuple[Callable[..., None], list[tuple[int, DType, Any]]]] = {}
@@ -84,11 +86,10 @@ class Kernel:
         return partial(entry, *bound)
 
     def dtype_of(self, args: Sequence[Any]) -> str:
-        for arg, kind in zip(args, self._kinds, strict=True):
-            if kind is Values and isinstance(arg, np.ndarray):
-                return name_of(arg.dtype)
-            if kind is Items and isinstance(arg, np.ndarray):
-                return f"uint{8 * arg.itemsize}"
+        for place in self._typed:
+            if isinstance(arg := args[place], np.ndarray):
+                is_moved = self._kinds[place] is Items
+                return f"uint{8 * arg.itemsize}" if is_moved else name_of(arg.dtype)
         return "int64"
 
     def compile(self, dtype: str, wait: bool = True) -> None:
