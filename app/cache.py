@@ -17,8 +17,8 @@ class WeighedCache(Generic[Value]):
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> Value | None:
-        with self._lock:
-            entry = self._entries.get(key)
+        # One lookup needs no lock. At worst it misses an entry that is being put again.
+        entry = self._entries.get(key)
         return None if entry is None else entry[0]
 
     def put(self, key: Hashable, value: Value, weight: int) -> None:

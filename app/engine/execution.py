@@ -1,24 +1,37 @@
 """Runs a planned call: finds or compiles its schedule, and goes through the launches."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from app.cache import WeighedCache
 from app.engine.calls import Signature, build
 from app.engine.planning import MOST_VARIANTS, Plan
+from app.engine.prepared import PreparedRun, in_runs
 from app.engine.program import blamed
 from app.engine.schedule import NOTHING, Abilities, Launch, Output, Schedule, schedule
 from app.errors import Problem
-from app.graph.core import Graph, Kind, Node, RuntimeScalar
-from app.kernels.interface import Backend, GpuBackend, Place
+from app.graph.core import RESHAPE, Graph, Kind, Node, RuntimeScalar
+from app.kernels.interface import SMALL, Backend, GpuBackend, Place, PreparingBackend
 from app.tensors import Array, DType, Shape, TensorSpec
 
-# By their launches. Some 100 MB at most.
-_SCHEDULES: WeighedCache[tuple[Schedule, ...]] = WeighedCache(100_000)
+Items = Sequence[Launch | PreparedRun]
+
+
+class Executable(NamedTuple):
+    schedule: Schedule
+    # Its launches, as they are run.
+    items: Items
+
+
+# By their launches. Some 150 MB at most.
+_SCHEDULES: WeighedCache[tuple[Executable, ...]] = WeighedCache(100_000)
+# The bytes that a prepared run may allocate ahead.
+_MOST_AT_ONCE = 1 << 23
 
 
 def execute(
@@ -57,7 +70,7 @@ def _compute(
             variants = (candidate, *(each for each in known if each is not candidate))[
                 :MOST_VARIANTS
             ]
-            _SCHEDULES.put(key, variants, sum(8 + len(v.launches) for v in variants))
+            _SCHEDULES.put(key, variants, sum(8 + len(v.schedule.launches) for v in variants))
         return results
 
 
@@ -69,7 +82,9 @@ class Run:
     ) -> None:
         self._signature, self._tensors = signature, tensors
         self._backend, self._place = backend, place
-        self.abilities = Abilities(hasattr(backend, "loop"), hasattr(backend, "multiplies_halves"))
+        self.abilities = Abilities(
+            *(hasattr(backend, name) for name in ("loop", "multiplies_halves", "run_prepared"))
+        )
         # Of the schedule that is running: its tensors, and its sizes and shapes in this call.
         self.registers: list[Any] = []
         self._sizes: list[int] = []
@@ -78,6 +93,9 @@ class Run:
         self._watched: list[object] = []
         # The sizes that the data has decided so far.
         self._measured: list[int] = []
+        self._next_measure = 0
+        # The launch that is to blame for a problem.
+        self._current: Launch
         # Each result where it is computed, and where the caller wants it.
         self._placed: dict[str, tuple[Array, Array]] = {}
 
@@ -86,24 +104,28 @@ class Run:
         for key in self._watched:
             self._backend.memos.forget(key)
 
-    def compiled(self) -> Schedule:
+    def compiled(self) -> Executable:
         stop = self._backend.stop_if_cancelled
 
         def measure(node: Node, number: int) -> int:
             """The graph cannot go on without this size, so what it needs is run at once."""
             if number == len(self._measured):
-                self._launch_all(
-                    schedule(graph, {}, [node], (), stop, self.abilities), first_measure=number
-                )
+                part = schedule(graph, {}, [node], (), stop, self.abilities)
+                self._launch_all(part, part.launches, first_measure=number)
             return self._measured[number]
 
         graph = Graph(measure)
         results, _ = build(graph, self._signature, stop, differentiates=True)
-        return schedule(graph, results, list(graph.measures), graph.effects, stop, self.abilities)
+        plan = schedule(graph, results, list(graph.measures), graph.effects, stop, self.abilities)
+        # A profile times each launch by itself.
+        if self.abilities.prepared_runs and graph.trail is None:
+            return Executable(plan, [*in_runs(plan, cast(PreparingBackend, self._backend))])
+        return Executable(plan, plan.launches)
 
-    def attempt(self, plan: Schedule) -> dict[str, Array] | None:
+    def attempt(self, executable: Executable) -> dict[str, Array] | None:
         """None if the sizes do not meet its guards."""
-        if not self._launch_all(plan):
+        plan, items = executable
+        if not self._launch_all(plan, items):
             # Another schedule may number them otherwise, as sizes that are equal merge nodes.
             self._measured.clear()
             return None
@@ -140,48 +162,84 @@ class Run:
             self._shapes = [tuple([values[slot] for slot in shape]) for shape in plan.shapes]
         return values is not None
 
-    def _launch_all(self, plan: Schedule, first_measure: int = 0) -> bool:
+    def _launch_all(self, plan: Schedule, items: Items, first_measure: int = 0) -> bool:
         """False if a guard fails."""
         if not self._evaluate_sizes(plan):
             return False
-        registers = self.registers = [None] * plan.registers
+        registers = self.registers = [None] * len(plan.registers)
         for name, register in plan.inputs.items():
             registers[register] = self._input(name)
-        next_measure = first_measure
+        self._next_measure = first_measure
         try:
-            for launch in plan.launches:
-                if launch.primitive.kind is not Kind.MEASURES:
-                    self._launch(plan, launch)
-                elif (next_measure := next_measure + 1) > len(self._measured):
-                    self._measured.append(self.call(launch, ()))
-                    if not self._evaluate_sizes(plan):
-                        return False
-                for register in launch.dead:
-                    registers[register] = None
+            for item in items:
+                if isinstance(item, PreparedRun):
+                    self._run_prepared(plan, item)
+                elif not self._launch(plan, item):
+                    return False
         except Problem as problem:
-            raise blamed(problem, launch.origin) from None
+            raise blamed(problem, self._current.origin) from None
         return True
 
-    def _launch(self, plan: Schedule, launch: Launch) -> None:
-        made: Any = []
-        if launch.primitive.kind is Kind.FILLS:
-            for register, dtype, number, name in launch.outputs:
-                if register == NOTHING:
-                    made.append(None)
-                elif name is None:
-                    made.append(self._backend.empty(self._shapes[number], dtype))
-                else:
-                    array = self._reserve(name, result := plan.results[name])
-                    made.append(
-                        array if result.shape == number else array.reshape(self._shapes[number])
-                    )
+    def _launch(self, plan: Schedule, launch: Launch) -> bool:
+        """False if it measures a size that fails a guard."""
+        self._current, registers, kind = launch, self.registers, launch.primitive.kind
+        if kind is Kind.MEASURES:
+            self._next_measure += 1
+            if self._next_measure > len(self._measured):
+                self._measured.append(self.call(launch, ()))
+                if not self._evaluate_sizes(plan):
+                    return False
+        elif kind is Kind.FILLS:
+            made = [None if x.register == NOTHING else self._empty(plan, x) for x in launch.outputs]
             self.call(launch, made)
+            self._hold(launch, made)
         else:
-            made = self.call(launch, ())
-            made = made if isinstance(made, tuple) else (made,)
-        for (register, dtype, _, _), array in zip(launch.outputs, made, strict=True):
+            returned = self.call(launch, ())
+            self._hold(launch, returned if isinstance(returned, tuple) else (returned,))
+        for register in launch.dead:
+            registers[register] = None
+        return True
+
+    def _empty(self, plan: Schedule, output: Output) -> Array:
+        _, dtype, number, name = output
+        if name is None:
+            return self._backend.empty(self._shapes[number], dtype)
+        array = self._reserve(name, result := plan.results[name])
+        return array if result.shape == number else array.reshape(self._shapes[number])
+
+    def _hold(self, launch: Launch, arrays: Sequence[Any]) -> None:
+        for (register, dtype, _, _), array in zip(launch.outputs, arrays, strict=True):
             if register != NOTHING:
                 self.registers[register] = self._watch(array) if dtype.kind in "iu" else array
+
+    def _run_prepared(self, plan: Schedule, run: PreparedRun) -> None:
+        counts = {number: math.prod(self._shapes[number]) for number in run.shapes}
+        if sum([counts[number] * nbytes for number, nbytes in run.itemsizes]) > _MOST_AT_ONCE:
+            for member in run.members:
+                self._launch(plan, member.launch)
+            return
+        backend, registers, arrays = cast(PreparingBackend, self._backend), self.registers, []
+        for output, launch in run.allocations:
+            self._current = launch
+            arrays.append(self._empty(plan, output))
+        for register, place in run.places.items():
+            registers[register] = arrays[place]
+        words = run.words(arrays + [registers[each] for each in run.inputs], self._sizes)
+        start, _ = words.buffer_info()
+        unfit = {number for number, count in counts.items() if not 0 < count <= SMALL}
+        for launch, prepared, offset, shapes in run.members:
+            if prepared and unfit.isdisjoint(shapes):
+                backend.run_prepared(prepared, start + offset)
+            elif launch.primitive is RESHAPE:
+                self._current = launch
+                self._hold(launch, [self.call(launch, ())])
+            else:
+                self._current, made = launch, [registers[each.register] for each in launch.outputs]
+                self.call(launch, made)
+                self._hold(launch, made)
+        for register in run.dead:
+            registers[register] = None
+        backend.stop_if_cancelled()
 
     def call(self, launch: Launch, outputs: Sequence[Array | None]) -> Any:
         """Runs its primitive."""

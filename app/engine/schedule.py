@@ -51,7 +51,8 @@ class Schedule(NamedTuple):
     sizes: Sizes
     # Each as the slots of its sizes. Launches have few that differ, and a call evaluates each once.
     shapes: list[tuple[int, ...]]
-    registers: int
+    # The number of each one's shape.
+    registers: list[int]
     inputs: dict[str, int]
     launches: list[Launch]
     results: dict[str, Output]
@@ -62,6 +63,7 @@ class Abilities(NamedTuple):
 
     loops: bool
     half_products: bool
+    prepared_runs: bool
 
 
 def schedule(
@@ -156,4 +158,5 @@ def _in_registers(
         for value, number in registers.items()
         if value is not None and value.node.primitive is INPUT
     }
-    return Schedule(graph.sizes, list(shapes), len(registers), given, launches, outputs_of_call)
+    held = [shape_of(() if value is None else value.shape) for value in registers]
+    return Schedule(graph.sizes, list(shapes), held, given, launches, outputs_of_call)

@@ -28,6 +28,9 @@ Place = Callable[[str, TensorSpec], Array]
 # Gives a number as a 0-d array on the host, from a call's arguments.
 Variable = Callable[[Mapping[str, Any]], Array]
 
+# A tensor of so many elements is not worth a second thread.
+SMALL = 1 << 16
+
 _POLL_SECONDS = 0.01
 
 
@@ -278,6 +281,35 @@ class FusingBackend(Backend, Protocol):
         inputs: Sequence[Array], outputs: Sequence[Array],
     ) -> None:  # fmt: skip
         """Over 2 to 2^31 rows. Raises `OutOfRange`."""
+
+
+class Prepared(NamedTuple):
+    """A launch that one thread does whole. `kernel` and `source_of` are the back end's own."""
+
+    kernel: Any
+    source_of: Callable[[Any], str]
+    words: Sequence[Any]
+
+
+class PreparingBackend(Backend, Protocol):
+    """One whose kernels take a row of 64-bit words, which can be laid out long before a call.
+
+    Sizes and addresses are given as placeholders, and come back among the words. A prepared launch
+    gives the same bits as a plain one, if each of its tensors has 1 to `SMALL` elements.
+    """
+
+    def prepare_map(
+        self, kernel: Map, sizes: Sequence[Any], constants: Sequence[int], addresses: Sequence[Any]
+    ) -> Prepared: ...
+
+    def prepare_product(
+        self, dtype: DType, flip_a: bool, flip_b: bool,
+        sizes: Sequence[Any], addresses: Sequence[Any],
+    ) -> Prepared:  # fmt: skip
+        """`sizes` are the stacked matrices, and the rows, columns and terms of each."""
+
+    def run_prepared(self, prepared: Prepared, words: int) -> None:
+        """`words` is the address of its words, with the placeholders filled in."""
 
 
 class GpuBackend(Backend, Protocol):

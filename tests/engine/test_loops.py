@@ -138,8 +138,9 @@ def test_a_cancel_is_seen_within_a_giant_group():
     resources, launched = Resources(Memory(1 << 30), 2), []
 
     def cancel_first(team, kernel, source_of, chunks, words):
-        launched.append(chunks)
-        resources.signals[Signal.CANCEL] = True
+        if isinstance(kernel, cpu_loops.Loop):
+            launched.append(chunks)
+            resources.signals[Signal.CANCEL] = True
         real(team, kernel, source_of, chunks, words)
 
     real = cpu_loops.Team.launch_generated

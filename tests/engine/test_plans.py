@@ -1,5 +1,6 @@
 """What a plan leaves out, fuses and frees, and what it knows of shapes."""
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -20,8 +21,12 @@ def planned(program, tensors, outputs=None):
     return plan(Call(program, {}, outputs), specs)
 
 
+@contextmanager
 def spying(method):
-    return patch.object(CpuBackend, method, autospec=True, side_effect=getattr(CpuBackend, method))
+    """A prepared launch would pass by the method."""
+    spy = patch.object(CpuBackend, method, autospec=True, side_effect=getattr(CpuBackend, method))
+    with patch.object(execution, "_MOST_AT_ONCE", -1), spy as calls:
+        yield calls
 
 
 def run_within(limit, program, tensors):

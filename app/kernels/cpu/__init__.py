@@ -23,7 +23,7 @@ from app.kernels.cpu.grouping import Groups
 from app.kernels.cpu.lang import compile_ahead
 from app.kernels.cpu.team import Team
 from app.kernels.host import OnHost
-from app.kernels.interface import Classes, Resources, Scatter, Softmax
+from app.kernels.interface import Classes, Prepared, Resources, Scatter, Softmax
 from app.kernels.loops import Index, Loop
 from app.kernels.maps import Map
 from app.kernels.numpy import grouping as plain_grouping
@@ -62,6 +62,11 @@ class CpuBackend(OnHost):
         inputs: Sequence[Array], outputs: Sequence[Array],
     ) -> None:  # fmt: skip
         loops.run(self._team, kernel, rows, constants, indices, inputs, outputs)
+
+    prepare_map, prepare_product = staticmethod(maps.prepare), staticmethod(matmul.prepare)
+
+    def run_prepared(self, prepared: Prepared, words: int) -> None:
+        self._team.compiled(prepared.kernel, prepared.source_of).call(words)
 
     def total(self, x: Array, out: Array, mean: bool, factors: Array | None) -> None:
         totals.total(self._team, x, out, mean, factors)

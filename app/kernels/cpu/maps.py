@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from app.kernels.cpu.team import Team, worth_streaming
+from app.kernels.cpu.team import Team, in_one_chunk, worth_streaming
+from app.kernels.interface import Prepared
 from app.kernels.llvm.access import CACHE_LINE
 from app.kernels.llvm.code import LANES
 from app.kernels.llvm.maps import CHUNK, source_of
@@ -24,3 +26,9 @@ def evaluate(
     )
     words = (streaming, *sizes, *constants, *map(host_address, inputs), *written)
     team.launch_generated(kernel, source_of, pieces(math.prod(sizes), CHUNK), words)
+
+
+def prepare(
+    kernel: Map, sizes: Sequence[Any], constants: Sequence[int], addresses: Sequence[Any]
+) -> Prepared:
+    return in_one_chunk(kernel, source_of, (0, *sizes, *constants, *addresses))

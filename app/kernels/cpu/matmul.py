@@ -1,21 +1,24 @@
 """Matrix products: cuts them into blocks for our threads, and launches a generated kernel.
 
-That kernel beats BLAS on the tall matrices of graph models, which it need not pack. BLAS takes thin
-results, which would leave most of a tile empty. It gets one thread, as its own would spin against
-ours after each call, and could not be cancelled.
+That kernel beats BLAS on the tall matrices of graph models, which it need not pack. BLAS takes
+large products with a thin result, which would leave most of a tile empty. It gets one thread, as
+its own would spin against ours after each call, and could not be cancelled.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from app.kernels.cpu.team import Team
+from app.kernels.cpu.team import Team, in_one_chunk
+from app.kernels.interface import SMALL, Prepared
 from app.kernels.llvm.gemm import BAND, TILE_ROWS
 from app.kernels.llvm.products import Product, source_of_product
 from app.memory import host_address
-from app.tensors import FLOAT64, Array, Shape, name_of, pieces
+from app.tensors import FLOAT64, Array, DType, Shape, name_of, pieces
 
 # A block packs its part of the right operand anew, so it has many rows.
 _BLOCK_ROWS = 128 * TILE_ROWS
@@ -33,20 +36,25 @@ def keep_blas_on_one_thread() -> None:
     threadpool_limits(1, user_api="blas")
 
 
+def prepare(
+    dtype: DType, flip_a: bool, flip_b: bool, sizes: Sequence[Any], addresses: Sequence[Any]
+) -> Prepared:
+    kernel = Product(name_of(dtype), flip_a, flip_b)
+    return in_one_chunk(kernel, source_of_product, (*addresses, *sizes, *sizes))
+
+
 def matmul(team: Team, a: Array, b: Array, out: Array) -> None:
-    keep_blas_on_one_thread()
     sizes = (len(a) if a.ndim > 2 else 1, *out.shape[-2:], a.shape[-1])
+    small = max(a.size, b.size, out.size) <= SMALL
     # NumPy does not hand an outer product to BLAS.
-    thin = min(sizes[1:3]) <= _THIN and sizes[3] > 1
-    steps, counts = _cuts(*sizes, _THIN_BAND if thin else BAND)
+    thin = not small and min(sizes[1:3]) <= _THIN and sizes[3] > 1
+    steps, counts = (sizes, (1,)) if small else _cuts(*sizes, _THIN_BAND if thin else BAND)
     chunks, layers = math.prod(counts), counts[-1]
     partials = team.empty((layers, *out.shape), out.dtype) if layers > 1 else out
     if not thin:
         kernel = Product(name_of(out.dtype), _is_flipped(a), _is_flipped(b))
         words = (host_address(a), host_address(b), host_address(partials), *sizes, *steps)
         team.launch_generated(kernel, source_of_product, chunks, words)
-    elif chunks == 1:
-        np.matmul(a, b, out=out)
     else:
         left, right = (x if x.ndim > 2 else x[None] for x in (a, b))
         _by_blas(team, left, right, partials.reshape(layers, *sizes[:3]), steps, counts)
@@ -77,6 +85,8 @@ def _cuts(count: int, rows: int, columns: int, depth: int, band: int) -> tuple[S
 
 
 def _by_blas(team: Team, a: Array, b: Array, out: Array, steps: Shape, counts: Shape) -> None:
+    keep_blas_on_one_thread()
+
     def multiply(chunk: int) -> None:
         place = np.unravel_index(chunk, counts)
         s, i, j, k = (slice(n * step, (n + 1) * step) for n, step in zip(place, steps, strict=True))

@@ -4,9 +4,8 @@ import itertools
 import threading
 from array import array
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from app.cache import WeighedCache
 from app.kernels.cpu.lang import FLAG, Kernel
 from app.kernels.cpu.lang.work import new_work
-from app.kernels.interface import Resources, Signal
+from app.kernels.interface import Prepared, Resources, Signal
 from app.kernels.llvm import jit
 from app.memory import host_address
 from app.tensors import INT64, Array, DType, Shape
@@ -24,10 +23,12 @@ CHUNK = 1 << 16
 # A result this large would only push its inputs out of the cache.
 _STREAMING_BYTES = 1 << 22
 
-# Threads start on demand, so the maximum costs nothing.
-_HELPERS = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="kernel")
+# Threads that start on demand. An executor takes longer to hand them work than a small kernel runs.
+_HELPERS: list[threading.Thread] = []
+_FOR_HELPERS: SimpleQueue[Callable[[], None]] = SimpleQueue()
 # The generated kernels that stay loaded. The others are read from the disk again.
 _GENERATED: WeighedCache[jit.Compiled] = WeighedCache(2000)
+_NEVER_CANCELLED = np.zeros(1, np.int64)
 
 
 def rows_in_chunk(row_elements: int) -> int:
@@ -36,6 +37,10 @@ def rows_in_chunk(row_elements: int) -> int:
 
 def worth_streaming(result: Array) -> bool:
     return result.nbytes >= _STREAMING_BYTES
+
+
+def in_one_chunk(kernel: Any, source_of: Callable[[Any], str], words: Sequence[Any]) -> Prepared:
+    return Prepared(kernel, source_of, (0, 1, host_address(_NEVER_CANCELLED), *words))
 
 
 class Team:
@@ -66,17 +71,22 @@ class Team:
         self, kernel: Any, source_of: Callable[[Any], str], chunks: int, words: Sequence[int]
     ) -> None:
         """`kernel` is a description with a `key`, and `words` are the arguments of its code."""
-        compiled = _GENERATED.get(kernel.key)
-        if compiled is None:
-            with self._resources.compiling():
-                compiled = jit.compiled(source_of(kernel))
-            _GENERATED.put(kernel.key, compiled, weight=1)
+        compiled = self.compiled(kernel, source_of)
         launch = array("q", (0, chunks, self._cancel_flag, *words))
         if chunks == 1:
             compiled.call(launch.buffer_info()[0])
             self._resources.stop_if_cancelled()
             return
         self._run([partial(compiled.call, launch.buffer_info()[0])] * min(self.threads, chunks))
+
+    def compiled(self, kernel: Any, source_of: Callable[[Any], str]) -> jit.Compiled:
+        compiled = _GENERATED.get(kernel.key)
+        if compiled is None:
+            with self._resources.compiling():
+                compiled = jit.compiled(source_of(kernel))
+            _GENERATED.put(kernel.key, compiled, weight=1)
+            self._resources.stop_if_cancelled()
+        return compiled
 
     def each(self, function: Callable[[int], object], chunks: int) -> None:
         """Call `function` with each chunk's number. It should spend its time without the GIL."""
@@ -99,6 +109,23 @@ class Team:
         self._resources.stop_if_cancelled()
 
 
+def _help() -> None:
+    while True:
+        _FOR_HELPERS.get()()
+
+
+def _start_helpers(wanted: int) -> int:
+    """Gives how many of them there are. If no more can start, those that run do the work."""
+    while len(_HELPERS) < wanted:
+        helper = threading.Thread(target=_help, name="kernel", daemon=True)
+        try:
+            helper.start()
+        except RuntimeError:
+            return len(_HELPERS)
+        _HELPERS.append(helper)
+    return wanted
+
+
 def _side_by_side(calls: list[Callable[[], None]]) -> None:
     busy, faults = [threading.Lock() for _ in calls[1:]], []
 
@@ -111,10 +138,8 @@ def _side_by_side(calls: list[Callable[[], None]]) -> None:
                 faults.append(fault)
 
     try:
-        # Where no further thread can start, those that run do its share.
-        with suppress(RuntimeError):
-            for number in range(1, len(calls)):
-                _HELPERS.submit(help_out, number)
+        for number in range(1, 1 + _start_helpers(len(calls) - 1)):
+            _FOR_HELPERS.put(partial(help_out, number))
         calls[0]()
     finally:
         # No helper may outlive the arrays that it writes, and one that wakes late finds no work.

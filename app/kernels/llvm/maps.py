@@ -9,6 +9,7 @@ from functools import reduce
 from itertools import compress
 
 from app.kernels.functions import FUNCTIONS
+from app.kernels.interface import SMALL
 from app.kernels.llvm.access import Arguments, claims, load, offset, store, stream
 from app.kernels.llvm.code import LANES, Code, Variable, Vec, lesser, select
 from app.kernels.llvm.conversion import convert
@@ -16,7 +17,7 @@ from app.kernels.loops import RowTerm
 from app.kernels.maps import CONSTANT, CONVERT, LOAD, POSITION, Map, Term
 
 # Elements in one chunk of work.
-CHUNK = 1 << 15
+CHUNK = SMALL
 
 
 def applied(term: Term | RowTerm, operands: list[Vec]) -> Vec:

@@ -37,7 +37,7 @@ def source_of_product(kernel: Product) -> str:
             start, chunk = chunk % parts * step, chunk // parts
             spans.append(Span(start, lesser(start + step, size)))
         matrices, rows, columns, terms = spans
-        with code.loop(*matrices) as number:
+        with code.loop(*matrices) as number, code.loop(*columns, BAND) as band:
             layer = terms.start // steps[-1] * count + number
             left = offset(a, dtype, number * height * depth)
             right = offset(b, dtype, number * depth * width)
@@ -46,7 +46,7 @@ def source_of_product(kernel: Product) -> str:
                 Matrix(left, height if kernel.flip_a else depth, kernel.flip_a),
                 Matrix(right, depth if kernel.flip_b else width, kernel.flip_b),
                 Matrix(offset(out, dtype, layer * height * width), width),
-            ).block(rows, columns, terms)
+            ).block(rows, Span(band, lesser(band + BAND, columns.stop)), terms)
     return code.text()
 
 
