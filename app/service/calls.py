@@ -100,11 +100,7 @@ class CallRun:
         size = _room_for(plan.returned) if plan and not is_batch else None
         spaces = [self._admission.lease(size) for _ in devices]
         gathered = _Gathered(io.limits.max_call_bytes)
-        # Encoding cannot give way either, so a CPU worker does that for a GPU's long reply.
-        chosen = None
-        if plan and gpu_number(devices[0]) is not None and (size or 0) > _RENDERED_ON_A_GPU:
-            chosen = reply_format(options, body_format, plan)
-            chosen = chosen if chosen in (Format.JSON, Format.PARQUET) else None
+        chosen = self._format_left_to_a_cpu(body_format, plan, size or 0, devices[0])
 
         async def compute(chunk: Chunk) -> int:
             work, reads, space = chunk.work, chunk.reads, spaces[chunk.lane]
@@ -123,17 +119,12 @@ class CallRun:
             return await self.answer_with(unpacked.format, parts_of(unpacked.tensors, spaces[0]))
         if is_batch:
             return await self._batch_reply(body_format, gathered.placed(items.own), devices[0])
-        results, space = gathered.of[""]
+        results = gathered.of[""][0]
         if options.dry_run:
             return await self._dry_reply(results.specs, device)
         if options.keep:
             self._take_kept(keeps, results, gathered.last)
-        results = results._replace(format=chosen) if chosen else results
-        if results.format is None or results.text is not None:
-            pieces: list[Piece] = [space.view()[results.text]] if results.text else []
-        else:
-            pieces = await self._frame(results.format, gathered.placed([""]))
-        return Reply(results.format, pieces, device, io.timing)
+        return await self._plain_reply(gathered, chosen or results.format, device)
 
     async def commit(self) -> None:
         """Once nothing else can fail."""
@@ -231,6 +222,25 @@ class CallRun:
         self._admission.own_all(self._kept.values())
         places = dict(zip(self._kept.values(), offsets.values(), strict=True))
         self._admission.account.kept_buffers.add(keeps, places)
+
+    def _format_left_to_a_cpu(
+        self, body_format: Format, plan: Plan | None, size: int, device: str
+    ) -> Format | None:
+        """Encoding cannot give way to other users, so a CPU worker renders a GPU's long reply."""
+        if plan is None or gpu_number(device) is None or size <= _RENDERED_ON_A_GPU:
+            return None
+        chosen = reply_format(self.options, body_format, plan)
+        return chosen if chosen in (Format.JSON, Format.PARQUET) else None
+
+    async def _plain_reply(
+        self, gathered: "_Gathered", chosen: Format | None, device: str
+    ) -> Reply:
+        results, space = gathered.of[""]
+        if chosen is None or results.text is not None:
+            pieces: list[Piece] = [space.view()[results.text]] if results.text else []
+        else:
+            pieces = await self._frame(chosen, gathered.placed([""]))
+        return Reply(chosen, pieces, device, self.io.timing)
 
     async def _batch_reply(
         self, body_format: Format, tensors: Mapping[str, HostTensor], device: str
