@@ -69,7 +69,7 @@ _CHECKED_DIVISORS = Primitive("checked_divisors", _checked_divisors, kind=Kind.R
 
 
 def _floored(function: str, a: Value, b: Value) -> Value:
-    if not is_float(a.dtype) and not b.known:
+    if not is_float(a.dtype) and not b.known and 0 not in a.shape:
         b = b.graph.add(_CHECKED_DIVISORS, (b,), b.dtype, b.shape)
     return a.apply(function, b)
 

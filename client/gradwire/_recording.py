@@ -15,6 +15,7 @@ from gradwire._op_table import OPS
 from gradwire._tensors import Tensor
 
 _OUR_FOLDER = os.path.dirname(__file__) + os.sep
+_NO_ARRAYS = {"NoneType", "True", "False", "bool", "int", "float"}
 
 
 def _callers_line() -> str | None:
@@ -37,46 +38,60 @@ class Recording:
         self.untraced: dict[str, set[str]] = {}
         # Variables that were turned into text.
         self.spelled: set[str] = set()
-        # Tensors that `+=` or the like would have changed in NumPy, each with that line.
-        self.overwritten: dict[str, str | None] = {}
+        # By its base: each tensor that `+=` or the like would have changed in NumPy, and that line.
+        self.overwritten: dict[str, tuple[str, str | None]] = {}
+        self._bases: dict[str, str] = {}
         self._counts = Counter[str]()
         self._places: dict[str, int] = {}
         # What each captured array held when it was first read.
         self._snapshots: dict[str, Array] = {}
 
-    def add_step(self, op: str, inputs: dict[str, Any], params: dict[str, Any]) -> str:
+    def add_step(
+        self, op: str, inputs: dict[str, Any], params: dict[str, Any], kind: str = ""
+    ) -> str:
         # The server keeps names that start with grad_ for the gradients of a call.
-        name = self._new_name("gradient" if op == "grad" else op)
+        name = self._new_name(kind or ("gradient" if op == "grad" else op))
         self._places[name] = len(self.steps)
         self.steps.append(
             {"name": name, "op": op, "inputs": inputs, "params": params, "at": _callers_line()}
         )
+        if op in ("reshape", "transpose") and self.is_tensor(viewed := inputs.get("x", 0)):
+            self._bases[name] = self._base_of(viewed)
         elementwise = op in OPS and OPS[op].elementwise
         if op == "size" or (elementwise and not any(map(self.is_tensor, inputs.values()))):
             self.numbers.add(name)
         return name
 
     def note_test(self, source: str, kinds: set[str]) -> None:
-        # An input is a tensor whatever its type, and a function may serve NumPy's arrays too.
-        if not source.startswith("$"):
-            kinds = kinds & {"NoneType"} if source in self.inputs else set()
+        if source in self.inputs:
+            # It is a tensor whatever its type, and a function may serve NumPy's arrays too.
+            kinds = kinds & _NO_ARRAYS
+        elif not source.startswith("$"):
+            kinds = kinds & _NO_ARRAYS - {"NoneType"} if source in self.numbers else set()
         if kinds:
             self.untraced.setdefault(source, set()).update(kinds)
 
     def overwrite(self, source: str) -> None:
         if self.is_tensor(source):
-            self.overwritten[source] = _callers_line()
+            self.overwritten[self._base_of(source)] = source, _callers_line()
 
     def unchanged(self, source: str | float) -> str | float:
         """NumPy's `+=` leaves only a scalar as it was, and only a call knows whether it is one."""
-        if not isinstance(source, str) or source not in self.overwritten:
+        if not isinstance(source, str) or (base := self._base_of(source)) not in self.overwritten:
             return source
-        name = self.add_step("broadcast_to", {"x": source}, {"shape": []})
-        self.steps[-1]["at"] = (
-            f"{self.overwritten[source]}, which changes {source} in place, but it is then read "
-            "under another name: write a = a + b"
-        )
+        changed, line = self.overwritten[base]
+        fault = f"changes {changed} in place, but it is then read under another name"
+        advice = "write a = a + b, or for a member of a dict, w[key] = a + b"
+        # A view is an array, and so is a weight in a group, even with no axes.
+        if not base == changed == source or (source in self.inputs and "." in source):
+            raise TraceError(f"{line} {fault}: {advice}")
+        name = self.add_step("broadcast_to", {"x": source}, {"shape": []}, "changed_in_place")
+        self.steps[-1]["at"] = f"{line}, which {fault}, so it must be a scalar: {advice}"
         return name
+
+    def _base_of(self, source: str) -> str:
+        """The tensor that it would be a view of in NumPy."""
+        return self._bases.get(source, source)
 
     def place_of(self, source: str) -> int:
         """The number of the step that makes it, or -1 for an input."""

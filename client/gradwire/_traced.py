@@ -232,7 +232,11 @@ def item_of(x: Input, key: Any) -> Traced:
 
 def ufunc_step(ufunc: Any, method: str, inputs: Sequence[Any], options: Any) -> Traced:
     op = _UFUNCS.get(ufunc.__name__, ufunc.__name__)
-    if method != "__call__" or options or op not in OPS:
+    if ufunc is np.square:
+        op, inputs = "multiply", [*inputs] * 2
+    if op not in OPS:
+        raise TraceError(f"np.{ufunc.__name__} has no op: write it with those of gradwire.ops")
+    if method != "__call__" or options:
         raise TraceError(
             f"this use of np.{ufunc.__name__} cannot be traced: use gradwire.ops, "
             "and change no array in place"

@@ -36,8 +36,14 @@ def trace(
     unused = frozenset(each for each in variables if f'"${each}"' not in text)
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     untraced = {name.removeprefix("$"): sorted(kinds) for name, kinds in recording.untraced.items()}
-    for name in sorted(defaults.keys() & untraced.keys() & {*variables}):
-        # A variable that a step reads cannot be None, so each call must give it anyway.
+    if computed := untraced.keys() & recording.numbers:
+        line = recording.steps[recording.place_of(min(computed))]["at"]
+        raise TraceError(
+            f"the function branches on the type of the number from {line}, which is no Python "
+            "number while it is traced: decide outside the function"
+        )
+    for name in sorted(defaults.keys() & untraced.keys()):
+        # What a step reads cannot be None, so each call must give it anyway.
         if defaults[name] is not None or name in unused:
             refuse_untraced(name, defaults[name], untraced[name])
     if spelled := sorted(unused & recording.spelled):

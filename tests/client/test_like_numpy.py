@@ -3,6 +3,7 @@
 import cProfile
 import enum
 import inspect
+import operator
 import sys
 from numbers import Integral
 from types import SimpleNamespace
@@ -271,9 +272,54 @@ def test_an_assignment_in_place_is_never_lost(client):
     found = client.trace(lambda y: (*inner(y), y + 1))(y)
     for ours, theirs in zip(found, (*accumulate(y.copy()), y + 1), strict=True):
         assert_allclose(ours, theirs, 1e-5)
-    for weights in (y, y[0, :1]):
-        with pytest.raises(gradwire.InvalidRequest, match=r"changes w\.a in place"):
-            client.trace(decay, groups={"w": ["a"]})({"a": weights})
+    with pytest.raises(gradwire.TraceError, match=r"changes w\.a in place"):
+        client.trace(decay, groups={"w": ["a"]})
+    for array in (y, y[0, :1]):
+        with pytest.raises(gradwire.InvalidRequest, match="step changed_in_place"):
+            client.trace(lambda y: (operator.iadd(y, 1), y))(array)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: (operator.iadd(y.reshape(-1), 1), y),
+        lambda y: (view := y.T, operator.iadd(y, 1), view),
+        lambda y: (view := y.T, operator.imul(y.T.reshape(-1), 2), view + 1),
+    ],
+)
+def test_an_assignment_in_place_is_not_lost_through_a_view(client, function):
+    with pytest.raises(gradwire.TraceError, match="in place"):
+        client.trace(function)
+
+
+def doubled_if_a_number(n):
+    return n * 2 if isinstance(n, int | float) else n
+
+
+@pytest.mark.parametrize(
+    ("function", "given"),
+    [
+        (lambda y, train=True: y * 2 if train is True else y, {}),
+        (lambda y, train: y * 2 if train is True else y, {"train": True}),
+        (lambda y, k: y * doubled_if_a_number(k), {"k": 2}),
+        (lambda y: y * doubled_if_a_number(y.shape[0]), {}),
+        (lambda y, *, k=3: y * doubled_if_a_number(k + 1), {}),
+    ],
+)
+def test_a_type_test_of_an_input_or_a_computed_number_is_not_lost(client, function, given):
+    with pytest.raises(gradwire.TraceError, match="branches on"):
+        client.trace(function)(ARRAYS["y"], **given)
+
+
+def test_an_array_takes_the_branch_that_was_traced(client):
+    y, program = ARRAYS["y"], client.trace(lambda y, k: np.square(y) * doubled_if_a_number(k))
+    assert_allclose(program(y, y), y**3, 1e-6)
+
+
+def test_nothing_is_divided_by_the_size_of_an_empty_tensor(client):
+    program = client.trace(lambda i: (i % i.shape[0], i // i.shape[0]))
+    assert [each.shape for each in program(np.int64([]))] == [(0,), (0,)]
+    assert [each.tolist() for each in program(np.int64([3, 4]))] == [[1, 0], [1, 2]]
 
 
 def test_numpy_does_not_freeze_a_captured_handle(client):

@@ -191,6 +191,15 @@ def test_what_it_cannot_do_is_refused(client):
         step(torch.ones(2, 3))
 
 
+def test_a_step_cannot_be_copied(client):
+    model = nn.Linear(2, 1)
+    step = gradwire.torch.train_step(
+        client, model, lambda m, x: m(x).sum(), SGD(model.parameters())
+    )
+    with pytest.raises(TypeError, match="use checkpoint"):
+        copy.deepcopy(step)
+
+
 def test_what_local_autograd_would_have_to_do_is_refused(client):
     model, (x, y) = nn.Linear(3, 1), batch()
     step = gradwire.torch.train_step(client, model, regression, SGD(model.parameters()))

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -102,6 +102,12 @@ class TrainStep:
         assign(self._model, assigned)
         state.replaced(key_of(".".join(filter(None, place))) for place in assigned)
         return value
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a train_step's state is on the server, so it cannot be pickled or copied: "
+            "use checkpoint(name), or pull() and save the model and the optimiser"
+        )
 
     def pull(self) -> None:
         """Copy the weights, the buffers and the optimiser's state from the server."""
