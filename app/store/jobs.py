@@ -133,7 +133,7 @@ class JobStore:
 
     async def errors(self, job: str, most: int = -1) -> dict[str, Problem]:
         query = "SELECT item, problem FROM job_items WHERE job = ? AND problem IS NOT NULL"
-        rows = await self._state.rows(f"{query} {_IN_ORDER} LIMIT ?", job, most)
+        rows = await self._by_item("problem", f"{query} {_IN_ORDER} LIMIT ?", job, most)
         parsed = {item: json.loads(problem) for item, problem in rows}
         return {item: Problem(Code(code), *rest) for item, (code, *rest) in parsed.items()}
 
@@ -175,12 +175,18 @@ class JobStore:
         )
 
     async def finished_items(self, job: str) -> set[str]:
-        rows = await self._state.rows("SELECT item FROM job_items WHERE job = ?", job)
-        return {item for (item,) in rows}
+        rows = await self._by_item("NULL", "SELECT item FROM job_items WHERE job = ?", job)
+        return {item for item, _ in rows}
 
     async def stored_results(self, job: str) -> list[tuple[str, str]]:
         query = "SELECT item, results FROM job_items WHERE job = ? AND problem IS NULL"
-        return await self._state.rows(f"{query} {_IN_ORDER}", job)
+        return await self._by_item("results", query, job)
+
+    async def _by_item(self, column: str, query: str, *values: object) -> list[tuple[str, str]]:
+        """In order. They come as one row, since each row has to win the GIL back from the loop."""
+        joined = f"SELECT json_group_object(item, {column}) FROM ({query})"
+        ((text,),) = await self._state.rows(joined, *values)
+        return sorted(json.loads(text).items(), key=lambda row: (len(row[0]), row[0]))
 
     async def deaths(self, job: str) -> Counter[str]:
         """How many workers have died on each item."""
