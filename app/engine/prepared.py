@@ -17,7 +17,7 @@ from app.graph.core import RESHAPE, Kind
 from app.graph.products import PRODUCT
 from app.kernels.interface import Prepared, PreparingBackend
 from app.memory import host_address
-from app.tensors import Array, DType, is_float, pieces
+from app.tensors import Array, DType, is_float
 
 # Fewer gain less than preparing costs. A cancel waits for a whole run.
 _LEAST_LAUNCHES, _MOST_LAUNCHES = 4, 256
@@ -70,8 +70,8 @@ def in_runs(plan: Schedule, backend: PreparingBackend) -> Iterator[Launch | Prep
 
     for joins, group in groupby(plan.launches, can_join):
         launches = list(group)
-        for number in range(pieces(len(launches), _MOST_LAUNCHES)):
-            run = launches[number * _MOST_LAUNCHES :][:_MOST_LAUNCHES]
+        for start in range(0, len(launches), _MOST_LAUNCHES):
+            run = launches[start : start + _MOST_LAUNCHES]
             if joins and sum(each.primitive in (MAP, PRODUCT) for each in run) >= _LEAST_LAUNCHES:
                 yield _run_of(run, plan, backend)
             else:

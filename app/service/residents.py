@@ -187,7 +187,7 @@ class Residents:
             entry = own.get(path)
             resident = entry and entry.resident
             # The reader's own kept tensor needs none of the other checks.
-            if entry and resident and resident.lease and (entry.ttl is None or not entry.expired):
+            if entry and resident and resident.lease and not entry.expired:
                 entry.used_at = used_at
             else:
                 resident = self.find(reader, path, name).resident

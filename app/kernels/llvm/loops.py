@@ -36,6 +36,12 @@ def fields_of_chunk(chunks: Vec, number: Vec) -> list[Vec]:
     return [load(offset(chunks, "int64", number * _FIELDS + n), "int64") for n in range(_FIELDS)]
 
 
+def places_of(offsets: Vec, group: Vec, first_place: Vec, end_place: Vec) -> tuple[Vec, Vec]:
+    """Those of a group that lie in a chunk."""
+    start, end = (load(offset(offsets, "int64", group + n), "int64") for n in (0, 1))
+    return greater(start, first_place), lesser(end, end_place)
+
+
 class _Renderer:
     def __init__(self, kernel: Loop) -> None:
         self._kernel, self._code = kernel, (code := Code())
@@ -107,8 +113,7 @@ class _Renderer:
         first_group, end_group, first_place, end_place, part = fields_of_chunk(self._chunks, chunk)
         writers = [writer for by_group, writer in self._writers if by_group]
         with code.loop(first_group, end_group) as group:
-            start, end = (load(offset(self._offsets, "int64", group + n), "int64") for n in (0, 1))
-            start, end = greater(start, first_place), lesser(end, end_place)
+            start, end = places_of(self._offsets, group, first_place, end_place)
             for writer in writers:
                 writer.start()
             with code.when(start < end):

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from app.kernels.llvm.access import Arguments, claims, load, offset
-from app.kernels.llvm.code import Code, Vec, greater, lesser, select
+from app.kernels.llvm.code import Code, Vec, lesser, select
 from app.kernels.llvm.gemm import BAND, Gemm, Matrix, Span
-from app.kernels.llvm.loops import fields_of_chunk
+from app.kernels.llvm.loops import fields_of_chunk, places_of
 
 
 class Product(NamedTuple):
@@ -87,8 +87,7 @@ def source_of_segment_product(kernel: SegmentProduct) -> str:
         left = number % bands * BAND
         columns = Span(left, lesser(left + BAND, width))
         with code.loop(first_group, end_group) as group:
-            start, end = (load(offset(offsets, "int64", group + n), "int64") for n in (0, 1))
-            places = Span(greater(start, first_place), lesser(end, end_place))
+            places = Span(*places_of(offsets, group, first_place, end_place))
             rows = Matrix(a, height, kernel.outer, pick)
             if kernel.outer:
                 own, at = select(part < 0, out, partials), select(part < 0, group, part)
